@@ -1,0 +1,198 @@
+"""A model's attention as its config.json describes it, and the config after grouping. No torch."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from surgery.errors import SurgeryError
+from surgery.modeling.families import BUNDLED_PREFIX, FAMILIES, FORMAT_VERSION, Family, Packing
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def attention_kind(query_heads: int, kv_heads: int) -> str:
+    if kv_heads == query_heads:
+        return "MHA"
+    return "MQA" if kv_heads == 1 else "GQA"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    config: dict[str, Any]
+    family: Family
+    layers: int
+    hidden: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    positions: int
+
+    @classmethod
+    def read(cls, name: str, config: dict[str, Any]) -> "Architecture":
+        family = _family_of(name, config)
+
+        def size(key: str, if_null: int | None = None) -> int:
+            value = family.setting(config, key)
+            value = if_null if value is None else value
+            if type(value) is not int or value < 1:
+                key = family.aliases.get(key, key)
+                raise SurgeryError(
+                    f"{name}: {key} in config.json is {value!r}; it must be a positive integer."
+                )
+            return value
+
+        hidden, query_heads = size("hidden_size"), size("num_attention_heads")
+        kv_heads, head_dim = query_heads, hidden // query_heads
+        if config["model_type"] == family.bundled_type:
+            kv_heads, head_dim = _bundled_shape(name, config)
+        elif family.native_groups:
+            kv_heads, head_dim = size("num_key_value_heads", kv_heads), size("head_dim", head_dim)
+        if query_heads % kv_heads:
+            raise SurgeryError(
+                f"{name}: config.json gives {query_heads} query heads and {kv_heads} K/V heads, "
+                "which do not divide. Correct num_key_value_heads."
+            )
+        layers, positions = size("num_hidden_layers"), size("max_position_embeddings")
+        return cls(name, config, family, layers, hidden, query_heads, kv_heads, head_dim, positions)
+
+    @property
+    def bundled(self) -> bool:
+        return bool(self.config["model_type"] == self.family.bundled_type)
+
+    @property
+    def class_name(self) -> str:
+        return ("Surgery" if self.bundled else "") + self.family.architecture
+
+    @property
+    def packing(self) -> Packing:
+        return Packing() if self.bundled else self.family.packing
+
+    @property
+    def biases(self) -> str:
+        """Which of q, k, v and o have a bias."""
+        switch = self.family.bias_switch
+        return self.family.biases if switch is None or self.setting(switch) else ""
+
+    @property
+    def dtype(self) -> str:
+        """The dtype that the config declares."""
+        declared = self.config.get("dtype") or self.config.get("torch_dtype")
+        return str(declared) if declared in DTYPE_BYTES else "float32"
+
+    @property
+    def sliding_windows(self) -> list[int | None]:
+        """Each layer's window, or None where it attends to everything."""
+        window = self.setting("sliding_window") if "sliding_window" in self.family.defaults else None
+        if self.setting("use_sliding_window") is False:
+            window = None
+        if kinds := self.setting("layer_types"):
+            return [window if kind == "sliding_attention" else None for kind in kinds]
+        first = self.setting("max_window_layers") or 0
+        return [window if layer >= first else None for layer in range(self.layers)]
+
+    @property
+    def valid_groups(self) -> list[int]:
+        return [groups for groups in range(1, self.kv_heads) if self.kv_heads % groups == 0]
+
+    def setting(self, key: str) -> Any:
+        return self.family.setting(self.config, key)
+
+    def block_prefix(self, layer: int) -> str:
+        return f"{self.family.base}.{self.family.blocks}.{layer}."
+
+    def attention_prefix(self, layer: int) -> str:
+        return f"{self.block_prefix(layer)}{self.family.attention}."
+
+    def cache_bytes(self, tokens: int, dtype: str) -> int:
+        """The keys and values that one sequence needs in order to attend over `tokens` tokens."""
+        held = sum(min(tokens, window or tokens) for window in self.sliding_windows)
+        return held * 2 * self.kv_heads * self.head_dim * DTYPE_BYTES[dtype]
+
+    @property
+    def kv_parameters(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_dim * (self.hidden + ("k" in self.biases))
+
+    def window_length(self, requested: int | None, default: int, flag: str = "--seq-len") -> int:
+        """A default length shrinks to fit the model's positions; an explicit excess is refused."""
+        if requested is not None and requested > self.positions:
+            raise SurgeryError(
+                f"{self.name} has {self.positions:,} positions, fewer than {flag} {requested}. "
+                f"Use {flag} {self.positions} or less."
+            )
+        return requested or min(default, self.positions)
+
+    def check_groups(self, groups: int) -> None:
+        if groups in self.valid_groups:
+            return
+        if self.kv_heads == 1:
+            raise SurgeryError(f"{self.name} already has 1 K/V head (MQA), so there are none left to share.")
+        if groups == self.kv_heads:
+            cause = f"already has {groups} K/V heads"
+        else:
+            cause = f"has {self.kv_heads} K/V heads, which cannot form {groups} equal groups"
+        raise SurgeryError(
+            f"{self.name} {cause}. Choose --groups from {', '.join(map(str, self.valid_groups))}."
+        )
+
+    def grouped(self, groups: int) -> "Architecture":
+        """The same model with `groups` K/V heads, in its stock architecture if that can hold them."""
+        if self.family.native_groups:
+            return self.read(self.name, self.config | {"num_key_value_heads": groups})
+        layer = {
+            "kind": "grouped",
+            "query_heads": self.query_heads,
+            "kv_heads": groups,
+            "head_dim": self.head_dim,
+            "bias": bool(self.biases),
+        }
+        model_class = "Surgery" + self.family.architecture
+        config_class = re.sub("(ForCausalLM|LMHeadModel)$", "Config", model_class)
+        changes = {
+            "model_type": self.family.bundled_type,
+            "architectures": [model_class],
+            "auto_map": {
+                "AutoConfig": f"modeling_surgery.{config_class}",
+                "AutoModelForCausalLM": f"modeling_surgery.{model_class}",
+            },
+            "surgery": {"format_version": FORMAT_VERSION, "layers": [layer] * self.layers},
+        }
+        return self.read(self.name, self.config | changes)
+
+
+def _family_of(name: str, config: dict[str, Any]) -> Family:
+    model_type = config.get("model_type")
+    family = FAMILIES.get(str(model_type).removeprefix(BUNDLED_PREFIX))
+    if family is None:
+        raise SurgeryError(
+            f"{name} has model_type {model_type!r}, which is not supported. "
+            f"Use one of: {', '.join(FAMILIES)}."
+        )
+    if config.get("quantization_config"):
+        raise SurgeryError(
+            f"{name} is quantised. Convert the unquantised model first, and quantise the result."
+        )
+    if config.get("add_cross_attention"):
+        raise SurgeryError(f"{name} has cross-attention, which is not supported. Use a decoder-only model.")
+    if config.get("auto_map") and model_type == family.model_type:
+        raise SurgeryError(
+            f"{name} carries modelling code of its own (auto_map in config.json), which may differ from "
+            f"stock {model_type}. If it does not, remove auto_map from a local copy and use that."
+        )
+    return family
+
+
+def _bundled_shape(name: str, config: dict[str, Any]) -> tuple[int, int]:
+    try:
+        version = config["surgery"]["format_version"]
+        if version > FORMAT_VERSION:
+            raise SurgeryError(
+                f"{name} has checkpoint format {version}, and this version reads up to {FORMAT_VERSION}. "
+                "Upgrade surgery."
+            )
+        (shape,) = {(layer["kv_heads"], layer["head_dim"]) for layer in config["surgery"]["layers"]}
+    except (KeyError, TypeError, ValueError) as error:
+        raise SurgeryError(
+            f"{name}: the `surgery` key of config.json is damaged. Convert it again."
+        ) from error
+    return shape

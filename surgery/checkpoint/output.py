@@ -1,0 +1,135 @@
+"""An output folder appears whole or not at all, and never costs the user a file. No torch."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from surgery.checkpoint.source import RECORD, read_json
+from surgery.errors import SurgeryError
+from surgery.units import format_bytes
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def list_files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+def default_output(source: Path, name: str) -> Path:
+    """`name` in the current folder, or beside the source when the current folder is inside it."""
+    return source.parent / name if Path.cwd().is_relative_to(source) else Path(name)
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    overwrite: bool
+
+    @classmethod
+    def choose(cls, path: str | Path, source: Path, overwrite: bool) -> "Output":
+        output, source = cls(Path(path).expanduser().resolve(), overwrite), source.resolve()
+        if output.path.is_relative_to(source) or source.is_relative_to(output.path):
+            raise SurgeryError(
+                f"The output {path} is the source, lies inside it or holds it, and the source is never "
+                "written to. Choose another folder with -o."
+            )
+        output._check_replaceable()
+        return output
+
+    @property
+    def staging(self) -> Path:
+        return self._beside("partial")
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield an empty folder, which becomes the output if the block ends without an error."""
+        with self._locked():
+            self._recover()
+            self.staging.mkdir()
+            try:
+                yield self.staging
+                self._commit()
+            finally:
+                shutil.rmtree(self.staging, ignore_errors=True)
+
+    def require_space(self, needed: int) -> None:
+        free = shutil.disk_usage(self.path.parent).free
+        if free < needed:
+            raise SurgeryError(
+                f"{self.path} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
+                "Free some space, or choose another disk with -o."
+            )
+
+    def _beside(self, suffix: str) -> Path:
+        return self.path.with_name(f".{self.path.name}.{suffix}")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The operating system holds the lock, so it dies with its process."""
+        lock_path = self._beside("lock")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(lock_path, blocking=False):
+                try:
+                    yield
+                finally:
+                    lock_path.unlink(missing_ok=True)
+        except Timeout as error:
+            raise SurgeryError(f"Another run is writing {self.path}. Wait for it, or change -o.") from error
+        except OSError as error:
+            raise SurgeryError(
+                f"Could not write {self.path}: {error}. Check the disk's free space and permissions, "
+                "then run again. Any earlier output is unchanged."
+            ) from error
+
+    def _check_replaceable(self) -> None:
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise SurgeryError(f"The output {self.path} is a file. Choose a folder with -o.")
+        present = list_files(self.path)
+        if not present:
+            return
+        if RECORD not in present:
+            raise SurgeryError(
+                f"{self.path} already exists and is not an earlier output, so not even --overwrite replaces "
+                "it. Choose another folder with -o."
+            )
+        if not self.overwrite:
+            raise SurgeryError(f"{self.path} already exists. Replace it with --overwrite, or change -o.")
+        written = {RECORD, *read_json(self.path / RECORD).get("files", [])}
+        if foreign := [name for name in present if name not in written]:
+            raise SurgeryError(
+                f"--overwrite would delete {', '.join(foreign[:5])}, which surgery did not write, from "
+                f"{self.path}. Move that away, or change -o."
+            )
+
+    def _recover(self) -> None:
+        """Clear what a killed run left. If it died between its two renames, put the earlier output back."""
+        replaced = self._beside("replaced")
+        if replaced.exists() and not self.path.exists():
+            replaced.rename(self.path)
+        for leftover in (replaced, self.staging):
+            shutil.rmtree(leftover, ignore_errors=True)
+        self._check_replaceable()
+
+    def _commit(self) -> None:
+        for name in list_files(self.staging):
+            sync(self.staging / name)
+        self._check_replaceable()
+        replaced = self._beside("replaced")
+        if self.path.exists():
+            self.path.rename(replaced)
+        self.staging.rename(self.path)
+        shutil.rmtree(replaced, ignore_errors=True)

@@ -1,0 +1,149 @@
+"""Results as people read them, on stdout."""
+
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from surgery.progress import say
+from surgery.units import format_bytes, format_duration
+
+if TYPE_CHECKING:
+    from surgery.api import RecipeList, Run
+    from surgery.conversion import Conversion
+    from surgery.evaluation.comparison import Evaluation
+    from surgery.inspection import Inspection
+
+# Names, paths and generated text are text, never markup.
+_console = Console(markup=False, highlight=False, emoji=False)
+
+
+def show(result: Any) -> None:
+    # By name: importing the result types would import torch.
+    _RENDERERS[type(result).__name__](result)
+
+
+def _line(text: str) -> None:
+    _console.print(text, soft_wrap=True)
+
+
+def _table(headers: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    _console.print(table)
+
+
+def _inspection(result: "Inspection") -> None:
+    window = f", sliding window {result.sliding_window:,}" if result.sliding_window else ""
+    _line(
+        f"{result.model}: {result.family}, {result.attention}, {result.layers} layers, {result.query_heads} "
+        f"query heads, {result.kv_heads} K/V heads of size {result.head_dim}{window}"
+    )
+    headers = [
+        "--groups",
+        "Kind",
+        "Cache a token",
+        f"At {result.context:,} x {result.batch_size}",
+        "Parameters saved",
+    ]
+    parallel = result.tensor_parallel > 1
+    rows = []
+    for option in (result.current, *result.options):
+        per_gpu = format_bytes(option.cache_bytes_per_gpu) if option.cache_bytes_per_gpu else "will not load"
+        rows.append(
+            [
+                f"{option.groups}{' (now)' if option is result.current else ''}",
+                option.attention,
+                format_bytes(option.cache_bytes_per_token),
+                format_bytes(option.cache_bytes),
+                f"{option.parameters_saved:,}",
+                *[per_gpu] * parallel,
+            ]
+        )
+    _table(headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel, rows)
+    kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
+    _line(f"Cache in {result.dtype}. A converted model {kind}.")
+
+
+def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
+    _line(f"Wrote {result.output} ({result.method}, {format_duration(result.seconds)})")
+    shapes = result.before, result.after
+    _table(
+        ["", "Before", "After"],
+        [
+            ["K/V heads", *(f"{shape.kv_heads} ({shape.attention})" for shape in shapes)],
+            [
+                f"Cache a token, {result.dtype}",
+                *(format_bytes(shape.cache_bytes_per_token) for shape in shapes),
+            ],
+        ],
+    )
+    ratio = result.before.cache_bytes_per_token / result.after.cache_bytes_per_token
+    loading = (
+        "Load it with trust_remote_code=True." if result.trust_remote_code else "It is a stock checkpoint."
+    )
+    _line(f"The cache is {ratio:g}x smaller, with {result.parameters_saved:,} fewer parameters. {loading}")
+    if suggest_eval:
+        _line(f"Measure it: {shlex.join(['surgery', 'eval', result.output, '--baseline', result.model])}")
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+
+
+def _evaluation(result: "Evaluation") -> None:
+    models = {"Model": result.model} | ({"Baseline": result.baseline} if result.baseline else {})
+    for role, measured in models.items():
+        _line(f"{role}: {measured.name}")
+    _line(
+        f"{result.windows} x {result.seq_len:,} tokens of {result.data}, on {result.device} in {result.dtype}"
+    )
+
+    def row(label: str, key: str, style: Callable[[float], str]) -> list[list[str]]:
+        values = [getattr(measured, key) for measured in models.values()]
+        if not any(values):
+            return []
+        ratio = [f"{values[0] / values[1]:,.2f}x" if values[1] else ""] if result.baseline else []
+        return [[label, *map(style, values), *ratio]]
+
+    rows = row("Perplexity", "perplexity", "{:,.2f}".format)
+    if result.baseline:
+        rows.append(["KL, nats a token", f"{result.kl:.4f}"])
+        rows.append(["KL, worst window", f"{result.worst_window_kl:.4f}"])
+        rows.append(["Top-1 agreement", f"{result.top1_agreement:.1%}"])
+    rows += row("Parameters", "parameters", "{:,}".format)
+    rows += row("Cache a token", "cache_bytes_per_token", format_bytes)
+    rows += row("Fixed state", "state_bytes", format_bytes)
+    rows += row("Prefill, tokens/s", "prefill_tokens_per_second", "{:,.0f}".format)
+    rows += row("Decode, tokens/s", "decode_tokens_per_second", "{:,.1f}".format)
+    _table(["", *models, *["Ratio"] * bool(result.baseline)], rows)
+    if result.prompt:
+        _line(f"Prompt: {result.prompt!r}")
+        for role, measured in models.items():
+            _line(f"{role}: {measured.sample!r}")
+
+
+def _run(result: "Run") -> None:
+    _conversion(result.conversion, suggest_eval=not result.evaluations)
+    for evaluation in result.evaluations:
+        _line("")
+        _evaluation(evaluation)
+
+
+def _recipes(result: "RecipeList") -> None:
+    width = max(len(recipe.name) for recipe in result.recipes)
+    for recipe in result.recipes:
+        _line(f"{recipe.name:{width}}  {recipe.description}")
+
+
+_RENDERERS: dict[str, Callable[[Any], None]] = {
+    "Inspection": _inspection,
+    "Conversion": _conversion,
+    "Evaluation": _evaluation,
+    "Run": _run,
+    "RecipeList": _recipes,
+}

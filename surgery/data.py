@@ -1,0 +1,145 @@
+"""From a file, a folder of files or a Hub data set to token ids."""
+
+import glob
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from surgery.errors import SurgeryError, first_line
+
+ROW_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+# Text is read until it holds this many tokens more than were asked for, so that where reading
+# stopped cannot change how the wanted part is tokenised.
+TOKEN_MARGIN = 256
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """`data` is a path, or a Hub data set as ID[:CONFIG[:SPLIT]]. None is the manual that ships in Python."""
+
+    data: str | None
+    text_field: str = "text"
+    default_split: str = "train"
+
+    @property
+    def name(self) -> str:
+        return self.data or "the Python manual"
+
+    def tokens(self, tokenizer: PreTrainedTokenizerBase, limit: int) -> Tensor:
+        """The first `limit` tokens, or all there are, as if the text were tokenised whole."""
+
+        def encode(pieces: list[str]) -> list[int]:
+            return tokenizer("".join(pieces), add_special_tokens=False, verbose=False).input_ids
+
+        pieces: list[str] = []
+        characters, enough = 0, 5 * (limit + TOKEN_MARGIN)
+        for piece in self._pieces(tokenizer):
+            pieces.append(piece)
+            characters += len(piece)
+            if characters >= enough:
+                if len(ids := encode(pieces)) >= limit + TOKEN_MARGIN:
+                    break
+                enough = 2 * characters
+        else:
+            ids = encode(pieces)
+        return torch.tensor(ids[:limit], dtype=torch.long)
+
+    def _pieces(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
+        if self.data is None:
+            from pydoc_data.topics import topics
+
+            yield from topics.values()
+            return
+        path = Path(self.data).expanduser()
+        if not path.exists():
+            yield from self._row_texts(self._hub_rows(self.data), tokenizer)
+            return
+        for file in [path] if not path.is_dir() else _data_files(path):
+            kind = ROW_FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix, "text")
+            rows = _file_rows(file, kind)
+            yield from (row["text"] for row in rows) if kind == "text" else self._row_texts(rows, tokenizer)
+            if path.is_dir() and kind == "text":
+                yield "\n"
+
+    def _hub_rows(self, data: str) -> Iterator[dict[str, Any]]:
+        suffix = Path(data).suffix.lower()
+        if data.startswith((".", "/", "~")) or suffix in {*ROW_FORMATS, ".txt", ".raw", ".gz", ".md"}:
+            raise SurgeryError(f"There is no file {data}. Check the path given as --data.")
+        from datasets import load_dataset
+
+        name, config, split = [*data.split(":", 2), "", ""][:3]
+        try:
+            splits = load_dataset(name, config or None, streaming=True)
+            split = split or (next(iter(splits)) if len(splits) == 1 else self.default_split)
+            if split not in splits:
+                raise ValueError(f"it has no split {split!r}, only {', '.join(splits)}")
+            yield from splits[split]
+        except Exception as error:  # datasets lets its HTTP client's and its parsers' own errors through
+            raise SurgeryError(
+                f"There is no file {data}, and it could not be read as a Hub data set: {first_line(error)}\n"
+                "Give --data a file, a folder or ID[:CONFIG[:SPLIT]]."
+            ) from error
+
+    def _row_texts(self, rows: Iterable[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
+        for row in rows:
+            field = self.text_field if row.get(self.text_field) is not None else "messages"
+            content = row.get(field)
+            if isinstance(content, list):
+                yield self._conversation(content, tokenizer)
+            elif isinstance(content, str):
+                # Rows that end a line are lines of one text, as in WikiText. Others are documents.
+                yield content if content.endswith("\n") or not content else content + "\n\n"
+            elif content is not None or not {self.text_field, "messages"} & row.keys():
+                raise SurgeryError(
+                    f"{self.name} has no text in a field {self.text_field!r}. "
+                    f"Choose --text-field from: {', '.join(row)}."
+                )
+
+    def _conversation(self, messages: list[Any], tokenizer: PreTrainedTokenizerBase) -> str:
+        if not tokenizer.chat_template:
+            raise SurgeryError(
+                f"{self.name} holds conversations, but the model has no chat template. Use text."
+            )
+        if not all(isinstance(message, dict) and "role" in message for message in messages):
+            raise SurgeryError(f"{self.name}: each message of a conversation needs a `role` and a `content`.")
+        return str(tokenizer.apply_chat_template(messages, tokenize=False)) if messages else ""
+
+
+def cut_windows(tokens: Tensor, length: int) -> Tensor:
+    """Consecutive windows, [count, length]. The remainder is dropped."""
+    return tokens[: len(tokens) // length * length].view(-1, length)
+
+
+def digest(tokens: Tensor) -> str:
+    return hashlib.sha256(tokens.contiguous().numpy().tobytes()).hexdigest()
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """Hidden files and a data set's own README and licence are not its text."""
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and path.stem.upper() not in ("README", "LICENSE", "LICENCE")
+    ]
+
+
+def _file_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
+    from datasets import IterableDataset
+
+    if path.stat().st_size == 0:
+        return
+    options = {"encoding": "utf-8-sig", "keep_linebreaks": True} if kind == "text" else {}
+    try:
+        yield from getattr(IterableDataset, f"from_{kind}")(glob.escape(str(path.absolute())), **options)
+    except UnicodeDecodeError as error:
+        raise SurgeryError(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from error
+    except Exception as error:  # as above
+        raise SurgeryError(f"{path} could not be read as {kind}: {first_line(error)}") from error

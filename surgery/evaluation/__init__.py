@@ -1,0 +1,1 @@
+"""Measure a model, alone or beside its baseline."""

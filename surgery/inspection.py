@@ -1,0 +1,99 @@
+"""What each choice of K/V heads would save, from the config alone. No torch."""
+
+from dataclasses import dataclass
+
+from surgery.architecture import Architecture, attention_kind
+from surgery.recipe import InspectSettings
+
+DEFAULT_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class GroupOption:
+    groups: int
+    attention: str
+    cache_bytes_per_token: int
+    cache_bytes: int  # at the context and batch size
+    parameters_saved: int
+    loads: bool  # under the tensor parallelism asked for
+    cache_bytes_per_gpu: int | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    family: str
+    attention: str
+    layers: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    sliding_window: int | None
+    stock_output: bool
+    dtype: str
+    context: int
+    batch_size: int
+    tensor_parallel: int
+    valid_groups: list[int]
+    current: GroupOption
+    options: list[GroupOption]
+
+
+def loads_in_parallel(architecture: Architecture, gpus: int) -> bool:
+    """vLLM's rule: query heads split evenly, and K/V heads either split evenly or are replicated evenly."""
+    kv_heads = architecture.kv_heads
+    return architecture.query_heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
+
+
+def parallel_warning(source: Architecture, groups: int) -> str | None:
+    """One line, if `groups` rules out a common degree of tensor parallelism that the source allows."""
+    allowed = [gpus for gpus in (2, 4, 8) if loads_in_parallel(source, gpus)]
+
+    def ruled_out(count: int) -> list[int]:
+        return [gpus for gpus in allowed if not loads_in_parallel(source.grouped(count), gpus)]
+
+    if not (lost := ruled_out(groups)):
+        return None
+    nearest = min((g for g in source.valid_groups if not ruled_out(g)), key=lambda g: (abs(g - groups), -g))
+    ways = " or ".join(f"{gpus}-way" for gpus in lost)
+    return f"{groups} K/V heads do not suit {ways} tensor parallelism; --groups {nearest} does."
+
+
+def inspect_architecture(architecture: Architecture, settings: InspectSettings) -> Inspection:
+    dtype = settings.dtype or architecture.dtype
+    context = architecture.window_length(settings.context, DEFAULT_CONTEXT, "--context")
+    gpus = settings.tensor_parallel
+
+    def option(shape: Architecture) -> GroupOption:
+        cache = shape.cache_bytes(context, dtype) * settings.batch_size
+        loads = loads_in_parallel(shape, gpus)
+        return GroupOption(
+            groups=shape.kv_heads,
+            attention=attention_kind(shape.query_heads, shape.kv_heads),
+            cache_bytes_per_token=shape.cache_bytes(1, dtype),
+            cache_bytes=cache,
+            parameters_saved=architecture.kv_parameters - shape.kv_parameters,
+            loads=loads,
+            # A head cannot be split, so past one head a GPU the cache is replicated.
+            cache_bytes_per_gpu=cache // min(gpus, shape.kv_heads) if loads else None,
+        )
+
+    current = option(architecture)
+    return Inspection(
+        model=architecture.name,
+        family=architecture.family.model_type,
+        attention=current.attention,
+        layers=architecture.layers,
+        query_heads=architecture.query_heads,
+        kv_heads=architecture.kv_heads,
+        head_dim=architecture.head_dim,
+        sliding_window=next(filter(None, architecture.sliding_windows), None),
+        stock_output=architecture.family.native_groups,
+        dtype=dtype,
+        context=context,
+        batch_size=settings.batch_size,
+        tensor_parallel=gpus,
+        valid_groups=architecture.valid_groups,
+        current=current,
+        options=[option(architecture.grouped(groups)) for groups in reversed(architecture.valid_groups)],
+    )

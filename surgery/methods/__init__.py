@@ -1,0 +1,1 @@
+"""Maths on one layer's weights and statistics. No IO and no family names."""

@@ -1,0 +1,69 @@
+"""Where to compute, and in which dtype."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from surgery.errors import SurgeryError, first_line
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def choose(cls, device: str = "auto", dtype: str = "auto") -> "Runtime":
+        chosen = _best_device() if device == "auto" else _named_device(device)
+        if dtype == "auto":
+            dtype = "bfloat16" if _has_bf16_hardware(chosen) else "float32"
+        return cls(chosen, getattr(torch, dtype))
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def clock(self) -> float:
+        """Seconds, read once the device has finished its queued work."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return psutil.virtual_memory().available
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise SurgeryError(f"Out of memory. {advice}") from error
+
+
+def _best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _named_device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = first_line(error).partition(". ")[0]
+        raise SurgeryError(f"--device {name} cannot be used here ({reason}). Try --device auto.") from error
+    return torch.device(name)
+
+
+def _has_bf16_hardware(device: torch.device) -> bool:
+    """Emulated bf16 can be hundreds of times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,62 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# Read when transformers is imported. Keeps bundled code out of the user's own cache.
+os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="surgery-modules-")
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import torch
+
+from surgery.modeling.families import FAMILIES
+from tests import tiny
+
+torch.set_num_threads(1)  # tiny models only lose by threads
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["HF_MODULES_CACHE"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SURGERY_CACHE", str(tmp_path / "cache"))
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def source(family, tmp_path):
+    return tiny.save(tiny.build(family), tmp_path / family)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return tiny.save(tiny.build("llama"), tmp_path / "llama")
+
+
+@pytest.fixture
+def gpt2(tmp_path):
+    return tiny.save(tiny.build("gpt2"), tmp_path / "gpt2")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(tiny.prose(), encoding="utf-8")
+    return path

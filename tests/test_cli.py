@@ -1,0 +1,71 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import surgery
+from surgery.cli import main
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.mark.parametrize("verb", main.commands)
+def test_each_command_has_exactly_its_functions_arguments(verb):
+    flags = {parameter.name for parameter in main.commands[verb].params} - {"as_json"}
+    assert flags == set(inspect.signature(getattr(surgery, verb)).parameters)
+
+
+def test_convert_shows_the_cache_and_says_that_pooling_ruins_a_model(llama):
+    result = invoke("convert", llama, "--groups", 2, "-o", "[bold]out")
+    assert all(part in result.stdout for part in ("512 B", "256 B", "2x smaller", "[bold]out"))
+    assert "ruins a model" in result.stderr
+
+
+def test_eval_json_has_the_promised_keys(llama, text):
+    alone = json.loads(invoke("eval", llama, "--data", text, "--json").stdout)
+    paired = json.loads(invoke("eval", llama, "--baseline", llama, "--data", text, "--json").stdout)
+    assert not {"baseline", "kl"} & alone.keys()
+    assert paired["kl"] == 0
+    for measured in (alone["model"], paired["model"], paired["baseline"]):
+        assert {"perplexity", "cache_bytes_per_token", "state_bytes"} <= measured.keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown", "key"),
+    [
+        (["inspect", "llama", "--tensor-parallel", 3], "will not load", "options"),
+        (["eval", "llama", "--prompt", "[/red]"], "'[/red]'", "model"),
+        (["run", "mqa", "llama", "--overwrite"], "Top-1 agreement", "evaluations"),
+        (["recipes"], "mqa", "recipes"),
+    ],
+)
+def test_results_print_as_tables_and_as_json(llama, arguments, shown, key):
+    assert shown in invoke(*arguments).stdout
+    assert json.loads(invoke(*arguments, "--json").stdout)[key]
+
+
+def test_a_mistake_gets_a_line_and_no_traceback(llama):
+    result = invoke("convert", llama, "--groups", 3, "--json")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.endswith("Choose --groups from 1, 2.\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["--help"], {"torch", "pydantic"}),
+        (["inspect", "llama"], {"torch", "transformers"}),
+        (["convert", "llama", "--groups", "2"], {"transformers"}),
+    ],
+)
+def test_commands_import_only_what_they_need(llama, arguments, unwanted):
+    script = "import sys, surgery.cli; surgery.cli.main(standalone_mode=False); print(*sys.modules)"
+    finished = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
+    )
+    assert not unwanted & set(finished.stdout.splitlines()[-1].split())

@@ -1,0 +1,135 @@
+"""Tiny random checkpoints of every family, built offline."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
+
+from surgery.checkpoint.loading import load_model
+from surgery.checkpoint.source import Source
+from surgery.runtime import Runtime
+
+HEADS, HEAD_DIM, LAYERS, POSITIONS = 4, 8, 2, 64
+END = "<|endoftext|>"
+VOCABULARY = {token: index for index, token in enumerate([END, *sorted(ByteLevel.alphabet())])}
+CHAT_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+COMMON = {
+    "hidden_size": HEADS * HEAD_DIM,
+    "num_attention_heads": HEADS,
+    "num_hidden_layers": LAYERS,
+    "max_position_embeddings": POSITIONS,
+    "vocab_size": len(VOCABULARY),
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": HEADS}
+# One entry a family. Each turns on what is peculiar to it.
+CONFIGS = {
+    "llama": LLAMA_LIKE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "mistral": LLAMA_LIKE | {"head_dim": 12, "sliding_window": 8},
+    "qwen2": LLAMA_LIKE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    "gpt2": {"n_inner": 48, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
+}
+
+
+def build(family, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **COMMON | CONFIGS[family] | changes)
+    )
+    with torch.no_grad():
+        # Default biases of 0 and gains of 1 would hide faults.
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(mean=float(is_gain), std=0.15)
+    return model.eval()
+
+
+def save(model, folder, chat=False):
+    model.save_pretrained(folder)
+    tokenizer = GPT2Tokenizer(vocab=VOCABULARY, merges=[])
+    tokenizer.chat_template = CHAT_TEMPLATE if chat else None
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def load(folder):
+    return load_model(Source.locate(folder), Runtime.choose("cpu", "float32"))
+
+
+def tokens(batch=2, length=20):
+    return torch.randint(1, len(VOCABULARY), (batch, length), generator=torch.Generator().manual_seed(1))
+
+
+@torch.no_grad()
+def logits(model):
+    return (load(model) if isinstance(model, Path) else model)(tokens()).logits
+
+
+def tensors(folder):
+    return {name: t for path in sorted(folder.glob("*.safetensors")) for name, t in load_file(path).items()}
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    edited = change({name: tensor.clone() for name, tensor in load_file(path).items()})
+    save_file(edited, path, metadata={"format": "pt"})
+
+
+def edit_config(folder, remove=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in remove}))
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def prose(lines=400, seed=0):
+    draw = random.Random(seed)
+    letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789é"
+    words = ["".join(draw.choices(letters, k=draw.randint(2, 7))) for _ in range(200)]
+    return "".join(" ".join(draw.choices(words, k=8)) + "\n" for _ in range(lines))
+
+
+def attention_views(model):
+    """For each layer, writable views of (Q, K, V) weights and biases as [heads, head_dim, inputs], and of O.
+
+    Written from transformers' modelling code, apart from the package's own unpacking, to check it.
+    """
+    for module in model.modules():
+        if hasattr(module, "c_attn"):
+            fused = module.c_attn.weight.data.T, module.c_attn.bias.data[:, None]
+            parts = [t.unflatten(0, (3, HEADS, -1)).unbind(0) for t in fused]
+            o = module.c_proj.weight.data.T
+        elif hasattr(module, "query_key_value"):
+            fused = module.query_key_value.weight.data, module.query_key_value.bias.data[:, None]
+            parts = [t.unflatten(0, (HEADS, 3, -1)).unbind(1) for t in fused]
+            o = module.dense.weight.data
+        elif hasattr(module, "q_proj"):
+            linears = module.q_proj, module.k_proj, module.v_proj
+            parts = [[linear.weight.data.unflatten(0, (-1, module.head_dim)) for linear in linears]]
+            if module.q_proj.bias is not None:
+                parts.append([linear.bias.data.view(-1, module.head_dim, 1) for linear in linears])
+            o = module.o_proj.weight.data
+        else:
+            continue
+        yield parts, o.unflatten(1, (HEADS, -1))
+
+
+def repeat_heads(model, groups):
+    """Make an MHA model what a GQA model expands to: each run of K/V heads holds copies of one."""
+    for parts, _ in attention_views(model):
+        for _, k, v in parts:
+            for heads in (k, v):
+                heads.copy_(heads[:: HEADS // groups].repeat_interleave(HEADS // groups, dim=0))
+    return model
