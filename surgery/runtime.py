@@ -27,6 +27,15 @@ class Runtime:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    @property
+    def solver(self) -> torch.device:
+        """Where to solve in float64, which MPS lacks."""
+        return torch.device("cpu") if self.device.type == "mps" else self.device
+
+    def autocast(self) -> torch.autocast:
+        reduced = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
+
     def clock(self) -> float:
         """Seconds, read once the device has finished its queued work."""
         if self.device.type != "cpu":

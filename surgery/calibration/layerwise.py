@@ -1,0 +1,234 @@
+"""The pass: load a block, observe it, replace its attention, refit, propagate.
+
+Two streams of hidden states go through the layers, the source's and the converted model's. Each refit aims
+the converted stream at the source's, so that a layer also cancels what it can of the error before it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from surgery.architecture import Architecture
+from surgery.attention import AttentionWeights
+from surgery.calibration.activations import Activations
+from surgery.calibration.blocks import Block, Skeleton
+from surgery.calibration.regression import Regression
+from surgery.calibration.statistics import AttentionStatistics, Moments, Observer, X
+from surgery.calibration.windows import CalibrationText
+from surgery.checkpoint.packing import pack, stored_shapes, unpack
+from surgery.checkpoint.reader import TensorReader
+from surgery.checkpoint.writer import rounded
+from surgery.errors import SurgeryError
+from surgery.runtime import Runtime
+
+# From a layer's weights and statistics to its new weights, and which source heads each new one stands for.
+Method = Callable[[AttentionWeights, AttentionStatistics], tuple[AttentionWeights, list[list[int]]]]
+
+SOURCE, CONVERTED = "source", "converted"
+OBSERVED_WINDOWS = 8
+MOMENT_TOKENS_PER_DIMENSION = 16
+# Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
+ROUNDING_TOLERANCE = 0.03
+X.update(od=0.03, md=0.3, obs=8)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    error_before: float
+    error_after: float
+    kept: bool
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """Errors are the RMS, over held-out tokens, of the hidden state's relative distance from the source's."""
+
+    layer: int
+    error: float
+    worst_window_error: float
+    steps: list[Step]
+    head_groups: list[list[int]]
+    attention_in_fp32: bool
+
+
+class LayerwisePass:
+    def __init__(
+        self,
+        reader: TensorReader,
+        converted: Architecture,
+        text: CalibrationText,
+        activations: Activations,
+        runtime: Runtime,
+        seed: int,
+    ) -> None:
+        self._reader, self._text, self._runtime, self._seed = reader, text, runtime, seed
+        self.activations = activations
+        self.source = Skeleton(reader.architecture, runtime)
+        for index, hidden in enumerate(self.source.embed(reader, [batch.tokens for batch in text.batches])):
+            activations[SOURCE, index] = activations[CONVERTED, index] = hidden
+        self._converted = self.source.converted(converted)
+
+    def convert_layer(self, layer: int, method: Method) -> tuple[dict[str, Tensor], LayerReport]:
+        """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""
+        architecture, streams = self._reader.architecture, self.activations
+        tensors = self._reader.read_all(self._reader.names(layer))
+        precise = self._needs_fp32(layer, tensors)
+        block = self.source.block(layer, tensors, precise)
+        for index in range(len(self._text.batches)):
+            streams["source_attended", index], result = block(streams[SOURCE, index])
+            streams[SOURCE, index] = self._finite(result, layer)
+
+        weights = unpack(tensors, architecture, layer)
+        statistics = self._observe(block, weights.to(self._runtime.device, torch.float32), layer)
+        solver = self._runtime.solver
+        new_weights, head_groups = method(weights.to(solver).to(torch.float64), statistics.exact(solver))
+        prefix = architecture.attention_prefix(layer)
+        new = {name: rounded(name, t.cpu(), weights.k.dtype) for name, t in pack(new_weights, prefix).items()}
+        tensors = {name: t for name, t in tensors.items() if name not in stored_shapes(architecture, layer)} | new
+        block = self._converted.block(layer, tensors, precise)
+
+        def attend(index: int) -> tuple[Tensor, Tensor]:
+            return block.attend(streams[CONVERTED, index])
+
+        def finish(index: int) -> tuple[Tensor, Tensor]:
+            return block.finish(streams[CONVERTED, index], streams.pop(("attended", index)))
+
+        output = _Projection(f"{prefix}o_proj", tensors, transposed=False)
+        mlp = _Projection(
+            architecture.block_prefix(layer) + architecture.family.mlp_output,
+            tensors,
+            architecture.family.packing.transposed,
+        )
+        steps = []
+        for name, projection, run, goal, stream, damping in (
+            ("attention_output", output, attend, "source_attended", "attended", X["od"]),
+            ("mlp_output", mlp, finish, SOURCE, CONVERTED, X["md"]),
+        ):
+            refitted, before, after = self._refit(projection, run, goal, stream, damping, layer)
+            steps.append(Step(name, before, after, kept=after < before))
+            new |= refitted
+        errors = self._held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
+        return new, LayerReport(layer, _rms(errors), _rms(errors.max()), steps, head_groups, precise)
+
+    def _needs_fp32(self, layer: int, tensors: dict[str, Tensor]) -> bool:
+        """Some models have logits so large that 16 bits leave only noise of them."""
+        if self._runtime.dtype == torch.float32:
+            return False
+        window = self.activations[SOURCE, 0][:1]
+        rough, exact = (self.source.block(layer, tensors, p).attend(window)[0].float() for p in (False, True))
+        X["round"] = float((rough - exact).norm() / exact.norm())
+        return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
+
+    def _observe(self, block: Block, weights: AttentionWeights, layer: int) -> AttentionStatistics:
+        """The source's attention, on the converted stream: that is what the new heads will be fed."""
+        text, streams = self._text, self.activations
+        fitted = text.indices("fit")
+        stride = max(1, text.windows("fit").numel() // (MOMENT_TOKENS_PER_DIMENSION * weights.hidden))
+
+        def inputs(indices: list[int], positions: slice) -> Iterator[Tensor]:
+            for index in indices:
+                yield block.attention_inputs(streams[CONVERTED, index][:, positions]).flatten(0, 1)
+
+        later = Moments.of(inputs(fitted, slice(1, None, stride)))
+        first = Moments.of(inputs(text.indices("opening"), slice(1)))
+        observer = Observer(weights, later, first, block.rotary_frequencies(), self.source.architecture.positions)
+        generator = torch.Generator().manual_seed(self._seed * 4096 + layer)
+        windows = (
+            pair
+            for index in fitted
+            for pair in zip(streams[CONVERTED, index], streams["source_attended", index], strict=True)
+        )
+        for window, goal in islice(windows, X["obs"]):
+            observer.add(block.attention_call(window), _error_scale(window, goal), generator)
+        return observer.statistics()
+
+    def _refit(
+        self,
+        projection: "_Projection",
+        run: Callable[[int], tuple[Tensor, Tensor]],
+        goal: str,
+        stream: str,
+        damping: float,
+        layer: int,
+    ) -> tuple[dict[str, Tensor], float, float]:
+        """`run` gives a batch's inputs to the projection, and the hidden states after it, kept as `stream`.
+
+        Returns the corrected tensors, if they help, and the held-out error before and after.
+        """
+        streams, runtime = self.activations, self._runtime
+        outputs, inputs = projection.weight.shape
+        regression = Regression(inputs, outputs, runtime.device, runtime.dtype)
+        for index, batch in enumerate(self._text.batches):
+            features, result = run(index)
+            streams["features", index], streams[stream, index] = features, self._finite(result, layer)
+            if batch.role != "held_out" and damping:
+                wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
+                regression.add(features.flatten(0, 1), wanted - result, _error_scale(result, wanted))
+        if not damping:
+            return {}, 0, 0
+        tensors, weight, bias = projection.corrected(*regression.solve(damping, projection.bias is not None))
+        del regression
+
+        def corrected(index: int) -> Tensor:
+            features = streams["features", index]
+            return (streams[stream, index] + bias).add_(F.linear(features, weight.to(features.dtype)))
+
+        before = _rms(self._held_out_errors(goal, lambda index: streams[stream, index]))
+        after = _rms(self._held_out_errors(goal, corrected))
+        for index in range(len(self._text.batches)):
+            if after < before:
+                streams[stream, index] = corrected(index)
+            streams.pop(("features", index))
+        return tensors if after < before else {}, before, after
+
+    def _held_out_errors(self, goal: str, result: Callable[[int], Tensor]) -> Tensor:
+        """Each window's mean squared relative error."""
+        errors = []
+        for index in self._text.indices("held_out"):
+            ours, theirs = result(index), self.activations[goal, index]
+            errors.append(((ours - theirs) * _error_scale(ours, theirs)[..., None]).square().mean(dim=(1, 2)))
+        return torch.cat(errors)
+
+    def _finite(self, hidden: Tensor, layer: int) -> Tensor:
+        if not hidden.sum().isfinite():
+            raise SurgeryError(
+                f"Layer {layer} of {self._reader.name} gives non-finite activations in "
+                f"{self._runtime.dtype_name}. If they stay with --dtype float32, its weights are broken."
+            )
+        return hidden
+
+
+class _Projection:
+    """A linear layer among a block's stored tensors."""
+
+    def __init__(self, name: str, tensors: dict[str, Tensor], transposed: bool) -> None:
+        self._name, self._transposed = name, transposed
+        stored = tensors[f"{name}.weight"]
+        self.weight, self.bias = stored.T if transposed else stored, tensors.get(f"{name}.bias")
+
+    def corrected(self, weight: Tensor, bias: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The tensors to store, and what is left of the two corrections once those are rounded."""
+        new_weight = (self.weight + weight.cpu()).to(self.weight.dtype)
+        tensors = {f"{self._name}.weight": new_weight.T if self._transposed else new_weight}
+        if self.bias is not None:
+            new_bias = tensors[f"{self._name}.bias"] = (self.bias + bias.cpu()).to(self.bias.dtype)
+            bias = (new_bias.float() - self.bias).to(bias)
+        return tensors, (new_weight.float() - self.weight).to(weight), bias
+
+
+def _error_scale(ours: Tensor, theirs: Tensor) -> Tensor:
+    """1 / RMS for each token, since the next norm divides by it.
+
+    The larger of the two counts. Otherwise a token that has wrongly become a sink would outweigh all others.
+    """
+    lengths = torch.maximum(*(torch.linalg.vector_norm(t, dim=-1) for t in (ours, theirs)))
+    return ours.shape[-1] ** 0.5 / lengths.clamp(min=1e-6)
+
+
+def _rms(squared_errors: Tensor) -> float:
+    return squared_errors.mean().sqrt().item()

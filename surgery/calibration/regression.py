@@ -1,0 +1,53 @@
+"""Streamed, weighted ridge regression: the correction to a projection that best cancels an error."""
+
+import torch
+from torch import Tensor
+
+GRAM_ROWS = 1024
+
+
+class Regression:
+    """Fits residual ≈ features @ weight.T + bias. Damping is towards no correction."""
+
+    def __init__(self, features: int, outputs: int, device: torch.device, dtype: torch.dtype) -> None:
+        # Sums of squares overflow fp16.
+        self._dtype = dtype if dtype == torch.bfloat16 else torch.float32
+        self._gram = torch.zeros(features, features, device=device)  # only its lower triangle is filled
+        self._cross = torch.zeros(features, outputs, device=device)
+        self._feature_sum = torch.zeros(features, device=device)
+        self._residual_sum = torch.zeros(outputs, device=device)
+        self._mass = torch.zeros((), device=device)
+        self._origin: Tensor | None = None
+
+    def add(self, features: Tensor, residual: Tensor, scale: Tensor) -> None:
+        """[tokens, features], [tokens, outputs], and the [tokens] factors by which their errors count."""
+        if self._origin is None:
+            # In bf16 a large mean would drown the variance, so sums are taken about a rough mean.
+            self._origin = scale.square() @ features.float() / scale.square().sum()
+        features, residual = (features - self._origin).mul_(scale[:, None]), residual * scale[:, None]
+        self._feature_sum += scale @ features
+        self._residual_sum += scale @ residual
+        self._mass += scale @ scale
+        columns = features.to(self._dtype).T.contiguous()
+        self._cross += columns @ residual.to(self._dtype)
+        for start in range(0, len(columns), GRAM_ROWS):
+            end = start + GRAM_ROWS
+            self._gram[start:end, :end] += columns[start:end] @ columns[:end].T
+
+    def solve(self, damping: float, with_bias: bool) -> tuple[Tensor, Tensor]:
+        """The weight [outputs, features] and the bias. Uses up the sums, which are too large to copy."""
+        assert self._origin is not None
+        gram, cross, mass = self._gram, self._cross, self._mass
+        offset, residual_mean = self._feature_sum / mass, self._residual_sum / mass
+        feature_mean = self._origin + offset
+        gram.addr_(-self._feature_sum, offset)
+        cross.addr_(-self._feature_sum, residual_mean)
+        # The median keeps features that the text hardly ever excites from getting huge weights.
+        variance = gram.diagonal().clamp(min=0)
+        gram.diagonal().add_(damping * (variance + variance.median()) / 2)
+        if not with_bias:
+            gram.addr_(mass * feature_mean, feature_mean)
+            cross.addr_(mass * feature_mean, residual_mean)
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        weight = torch.zeros_like(cross) if failed else torch.cholesky_solve(cross, factor)
+        return weight.T, (residual_mean - feature_mean @ weight) * with_bias
