@@ -60,16 +60,27 @@ def convert(
     keep: float | None = None,
     method: Method = "mean",
     seed: int = 0,
+    data: str | Path | None = None,
+    text_field: str = "text",
+    tokens: int | str | None = None,
+    seq_len: int | None = None,
+    device: str = "auto",
+    dtype: Dtype = "auto",
     output: str | Path | None = None,
     overwrite: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
 ) -> "Conversion":
-    """Write a copy of `model` that keeps `groups` K/V heads, or at most the share `keep` of them."""
+    """Write a copy of `model` that keeps `groups` K/V heads, or at most the share `keep` of them.
+
+    The method "fit" calibrates on `data`, or on text that the model writes. `dry_run` only estimates.
+    """
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
-    plan = plan_conversion(recipe, overwrite)
-    from surgery.conversion import convert_checkpoint
+    plan = plan_conversion(recipe, overwrite, resume)
+    from surgery.conversion import convert_checkpoint, estimate_conversion
 
-    return convert_checkpoint(plan)
+    return estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
 
 
 def eval(
@@ -103,19 +114,26 @@ def run(
     method: Method | None = None,
     seed: int | None = None,
     data: str | Path | None = None,
+    eval_data: str | Path | None = None,
     text_field: str | None = None,
+    tokens: int | str | None = None,
     seq_len: int | None = None,
     windows: int | None = None,
     device: str | None = None,
     dtype: Dtype | None = None,
     output: str | Path | None = None,
     overwrite: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
 ) -> Run:
-    """Run a recipe, by name or path. Arguments that are given win over the recipe's values."""
+    """Run a recipe, by name or path. Arguments that are given win over the recipe's values.
+
+    `data` is the text to calibrate on, or in a recipe that calibrates nothing, the text to score.
+    """
     flags = dict(locals())
     loaded = load_recipe(recipe).with_flags(flags)
-    plan = plan_conversion(loaded, overwrite)
-    from surgery.conversion import convert_checkpoint
+    plan = plan_conversion(loaded, overwrite, resume)
+    from surgery.conversion import convert_checkpoint, estimate_conversion
     from surgery.evaluation.comparison import Exam
 
     # The output will have the source's tokenizer and positions, so a bad eval stage can be refused now.
@@ -124,6 +142,8 @@ def run(
         for stage in loaded.stages
         if stage.eval
     ]
+    if dry_run:
+        return Run(estimate_conversion(plan), [])
     conversion = convert_checkpoint(plan)
     return Run(conversion, [exam.sit(Source.locate(conversion.output)) for exam in exams])
 

@@ -104,6 +104,13 @@ class Architecture:
     def attention_prefix(self, layer: int) -> str:
         return f"{self.block_prefix(layer)}{self.family.attention}."
 
+    @property
+    def head_weight(self) -> str:
+        """The stored tensor that turns hidden states into logits."""
+        family = self.family
+        tied = self.setting("tie_word_embeddings")
+        return f"{family.base}.{family.embedding}.weight" if tied else f"{family.head}.weight"
+
     def cache_bytes(self, tokens: int, dtype: str) -> int:
         """The keys and values that one sequence needs in order to attend over `tokens` tokens."""
         held = sum(min(tokens, window or tokens) for window in self.sliding_windows)

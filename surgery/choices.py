@@ -2,6 +2,6 @@
 
 from typing import Literal
 
-Method = Literal["mean", "first", "random"]
+Method = Literal["mean", "first", "random", "fit"]
 StoredDtype = Literal["float32", "bfloat16", "float16"]
 Dtype = Literal["auto", StoredDtype]

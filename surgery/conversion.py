@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import torch
 
 from surgery import provenance
 from surgery.architecture import Architecture, attention_kind
+from surgery.calibration.report import Calibration
 from surgery.checkpoint.packing import pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
@@ -19,9 +23,12 @@ from surgery.methods.pooling import POOLING
 from surgery.planning import Plan
 from surgery.progress import track
 
+if TYPE_CHECKING:
+    from surgery.estimation import Estimate
+
 RUINED = (
     "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until it has "
-    "been trained further."
+    "been trained further. For a usable model with no training, add --method fit."
 )
 
 
@@ -44,6 +51,8 @@ class Conversion:
     parameters_saved: int
     trust_remote_code: bool  # whether loading the output with transformers needs it
     seconds: float
+    calibration: Calibration | None  # of a method that reads text
+    estimate: "Estimate | None"  # of a dry run, which writes nothing
     warnings: list[str]
 
 
@@ -52,15 +61,37 @@ def convert_checkpoint(plan: Plan) -> Conversion:
     source, settings, converted = plan.source, plan.settings, plan.converted
     with plan.output.writing() as folder:
         history = provenance.earlier_stages(source)
+        new_tensors, calibration = _fit(plan, folder) if settings.calibrates else (None, None)
         reader = TensorReader(source)
         plan.output.require_space(reader.total_bytes)
-        _write_weights(reader, folder, _pooled_attention(reader, plan))
+        _write_weights(reader, folder, new_tensors or _pooled_attention(reader, plan))
         write_side_files(source, converted, folder)
-        stage = provenance.describe_stage("convert", source, settings.model_dump())
+        details = {"calibration": asdict(calibration)} if calibration else {}
+        stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
         provenance.write_record(folder, [*history, stage], plan.recipe, unwritten=[CONFIG])
         # Last, so that nothing loads what a killed run leaves.
         write_json(folder / CONFIG, converted.config)
-    warnings = [RUINED, parallel_warning(source.architecture, converted.kv_heads)]
+    return _describe(plan, time.perf_counter() - started, calibration=calibration)
+
+
+def estimate_conversion(plan: Plan) -> Conversion:
+    from surgery.estimation import estimate
+
+    started = time.perf_counter()
+    costs = estimate(plan)
+    return _describe(plan, time.perf_counter() - started, estimate=costs)
+
+
+def _describe(
+    plan: Plan, seconds: float, calibration: Calibration | None = None, estimate: "Estimate | None" = None
+) -> Conversion:
+    source, settings, converted = plan.source, plan.settings, plan.converted
+    warnings = [parallel_warning(source.architecture, converted.kv_heads)]
+    if not settings.calibrates:
+        warnings += [
+            RUINED,
+            settings.data and f"--method {settings.method} reads no text, so --data is unused.",
+        ]
     return Conversion(
         model=source.name,
         output=str(plan.output.path),
@@ -71,12 +102,28 @@ def convert_checkpoint(plan: Plan) -> Conversion:
         after=_cache_shape(converted),
         parameters_saved=source.architecture.kv_parameters - converted.kv_parameters,
         trust_remote_code=converted.bundled,
-        seconds=time.perf_counter() - started,
+        seconds=seconds,
+        calibration=calibration,
+        estimate=estimate,
         warnings=[warning for warning in warnings if warning],
     )
 
 
 NewTensors = Callable[[int], dict[str, torch.Tensor]]
+
+
+def _fit(plan: Plan, folder: Path) -> tuple[NewTensors, Calibration]:
+    # Here, so that pooling never waits for transformers to be imported.
+    from surgery.calibration.driver import calibrate
+    from surgery.estimation import require_disk
+    from surgery.methods.fit import fit_heads
+
+    require_disk(plan)
+    with TemporaryDirectory(dir=folder) as scratch:
+        journal, calibration = calibrate(
+            plan, partial(fit_heads, groups=plan.converted.kv_heads), Path(scratch)
+        )
+    return journal.tensors, calibration
 
 
 def _pooled_attention(reader: TensorReader, plan: Plan) -> NewTensors:

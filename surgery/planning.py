@@ -10,6 +10,12 @@ from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
 from surgery.recipe import ConvertSettings, Recipe
 
+DEFAULT_TOKENS = 65_536
+DEFAULT_SEQ_LEN = 2048
+# A default window shrinks, but not below SHORTEST_WINDOW, until the text makes this many.
+FEWEST_WINDOWS = 16
+SHORTEST_WINDOW = 16
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -18,20 +24,34 @@ class Plan:
     settings: ConvertSettings  # with `groups` worked out
     output: Output
     recipe: dict[str, Any]  # resolved, as surgery.json records it
+    resume: bool
 
 
-def plan_conversion(recipe: Recipe, overwrite: bool) -> Plan:
+def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Plan:
     source = Source.locate(recipe.model or ".")
-    settings = recipe.stages[0].convert
-    assert settings is not None
-    groups = _choose_groups(source.architecture, settings)
-    settings = settings.override(groups=groups)
+    groups = _choose_groups(source.architecture, recipe.conversion)
+    settings = recipe.conversion.override(groups=groups)
+    if settings.calibrates:
+        text_shape(source.architecture, settings)
     name = "-".join([Path(source.name).name, "mqa" if groups == 1 else f"gqa{groups}"])
     name += "" if settings.method == "mean" else f"-{settings.method}"
     output = Output.choose(recipe.output or default_output(source.folder, name), source.folder, overwrite)
     resolved = recipe.model_dump(exclude_none=True, exclude={"output"})
-    resolved["stages"][0] = {"convert": settings.model_dump(exclude_none=True)}
-    return Plan(source, source.architecture.grouped(groups), settings, output, resolved)
+    resolved["stages"][0] = {"convert": settings.recorded()}
+    return Plan(source, source.architecture.grouped(groups), settings, output, resolved, resume)
+
+
+def text_shape(architecture: Architecture, settings: ConvertSettings) -> tuple[int, int]:
+    """How many windows to calibrate on, and their length."""
+    tokens = settings.tokens or max(DEFAULT_TOKENS, 2 * (settings.seq_len or 0))
+    default = min(DEFAULT_SEQ_LEN, max(SHORTEST_WINDOW, tokens // FEWEST_WINDOWS))
+    length = architecture.window_length(settings.seq_len, default)
+    if tokens < 2 * length:
+        raise SurgeryError(
+            f"--tokens {tokens} is less than two windows of {length:,}: one to fit on and one to keep aside. "
+            "Raise --tokens or lower --seq-len."
+        )
+    return tokens // length, length
 
 
 def _choose_groups(architecture: Architecture, settings: ConvertSettings) -> int:

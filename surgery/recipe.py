@@ -5,15 +5,21 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from surgery.choices import Dtype, Method, StoredDtype
 from surgery.errors import SurgeryError
+from surgery.units import parse_count
 
 FORMAT_VERSION = 1
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Length = Annotated[int, Field(gt=1, strict=True)]
+Tokens = Annotated[
+    Count, BeforeValidator(lambda given: parse_count(given) if isinstance(given, str) else given)
+]
+# The settings of `convert` that only a method which reads text has a use for.
+CALIBRATION_KEYS = {"data", "text_field", "tokens", "seq_len", "device", "dtype"}
 
 
 class Settings(BaseModel):
@@ -73,6 +79,21 @@ class ConvertSettings(Settings):
     keep: float | None = Field(None, gt=0, lt=1)
     method: Method = "mean"
     seed: int = Field(0, ge=0, lt=2**32)
+    data: str | None = None
+    text_field: str = "text"
+    tokens: Tokens | None = None
+    seq_len: Length | None = None
+    device: str = "auto"
+    dtype: Dtype = "auto"
+
+    @property
+    def calibrates(self) -> bool:
+        return self.method == "fit"
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        unused = {"keep"} if self.calibrates else {"keep", *CALIBRATION_KEYS}
+        return self.model_dump(exclude_none=True, exclude=unused)
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -132,12 +153,21 @@ class Recipe(Settings):
             raise ValueError("stages must be one convert, then any number of evals.")
         return self
 
+    @property
+    def conversion(self) -> ConvertSettings:
+        assert self.stages[0].convert is not None
+        return self.stages[0].convert
+
     def with_flags(self, flags: dict[str, Any]) -> Self:
-        """Each flag goes to every stage that has such a setting."""
-        stages = [
-            {verb: settings.override(**flags) for verb, settings in stage if settings}
-            for stage in self.stages
-        ]
+        """Each flag goes to every stage with a use for it, but text that is calibrated on is never scored."""
+        convert = self.conversion.override(**{key: flags[key] for key in flags.keys() - CALIBRATION_KEYS})
+        scored = flags.get("eval_data")
+        if convert.calibrates:
+            convert = convert.override(**flags)
+        else:
+            scored = scored or flags.get("data")
+        evals = [stage.eval.override(**flags | {"data": scored}) for stage in self.stages if stage.eval]
+        stages = [{"convert": convert}, *({"eval": settings} for settings in evals)]
         return self.override(**flags, stages=stages)
 
 

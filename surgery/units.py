@@ -1,4 +1,15 @@
-"""Sizes and durations as people read them."""
+"""Counts, sizes and durations as people write and read them."""
+
+import re
+from fractions import Fraction
+
+
+def parse_count(text: str) -> int:
+    """`32768`, `32k` (the same) or `1.5M`."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmb]?)", text.strip().lower())
+    if not match or not (match[2] or match[1].isdigit()):
+        raise ValueError(f"{text!r} is not a count. Write it as 32768, 32k or 5M.")
+    return int(Fraction(match[1]) * 1024 ** ["", "k", "m", "b"].index(match[2]))
 
 
 def format_bytes(count: float) -> str:

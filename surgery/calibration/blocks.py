@@ -81,7 +81,7 @@ def _tapped(module: nn.Module, stop: bool = False) -> Iterator[list[Tensor]]:
         if stop:
             raise _Reached
 
-    with module.register_forward_hook(record), suppress(_Reached) if stop else suppress():
+    with module.register_forward_hook(record), suppress(*[_Reached] * stop):
         yield seen
 
 
@@ -158,7 +158,10 @@ class Skeleton:
     def embed(self, reader: TensorReader, batches: list[Tensor]) -> Iterator[Tensor]:
         """Yield the first block's input for each batch, and learn each block's mask and positions."""
         family, recorders = self.architecture.family, nn.ModuleList(_Recorder() for _ in self._blocks)
-        with _swapped(self._base, family.blocks, recorders), _swapped(self._base, family.final_norm, nn.Identity()):
+        with (
+            _swapped(self._base, family.blocks, recorders),
+            _swapped(self._base, family.final_norm, nn.Identity()),
+        ):
             shell = deepcopy(self._base)
         shell.load_state_dict(self._read(reader, shell, f"{family.base}."), assign=True)
         shell.to(self._runtime.device, torch.float32)
@@ -195,7 +198,9 @@ class Skeleton:
             part = module.get_submodule(self.architecture.family.attention)
             part.register_forward_pre_hook(lambda *_: self._set_autocast(False))
             part.register_forward_hook(lambda *_: self._set_autocast(True))
-        return Block(module.to(self._runtime.device), self.architecture, self._arguments[layer], self._runtime)
+        return Block(
+            module.to(self._runtime.device), self.architecture, self._arguments[layer], self._runtime
+        )
 
     def _set_autocast(self, enabled: bool) -> None:
         torch.set_autocast_enabled(self._runtime.device.type, enabled)

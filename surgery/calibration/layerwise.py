@@ -5,7 +5,6 @@ the converted stream at the source's, so that a layer also cancels what it can o
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 import torch
@@ -17,6 +16,7 @@ from surgery.attention import AttentionWeights
 from surgery.calibration.activations import Activations
 from surgery.calibration.blocks import Block, Skeleton
 from surgery.calibration.regression import Regression
+from surgery.calibration.report import LayerReport, Step
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer, X
 from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.packing import pack, stored_shapes, unpack
@@ -34,26 +34,6 @@ MOMENT_TOKENS_PER_DIMENSION = 16
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
 ROUNDING_TOLERANCE = 0.03
 X.update(od=0.03, md=0.3, obs=8)
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str
-    error_before: float
-    error_after: float
-    kept: bool
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    """Errors are the RMS, over held-out tokens, of the hidden state's relative distance from the source's."""
-
-    layer: int
-    error: float
-    worst_window_error: float
-    steps: list[Step]
-    head_groups: list[list[int]]
-    attention_in_fp32: bool
 
 
 class LayerwisePass:
@@ -89,7 +69,9 @@ class LayerwisePass:
         new_weights, head_groups = method(weights.to(solver).to(torch.float64), statistics.exact(solver))
         prefix = architecture.attention_prefix(layer)
         new = {name: rounded(name, t.cpu(), weights.k.dtype) for name, t in pack(new_weights, prefix).items()}
-        tensors = {name: t for name, t in tensors.items() if name not in stored_shapes(architecture, layer)} | new
+        tensors = {
+            name: t for name, t in tensors.items() if name not in stored_shapes(architecture, layer)
+        } | new
         block = self._converted.block(layer, tensors, precise)
 
         def attend(index: int) -> tuple[Tensor, Tensor]:
@@ -136,7 +118,9 @@ class LayerwisePass:
 
         later = Moments.of(inputs(fitted, slice(1, None, stride)))
         first = Moments.of(inputs(text.indices("opening"), slice(1)))
-        observer = Observer(weights, later, first, block.rotary_frequencies(), self.source.architecture.positions)
+        observer = Observer(
+            weights, later, first, block.rotary_frequencies(), self.source.architecture.positions
+        )
         generator = torch.Generator().manual_seed(self._seed * 4096 + layer)
         windows = (
             pair

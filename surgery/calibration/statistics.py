@@ -6,6 +6,7 @@ A logit's *sensitivity* is the derivative of that output, along a random directi
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,14 +30,18 @@ class AttentionStatistics:
     value_energy: Tensor  # [query_heads]: the share of each head's value variance that survives attention
     query_moment: Tensor  # [query_heads, head_dim, head_dim], before RoPE, weighted by sensitivity
     # With r(Δ) the unit complex numbers by which RoPE turns each dimension of a key Δ tokens back:
-    distance_kernel: Tensor  # [query_heads, head_dim, head_dim]: the sum of sensitivity² r rᴴ over later tokens
+    distance_kernel: (
+        Tensor  # [query_heads, head_dim, head_dim]: the sum of sensitivity² r rᴴ over later tokens
+    )
     anchor_kernel: Tensor  # [query_heads, 2 head_dim, 2 head_dim]: the same for what all keys have in common
     rotary_pairs: int
 
     def exact(self, device: torch.device) -> "AttentionStatistics":
         """In double precision, for solving."""
-        tensors = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
-        return replace(self, **{name: t.cdouble() if t.is_complex() else t.double() for name, t in tensors.items()})
+        tensors: dict[str, Any] = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return replace(
+            self, **{name: t.to(torch.promote_types(t.dtype, torch.float64)) for name, t in tensors.items()}
+        )
 
     def reordered(self, query_heads: Tensor) -> "AttentionStatistics":
         per_head = "anchor_shares", "value_energy", "query_moment", "distance_kernel", "anchor_kernel"
@@ -83,7 +88,9 @@ class Observer:
         rows = (1 + torch.randperm(length - 1, generator=generator)[:QUERIES_PER_WINDOW]).to(device)
         directions = torch.randn(len(rows), weights.hidden, generator=generator).to(device)
         scale = scale[rows, None]
-        key, value = (t.float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value))
+        key, value = (
+            t.float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value)
+        )
 
         distance = rows[:, None] - torch.arange(length, device=device)  # [queries, tokens]
         visible = distance >= 0 if call.visible is None else call.visible[rows]
@@ -98,12 +105,16 @@ class Observer:
         self._add_distances(sensitivity, distance, rows)
         self._add_values(attention[..., :1], mixed, scale)
         if X["kmix"]:
-            probes = (sensitivity[..., 1:] @ (call.inputs[1:] - self._later.mean)) + sensitivity[..., :1] * (call.inputs[0] - self._first.mean)
+            probes = (sensitivity[..., 1:] @ (call.inputs[1:] - self._later.mean)) + sensitivity[..., :1] * (
+                call.inputs[0] - self._first.mean
+            )
             size = (self._with_bias(call.inputs[rows]) @ weights.q.mT).norm(dim=-1, keepdim=True)
             probes = (probes * size).flatten(0, 1)
             self._accumulate(kprobe=probes.T @ probes)
         if X["vmix"]:
-            probes = (attention[..., 1:] @ (call.inputs[1:] - self._later.mean)) + attention[..., :1] * (call.inputs[0] - self._first.mean)
+            probes = (attention[..., 1:] @ (call.inputs[1:] - self._later.mean)) + attention[..., :1] * (
+                call.inputs[0] - self._first.mean
+            )
             probes = (probes * scale * weights.o.square().sum(dim=(0, 2)).sqrt()[:, None, None]).flatten(0, 1)
             self._accumulate(vprobe=probes.T @ probes)
 

@@ -1,4 +1,4 @@
-"""Arrange calibration text as batches of windows: some to fit on, some kept aside, and many short openings."""
+"""Calibration text in batches: some windows to fit on, some kept aside, and many short openings."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -51,6 +51,14 @@ class CalibrationText:
 
     def windows(self, role: str) -> Tensor:
         return torch.cat([batch.tokens for batch in self.batches if batch.role == role])
+
+    @property
+    def seq_len(self) -> int:
+        return self.batches[0].tokens.shape[1]
+
+    @property
+    def tokens(self) -> int:
+        return sum(batch.tokens.numel() for batch in self.batches if batch.role != "opening")
 
     @property
     def digest(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -21,6 +22,14 @@ def model_class(architecture: Architecture) -> Any:
 
 def model_config(architecture: Architecture) -> PreTrainedConfig:
     return model_class(architecture).config_class.from_dict(dict(architecture.config))
+
+
+def count_parameters(architecture: Architecture) -> tuple[int, int]:
+    """Those in the blocks, and the rest, from the config alone."""
+    with torch.device("meta"):
+        model = model_class(architecture)(model_config(architecture))
+    in_blocks = sum(p.numel() for p in getattr(model.base_model, architecture.family.blocks).parameters())
+    return in_blocks, model.num_parameters() - in_blocks
 
 
 def load_model(source: Source, runtime: Runtime) -> PreTrainedModel:

@@ -51,6 +51,11 @@ class Output:
     def staging(self) -> Path:
         return self._beside("partial")
 
+    @property
+    def unfinished(self) -> Path:
+        """Where work is kept for --resume. It goes only once the output is complete."""
+        return self._beside("resume")
+
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield an empty folder, which becomes the output if the block ends without an error."""
@@ -60,11 +65,12 @@ class Output:
             try:
                 yield self.staging
                 self._commit()
+                shutil.rmtree(self.unfinished, ignore_errors=True)
             finally:
                 shutil.rmtree(self.staging, ignore_errors=True)
 
     def require_space(self, needed: int) -> None:
-        free = shutil.disk_usage(self.path.parent).free
+        free = shutil.disk_usage(next(folder for folder in self.path.parents if folder.exists())).free
         if free < needed:
             raise SurgeryError(
                 f"{self.path} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "

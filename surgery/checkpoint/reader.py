@@ -74,8 +74,7 @@ class TensorReader:
         architecture, family = self.architecture, self.architecture.family
         self._locate(f"{family.base}.{family.embedding}.weight")
         self._locate(f"{family.base}.{family.final_norm}.weight")
-        if not architecture.setting("tie_word_embeddings"):
-            self._locate(f"{family.head}.weight")
+        self._locate(architecture.head_weight)
         prefixes = list(map(architecture.block_prefix, range(architecture.layers)))
         in_any_block = {
             name.removeprefix(prefix) for layer, prefix in enumerate(prefixes) for name in self.names(layer)

@@ -1,9 +1,11 @@
 """Find a checkpoint, in a folder or on the Hub, and fetch only what is needed of it. No torch."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -90,13 +92,7 @@ class Source:
                 f"{self.name} has neither {SINGLE_FILE} nor {INDEX}. If its weights are in "
                 "pytorch_model.bin, load it with transformers and call save_pretrained."
             )
-        weight_map = read_json(self.folder / INDEX).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise SurgeryError(f"{self.name}: {INDEX} has no weight_map. Download it again.")
-        shards = sorted(set(map(str, weight_map.values())))
-        for shard in shards:
-            if Path(shard).name != shard:
-                raise SurgeryError(f"{self.name}: {INDEX} names {shard!r}, which is not in its own folder.")
+        shards = self._shard_names()
         self._download(shards)
         for shard in shards:
             if not (self.folder / shard).is_file():
@@ -104,6 +100,38 @@ class Source:
                     f"{self.name}: {INDEX} names {shard}, which is missing. Download it again."
                 )
         return [self.folder / shard for shard in shards]
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the config and every byte of the weights."""
+        whole = hashlib.sha256()
+        for path in (self.folder / CONFIG, *self.weight_files()):
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        return whole.hexdigest()
+
+    def download_bytes(self) -> int:
+        """How much of the weights is not on this machine yet."""
+        if self.revision is None or (self.folder / SINGLE_FILE).is_file():
+            return 0
+        self._download([INDEX])
+        names = self._shard_names() if (self.folder / INDEX).is_file() else [SINGLE_FILE]
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        with _hub_errors(self.name):
+            urls = (hf_hub_url(self.name, name, revision=self.revision) for name in missing)
+            return sum(get_hf_file_metadata(url).size or 0 for url in urls)
+
+    def _shard_names(self) -> list[str]:
+        weight_map = read_json(self.folder / INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise SurgeryError(f"{self.name}: {INDEX} has no weight_map. Download it again.")
+        shards = sorted(set(map(str, weight_map.values())))
+        for shard in shards:
+            if Path(shard).name != shard:
+                raise SurgeryError(f"{self.name}: {INDEX} names {shard!r}, which is not in its own folder.")
+        return shards
 
     def _download(self, patterns: list[str]) -> None:
         if self.revision is not None:

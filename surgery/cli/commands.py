@@ -28,13 +28,17 @@ method_options = options(
     click.option("--groups", type=int, metavar="G", help="K/V heads to keep; 1 is MQA."),
     click.option("--keep", type=float, metavar="SHARE", help="Or keep at most this share of them, as 0.25."),
     click.option(
-        "--method", type=click.Choice(get_args(Method)), help="How to share heads.  [default: mean]"
+        "--method",
+        type=click.Choice(get_args(Method)),
+        help="How to share heads. Only fit gives a usable model without training.  [default: mean]",
     ),
     click.option("--seed", type=int, help="[default: 0]"),
 )
 output_options = options(
     click.option("-o", "--output", metavar="DIR", help="[default: MODEL-gqaG]"),
     click.option("--overwrite", is_flag=True, help="Replace an earlier output."),
+    click.option("--resume", is_flag=True, help="Go on from the last layer that a killed fit finished."),
+    click.option("--dry-run", is_flag=True, help="Only estimate the download, disk, memory and time."),
 )
 compute_options = options(
     click.option("--device", help="cuda, cuda:1, mps or cpu.  [default: the first there is]"),
@@ -43,6 +47,9 @@ compute_options = options(
         type=click.Choice(get_args(Dtype)),
         help="To compute in.  [default: bfloat16 where the hardware has it]",
     ),
+)
+tokens_option = click.option(
+    "--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]"
 )
 windows_option = click.option(
     "--windows", type=int, metavar="N", help="Windows to score.  [default: up to 8]"
@@ -102,6 +109,9 @@ def inspect(**arguments: Any) -> None:
 @main.command()
 @click.argument("model", default=".")
 @method_options
+@text_options("Text to fit on: {}.  [default: the model writes its own]", "up to 2048")
+@tokens_option
+@compute_options
 @output_options
 @json_option
 def convert(**arguments: Any) -> None:
@@ -128,7 +138,9 @@ def eval(**arguments: Any) -> None:
 @click.argument("recipe")
 @click.argument("model", required=False)
 @method_options
-@text_options("Text to score: {}.", "each stage's")
+@text_options("Text to fit on, or to score if the recipe fits nothing: {}.", "each stage's")
+@tokens_option
+@click.option("--eval-data", metavar="DATA", help="Text to score.  [default: the Python manual]")
 @windows_option
 @compute_options
 @output_options

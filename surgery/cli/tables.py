@@ -13,7 +13,9 @@ from surgery.units import format_bytes, format_duration
 
 if TYPE_CHECKING:
     from surgery.api import RecipeList, Run
+    from surgery.calibration.report import Calibration
     from surgery.conversion import Conversion
+    from surgery.estimation import Estimate
     from surgery.evaluation.comparison import Evaluation
     from surgery.inspection import Inspection
 
@@ -72,7 +74,10 @@ def _inspection(result: "Inspection") -> None:
 
 
 def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
-    _line(f"Wrote {result.output} ({result.method}, {format_duration(result.seconds)})")
+    if result.estimate:
+        _line(f"Would write {result.output} ({result.method})")
+    else:
+        _line(f"Wrote {result.output} ({result.method}, {format_duration(result.seconds)})")
     shapes = result.before, result.after
     _table(
         ["", "Before", "After"],
@@ -89,10 +94,34 @@ def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
         "Load it with trust_remote_code=True." if result.trust_remote_code else "It is a stock checkpoint."
     )
     _line(f"The cache is {ratio:g}x smaller, with {result.parameters_saved:,} fewer parameters. {loading}")
-    if suggest_eval:
+    if result.calibration:
+        _calibration(result.calibration)
+    if result.estimate:
+        _estimate(result.estimate)
+    elif suggest_eval:
         _line(f"Measure it: {shlex.join(['surgery', 'eval', result.output, '--baseline', result.model])}")
     for warning in result.warnings:
         say(f"Warning: {warning}")
+
+
+def _calibration(result: "Calibration") -> None:
+    _line(
+        f"On {result.held_out_tokens:,} tokens kept aside from {result.data}: KL {result.kl:.3f} "
+        f"(worst window {result.worst_window_kl:.3f}), perplexity {result.perplexity:,.2f} against the "
+        f"source's {result.source_perplexity:,.2f}."
+    )
+
+
+def _estimate(result: "Estimate") -> None:
+    rows = [
+        ["Download", format_bytes(result.download_bytes)],
+        ["Disk, at most", format_bytes(result.disk_bytes)],
+        ["Memory", format_bytes(result.memory_bytes)],
+    ]
+    if result.device_memory_bytes:
+        rows.append([f"Memory on {result.device}", format_bytes(result.device_memory_bytes)])
+    rows.append(["Time, after the download", format_duration(result.seconds)])
+    _table(["", "Estimate"], rows)
 
 
 def _evaluation(result: "Evaluation") -> None:

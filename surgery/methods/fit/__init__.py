@@ -18,12 +18,15 @@ def fit_heads(
     """The new weights, and the source's K/V heads that each shared head stands for. Expects float64."""
     members = torch.arange(weights.kv_heads)[None]
     if groups > 1:
-        likenesses = key_likeness(weights, statistics), value_likeness(weights, statistics)
-        members = partition(sum(map(merge_losses, likenesses)).cpu(), groups)
+        losses = merge_losses(key_likeness(weights, statistics)) + merge_losses(value_likeness(weights, statistics))
+        members = partition(losses.cpu(), groups)
     readers = _query_heads(members, len(weights.q) // weights.kv_heads)
     order = readers.flatten()
     weights = replace(
-        weights, q=weights.q[order], k=weights.k[members.flatten()], v=weights.v[members.flatten()],
+        weights,
+        q=weights.q[order],
+        k=weights.k[members.flatten()],
+        v=weights.v[members.flatten()],
         o=weights.o[:, order],
     )
     statistics = statistics.reordered(order)

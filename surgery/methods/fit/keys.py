@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from surgery.attention import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics, X
+from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import head_covariances, power, regularised, row_scale
 
 ROUNDS = 15

@@ -1,0 +1,108 @@
+"""Take a model through the pass, from its first layer or its last saved one, and score the result."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+import torch
+
+from surgery.calibration.activations import Activations
+from surgery.calibration.journal import Journal
+from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass, Method
+from surgery.calibration.report import Calibration, LayerReport
+from surgery.calibration.text import choose_text
+from surgery.calibration.windows import CalibrationText
+from surgery.checkpoint.reader import TensorReader
+from surgery.evaluation.quality import Quality, Readout, score
+from surgery.planning import Plan
+from surgery.progress import say, track
+from surgery.runtime import Runtime, memory_advice
+from surgery.units import format_duration
+
+ACTIVATION_SHARE_OF_RAM = 1 / 3
+
+
+def activation_budget() -> int:
+    return int(ACTIVATION_SHARE_OF_RAM * psutil.virtual_memory().available)
+
+
+@torch.no_grad()
+@memory_advice("Lower --seq-len or choose another --device. Finished layers are kept for --resume.")
+def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[Journal, Calibration]:
+    """The journal holds every layer's new tensors. Activations that outgrow memory go to `scratch`."""
+    settings, layers = plan.settings, plan.converted.layers
+    runtime = Runtime.choose(settings.device, settings.dtype)
+    text = choose_text(plan.source, settings, runtime)
+    reader = TensorReader(plan.source)
+    journal = _open_journal(plan, text)
+    activations = Activations(scratch, activation_budget(), runtime.device)
+    layerwise = LayerwisePass(reader, plan.converted, text, activations, runtime, settings.seed)
+    streams = [(stream, index) for stream in (SOURCE, CONVERTED) for index in range(len(text.batches))]
+    if first := len(journal.reports):
+        journal.restore(activations, streams)
+
+    started = time.perf_counter()
+    for layer in track(range(first, layers), f"Fitting on {text.tokens:,} tokens of {text.name}"):
+        tensors, report = layerwise.convert_layer(layer, method)
+        journal.record(tensors, asdict(report), activations, streams)
+        pace = (time.perf_counter() - started) / (layer + 1 - first)
+        say(_describe(report, layers, pace))
+
+    quality = _held_out_quality(reader, layerwise, text, runtime)
+    assert quality.kl is not None and quality.worst_window_kl is not None and quality.baseline_perplexity
+    return journal, Calibration(
+        data=text.name,
+        data_sha256=text.digest,
+        tokens=text.tokens,
+        held_out_tokens=text.windows("held_out").numel(),
+        seq_len=text.seq_len,
+        device=str(runtime.device),
+        dtype=runtime.dtype_name,
+        resumed_from_layer=first,
+        kl=quality.kl,
+        worst_window_kl=quality.worst_window_kl,
+        perplexity=quality.perplexity,
+        source_perplexity=quality.baseline_perplexity,
+        layers=[LayerReport.from_json(report) for report in journal.reports],
+    )
+
+
+def _open_journal(plan: Plan, text: CalibrationText) -> Journal:
+    identity = {
+        "source": plan.source.digest[:16],
+        "method": plan.settings.method,
+        "groups": plan.converted.kv_heads,
+        "seed": plan.settings.seed,
+        "tokens": text.tokens,
+        "seq_len": text.seq_len,
+        "text": text.digest[:16],
+    }
+    journal = Journal(plan.output.unfinished, identity)
+    if journal.has_saved_layers and plan.resume:
+        journal.resume()
+        say(f"Resuming with {len(journal.reports)} of {plan.converted.layers} layers done.")
+    elif journal.has_saved_layers:
+        say("Starting again. To keep the unfinished run's layers, interrupt this one now and add --resume.")
+    return journal
+
+
+def _describe(report: LayerReport, layers: int, seconds_a_layer: float) -> str:
+    dropped = "".join(f", dropped the {step.name} step" for step in report.steps if not step.kept)
+    left = layers - report.layer - 1
+    errors = f"held-out error {report.error:.3f}, worst window {report.worst_window_error:.3f}"
+    time_left = f"; {format_duration(left * seconds_a_layer)} left" if left else ""
+    return f"Layer {report.layer}: {errors}{dropped}{time_left}"
+
+
+def _held_out_quality(
+    reader: TensorReader, layerwise: LayerwisePass, text: CalibrationText, runtime: Runtime
+) -> Quality:
+    norm = layerwise.source.final_norm(reader)
+    head = reader.read(reader.architecture.head_weight).to(runtime.device, torch.float32)
+
+    def readout(stream: str) -> Readout:
+        batches = (norm(layerwise.activations[stream, index]) for index in text.indices("held_out"))
+        return Readout(f"The {stream} model", [window for batch in batches for window in batch], head)
+
+    return score(text.windows("held_out"), readout(CONVERTED), readout(SOURCE))

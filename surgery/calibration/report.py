@@ -1,0 +1,45 @@
+"""What a calibration pass measured on the text that it kept aside. No torch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    error_before: float
+    error_after: float
+    kept: bool
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """Errors are the RMS, over held-out tokens, of the hidden state's relative distance from the source's."""
+
+    layer: int
+    error: float
+    worst_window_error: float
+    steps: list[Step]
+    head_groups: list[list[int]]
+    attention_in_fp32: bool
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "LayerReport":
+        return replace(cls(**saved), steps=[Step(**step) for step in saved["steps"]])
+
+
+@dataclass(frozen=True)
+class Calibration:
+    data: str
+    data_sha256: str  # of the token ids
+    tokens: int
+    held_out_tokens: int
+    seq_len: int
+    device: str
+    dtype: str
+    resumed_from_layer: int
+    kl: float
+    worst_window_kl: float
+    perplexity: float
+    source_perplexity: float
+    layers: list[LayerReport]

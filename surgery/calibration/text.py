@@ -1,0 +1,62 @@
+"""Choose the windows to calibrate on: from the user's text, or from what the source writes."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from surgery.calibration.self_written import self_written_windows
+from surgery.calibration.windows import CalibrationText
+from surgery.checkpoint.loading import load_tokenizer
+from surgery.checkpoint.source import Source
+from surgery.data import Corpus, cut_windows
+from surgery.errors import SurgeryError
+from surgery.planning import text_shape
+from surgery.recipe import ConvertSettings
+from surgery.runtime import Runtime
+
+# Windows are drawn from this many times the text that is needed, so that they span more documents.
+POOL_FACTOR = 8
+# With no --tokens, a short text is used whole, down to this many tokens for each hidden dimension.
+FEWEST_TOKENS_PER_DIMENSION = 8
+
+
+def choose_text(source: Source, settings: ConvertSettings, runtime: Runtime) -> CalibrationText:
+    tokenizer = load_tokenizer(source)
+    if settings.data is None:
+        name = "text that the source wrote"
+        windows = self_written_windows(source, tokenizer, settings, runtime)
+    else:
+        name, windows = settings.data, read_windows(source, tokenizer, settings)
+    return CalibrationText.arrange(name, _with_bos(windows, tokenizer), len(tokenizer), settings.seed)
+
+
+def read_windows(source: Source, tokenizer: PreTrainedTokenizerBase, settings: ConvertSettings) -> Tensor:
+    architecture = source.architecture
+    count, length = text_shape(architecture, settings)
+    needed = settings.tokens or min(
+        count * length, max(FEWEST_TOKENS_PER_DIMENSION * architecture.hidden, 2 * (settings.seq_len or 0))
+    )
+    pool = Corpus(settings.data, settings.text_field).tokens(tokenizer, POOL_FACTOR * count * length)
+    if len(pool) < needed:
+        raise SurgeryError(
+            f"{settings.data} has {len(pool):,} tokens, and {needed:,} are needed. Give more text, lower "
+            "--tokens, or leave out --data so that the model writes its own."
+        )
+    if len(pool) < count * length:
+        count, length = text_shape(architecture, settings.override(tokens=len(pool)))
+    windows = cut_windows(pool, length)
+    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(settings.seed))
+    return windows[order[:count]]
+
+
+def _with_bos(windows: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    """Where the tokenizer adds BOS, every other window starts with it: the model is run both ways."""
+    bos = tokenizer.bos_token_id
+    if bos is None or tokenizer("a").input_ids[:1] != [bos]:
+        return windows
+    windows = windows.clone()
+    for window in windows[::2]:
+        if window[0] != bos:
+            window[:] = window.roll(1)
+            window[0] = bos
+    return windows

@@ -1,0 +1,130 @@
+"""What a conversion will cost, from the config and a moment's timing of the device. No weights are read."""
+
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from surgery.architecture import DTYPE_BYTES
+from surgery.calibration.driver import activation_budget
+from surgery.calibration.self_written import Workload, require_room
+from surgery.calibration.text import read_windows
+from surgery.calibration.windows import BATCH_TOKENS, OPENING_SHARE
+from surgery.checkpoint.loading import count_parameters, load_tokenizer
+from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.writer import SHARD_BYTES
+from surgery.planning import Plan, text_shape
+from surgery.runtime import Runtime
+
+INTERPRETER_BYTES = 600 * 2**20
+DISK_BYTES_A_SECOND = 2**30
+# Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on a CPU.
+FIT_COST = 8
+WRITING_COST = 4
+
+
+@dataclass(frozen=True)
+class Estimate:
+    download_bytes: int
+    disk_bytes: int  # beside the output, at the fullest moment
+    memory_bytes: int
+    device: str
+    device_memory_bytes: int | None
+    seconds: float
+
+
+def estimate(plan: Plan) -> Estimate:
+    source, settings = plan.source, plan.settings
+    sizes, download = _Sizes(plan), source.download_bytes()
+    if not settings.calibrates:
+        memory = INTERPRETER_BYTES + max(2 * SHARD_BYTES, sizes.embedding * sizes.stored)
+        return Estimate(download, sizes.output, memory, "cpu", None, sizes.output / DISK_BYTES_A_SECOND)
+
+    runtime = Runtime.choose(settings.device, settings.dtype)
+    host, device = min(sizes.activations, activation_budget()), sizes.working_set(runtime)
+    work = FIT_COST * sizes.forward_flops
+    on_cpu = runtime.device.type == "cpu"
+    if on_cpu:
+        device += host
+    if settings.data is None:
+        writing = Workload.of(source.architecture, settings, runtime)
+        require_room(source, writing, runtime)
+        device = max(device, writing.memory_bytes)
+        work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
+    else:
+        read_windows(source, load_tokenizer(source), settings)  # a bad text is refused now
+    written = sizes.output + source.architecture.layers * 2 * sizes.stream
+    return Estimate(
+        download_bytes=download,
+        disk_bytes=sizes.disk,
+        memory_bytes=INTERPRETER_BYTES + (device if on_cpu else host),
+        device=str(runtime.device),
+        device_memory_bytes=None if on_cpu else device,
+        seconds=work / _flops_a_second(runtime) + written / DISK_BYTES_A_SECOND,
+    )
+
+
+def require_disk(plan: Plan) -> None:
+    """Refuse now what would fill the disk hours later. Layers that are already saved count as free."""
+    saved = sum(path.stat().st_size for path in plan.output.unfinished.rglob("*"))
+    plan.output.require_space(_Sizes(plan).disk - saved)
+
+
+class _Sizes:
+    def __init__(self, plan: Plan) -> None:
+        architecture = plan.source.architecture
+        self._plan, self._hidden = plan, architecture.hidden
+        self.in_blocks, outside = count_parameters(architecture)
+        self.embedding = architecture.setting("vocab_size") * self._hidden
+        self.stored = DTYPE_BYTES[architecture.dtype]
+        self.output = (self.in_blocks + outside) * self.stored
+        self._block = self.in_blocks // architecture.layers
+        self._attention = sum(map(prod, stored_shapes(architecture, 0).values()))
+        self._mlp_width = (
+            architecture.setting("intermediate_size") or architecture.setting("n_inner") or 4 * self._hidden
+        )
+
+    @property
+    def tokens(self) -> int:
+        return prod(text_shape(self._plan.source.architecture, self._plan.settings))
+
+    @property
+    def stream(self) -> int:
+        """One fp32 hidden state for every token."""
+        return int(self.tokens * (1 + OPENING_SHARE)) * self._hidden * 4
+
+    @property
+    def activations(self) -> int:
+        """Two streams, before and after attention, and the MLP's activations."""
+        return 4 * self.stream + self.stream * self._mlp_width // self._hidden
+
+    @property
+    def disk(self) -> int:
+        new_tensors = self._plan.converted.layers * (self._attention + self._hidden * self._mlp_width)
+        spilled = max(0, self.activations - activation_budget())
+        return self.output + new_tensors * self.stored + 4 * self.stream + spilled
+
+    @property
+    def forward_flops(self) -> int:
+        architecture = self._plan.source.architecture
+        _, length = text_shape(architecture, self._plan.settings)
+        attention = architecture.layers * length * architecture.query_heads * architecture.head_dim
+        return 2 * self.tokens * (self.in_blocks + attention)
+
+    def working_set(self, runtime: Runtime) -> int:
+        """Two copies of a block, the MLP's normal equations and their factor, and a batch in flight."""
+        batch = max(BATCH_TOKENS, text_shape(self._plan.source.architecture, self._plan.settings)[1])
+        solving = 4 * self._mlp_width * (2 * self._mlp_width + 3 * self._hidden + 4 * batch)
+        block = self._block * (self.stored + 2 * DTYPE_BYTES[runtime.dtype_name])
+        return max(block + solving, self.embedding * (4 + self.stored))
+
+
+def _flops_a_second(runtime: Runtime) -> float:
+    size = 1024 if runtime.device.type == "cpu" else 4096
+    matrix = torch.ones(size, size, device=runtime.device, dtype=runtime.dtype)
+    seconds = []
+    for _ in range(4):
+        started = runtime.clock()
+        torch.mm(matrix, matrix)
+        seconds.append(runtime.clock() - started)
+    return 2 * size**3 / min(seconds)
