@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 
@@ -29,6 +30,10 @@ class AttentionWeights:
     @property
     def hidden(self) -> int:
         return self.o.shape[0]
+
+    def output_metric(self) -> Tensor:
+        """OᵀO for each query head: what an error in its values adds to the hidden state."""
+        return torch.einsum("nhd,nhe->hde", self.o, self.o)
 
     def to(self, *where: object) -> "AttentionWeights":
         return replace(self, **{name: t.to(*where) for name, t in vars(self).items() if t is not None})

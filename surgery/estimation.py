@@ -9,7 +9,7 @@ from surgery.architecture import DTYPE_BYTES
 from surgery.calibration.driver import activation_budget
 from surgery.calibration.self_written import Workload, require_room
 from surgery.calibration.text import read_windows
-from surgery.calibration.windows import BATCH_TOKENS, OPENING_SHARE
+from surgery.calibration.windows import BATCH_TOKENS, OPENING_SHARES
 from surgery.checkpoint.loading import count_parameters, load_tokenizer
 from surgery.checkpoint.packing import stored_shapes
 from surgery.checkpoint.writer import SHARD_BYTES
@@ -91,7 +91,7 @@ class _Sizes:
     @property
     def stream(self) -> int:
         """One fp32 hidden state for every token."""
-        return int(self.tokens * (1 + OPENING_SHARE)) * self._hidden * 4
+        return int(self.tokens * (1 + sum(OPENING_SHARES.values()))) * self._hidden * 4
 
     @property
     def activations(self) -> int:

@@ -61,3 +61,12 @@ def test_a_bad_recipe_is_refused_before_any_work(llama, out, content, message):
 def test_an_unknown_name_lists_the_shipped_ones():
     with pytest.raises(surgery.SurgeryError, match=r"one of: gqa, .*mqa"):
         surgery.run("gqq")
+
+
+def test_text_that_a_recipe_calibrates_on_is_not_scored(llama, text):
+    result = surgery.run("gqa-fit", llama, data=text, tokens="1k", windows=1)
+    assert (result.conversion.calibration.data, result.conversion.calibration.tokens) == (str(text), 1024)
+    assert result.evaluations[0].data == "the Python manual"
+    Path("other.txt").write_text(tiny.prose(seed=1))
+    result = surgery.run("gqa-fit", llama, data=text, eval_data="other.txt", tokens="1k", overwrite=True)
+    assert result.evaluations[0].data == "other.txt"

@@ -133,3 +133,27 @@ def repeat_heads(model, groups):
             for heads in (k, v):
                 heads.copy_(heads[:: HEADS // groups].repeat_interleave(HEADS // groups, dim=0))
     return model
+
+
+def disguise_heads(model):
+    """Shuffle an MHA model's heads and give each a basis of its own, leaving its function as it was."""
+    torch.manual_seed(2)
+    rotary = getattr(model.base_model, "rotary_emb", None)
+    pairs = 0 if rotary is None else len(rotary.inv_freq)
+
+    def invertible(size):
+        return torch.linalg.qr(torch.randn(HEADS, size, size)).Q * (0.5 + torch.rand(HEADS, 1, size))
+
+    for parts, o in attention_views(model):
+        head_dim, order = o.shape[-1], torch.tensor([2, 0, 3, 1])
+        # Only a complex factor for each pair commutes with RoPE.
+        turn = torch.polar(0.5 + torch.rand(HEADS, pairs), 6 * torch.rand(HEADS, pairs))
+        a, b = turn.real.diag_embed(), turn.imag.diag_embed()
+        turned = torch.cat([torch.cat([a, -b], dim=2), torch.cat([b, a], dim=2)], dim=1)
+        keys = torch.stack(list(map(torch.block_diag, turned, invertible(head_dim - 2 * pairs))))
+        values = invertible(head_dim)
+        for q, k, v in parts:
+            for heads, change in ((q, keys.inverse().mT), (k, keys), (v, values)):
+                heads.copy_((change @ heads)[order])
+        o.copy_(torch.einsum("nhd,hde->nhe", o, values.inverse())[:, order])
+    return model

@@ -31,6 +31,7 @@ class AttentionCall:
     value: Tensor  # [kv_heads, tokens, head_dim]
     visible: Tensor | None  # [tokens, tokens]; None is plain causal
     scaling: float
+    position_embeddings: tuple[Tensor, Tensor] | None  # cos and sin, [1, tokens, rotated dimensions]
 
 
 class _Reached(Exception):
@@ -127,7 +128,8 @@ class Block:
         except _Reached as reached:
             query, key, value, mask, scaling = reached.args
         visible = None if mask is None else mask[0, 0]
-        return AttentionCall(self.attention_inputs(window), query[0], key[0], value[0], visible, scaling)
+        inputs, tables = self.attention_inputs(window), self._arguments[len(window)][1].get("position_embeddings")
+        return AttentionCall(inputs, query[0], key[0], value[0], visible, scaling, tables)
 
     def rotary_frequencies(self) -> Tensor:
         """The angle a token of each rotated pair of dimensions. Empty without RoPE."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import Tensor
 
 from surgery.calibration.activations import Activations, Key, load_tensors
@@ -46,8 +47,15 @@ class Journal:
         self.reports = state["reports"]
 
     def restore(self, activations: Activations, keys: Iterable[Key]) -> None:
-        for key in keys:
-            activations[key] = load_tensors(self._stream(len(self.reports), key))["activations"]
+        try:
+            for layer in range(len(self.reports)):
+                self.tensors(layer)
+            for key in keys:
+                activations[key] = load_tensors(self._stream(len(self.reports), key))["activations"]
+        except (SafetensorError, FileNotFoundError) as error:
+            raise SurgeryError(
+                f"The unfinished run in {self._folder} is damaged ({error}). To start again, leave out --resume."
+            ) from error
 
     def record(
         self, tensors: dict[str, Tensor], report: dict[str, Any], activations: Activations, keys: list[Key]

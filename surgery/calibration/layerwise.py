@@ -30,10 +30,11 @@ Method = Callable[[AttentionWeights, AttentionStatistics], tuple[AttentionWeight
 
 SOURCE, CONVERTED = "source", "converted"
 OBSERVED_WINDOWS = 8
-MOMENT_TOKENS_PER_DIMENSION = 16
+# A refit's damping, as a share of each feature's variance, is this times its features over the tokens.
+DAMPING = 2.0
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
 ROUNDING_TOLERANCE = 0.03
-X.update(od=0.03, md=0.3, obs=8)
+X.update(od=2, md=2, w1=1, obs=8)
 
 
 class LayerwisePass:
@@ -63,12 +64,7 @@ class LayerwisePass:
             streams["source_attended", index], result = block(streams[SOURCE, index])
             streams[SOURCE, index] = self._finite(result, layer)
 
-        weights = unpack(tensors, architecture, layer)
-        statistics = self._observe(block, weights.to(self._runtime.device, torch.float32), layer)
-        solver = self._runtime.solver
-        new_weights, head_groups = method(weights.to(solver).to(torch.float64), statistics.exact(solver))
-        prefix = architecture.attention_prefix(layer)
-        new = {name: rounded(name, t.cpu(), weights.k.dtype) for name, t in pack(new_weights, prefix).items()}
+        new, head_groups = self._replace_attention(block, unpack(tensors, architecture, layer), method, layer)
         tensors = {
             name: t for name, t in tensors.items() if name not in stored_shapes(architecture, layer)
         } | new
@@ -80,7 +76,7 @@ class LayerwisePass:
         def finish(index: int) -> tuple[Tensor, Tensor]:
             return block.finish(streams[CONVERTED, index], streams.pop(("attended", index)))
 
-        output = _Projection(f"{prefix}o_proj", tensors, transposed=False)
+        output = _Projection(f"{architecture.attention_prefix(layer)}o_proj", tensors, transposed=False)
         mlp = _Projection(
             architecture.block_prefix(layer) + architecture.family.mlp_output,
             tensors,
@@ -106,21 +102,27 @@ class LayerwisePass:
         X["round"] = float((rough - exact).norm() / exact.norm())
         return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
 
+    def _replace_attention(
+        self, block: Block, weights: AttentionWeights, method: Method, layer: int
+    ) -> tuple[dict[str, Tensor], list[list[int]]]:
+        statistics = self._observe(block, weights.to(self._runtime.device, torch.float32), layer)
+        solver = self._runtime.solver
+        new_weights, head_groups = method(weights.to(solver).to(torch.float64), statistics.exact(solver))
+        packed = pack(new_weights, self._reader.architecture.attention_prefix(layer))
+        return {name: rounded(name, t.cpu(), weights.k.dtype) for name, t in packed.items()}, head_groups
+
     def _observe(self, block: Block, weights: AttentionWeights, layer: int) -> AttentionStatistics:
         """The source's attention, on the converted stream: that is what the new heads will be fed."""
         text, streams = self._text, self.activations
         fitted = text.indices("fit")
-        stride = max(1, text.windows("fit").numel() // (MOMENT_TOKENS_PER_DIMENSION * weights.hidden))
 
         def inputs(indices: list[int], positions: slice) -> Iterator[Tensor]:
             for index in indices:
                 yield block.attention_inputs(streams[CONVERTED, index][:, positions]).flatten(0, 1)
 
-        later = Moments.of(inputs(fitted, slice(1, None, stride)))
+        later = Moments.of(inputs(fitted, slice(1, None)))
         first = Moments.of(inputs(text.indices("opening"), slice(1)))
-        observer = Observer(
-            weights, later, first, block.rotary_frequencies(), self.source.architecture.positions
-        )
+        observer = Observer(weights, later, first, block.rotary_frequencies())
         generator = torch.Generator().manual_seed(self._seed * 4096 + layer)
         windows = (
             pair
@@ -150,12 +152,12 @@ class LayerwisePass:
         for index, batch in enumerate(self._text.batches):
             features, result = run(index)
             streams["features", index], streams[stream, index] = features, self._finite(result, layer)
-            if batch.role != "held_out" and damping:
+            if batch.role in ("fit", "opening") and damping:
                 wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
                 regression.add(features.flatten(0, 1), wanted - result, _error_scale(result, wanted))
         if not damping:
             return {}, 0, 0
-        tensors, weight, bias = projection.corrected(*regression.solve(damping, projection.bias is not None))
+        tensors, weight, bias = projection.corrected(*regression.solve(damping * inputs / self._text.tokens, projection.bias is not None))
         del regression
 
         def corrected(index: int) -> Tensor:

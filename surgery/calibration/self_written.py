@@ -5,10 +5,12 @@ import math
 import os
 import re
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -62,8 +64,10 @@ def self_written_windows(
     count, length = text_shape(source.architecture, settings)
     work = Workload.of(source.architecture, settings, runtime)
     if not source.download_bytes() and (path := _cache_path(source, tokenizer, settings)).is_file():
-        say(f"Reusing the text in {path}.")
-        return load_tensors(path)["windows"]
+        with suppress(SafetensorError):
+            windows = load_tensors(path)["windows"]
+            say(f"Reusing the text in {path}.")
+            return windows
     require_room(source, work, runtime)
     path, script = _cache_path(source, tokenizer, settings), _Script.read(source, tokenizer)
     with memory_advice("Writing text needs the whole model. Give --data, and one layer at a time is enough."):
@@ -174,12 +178,12 @@ def _write_samples(model: PreTrainedModel, script: _Script, work: Workload, seed
             cache, sampled = None, [0] * len(samples[rows])
         else:
             logits, cache = advance(model, written[rows, position - 1 : position], cache)
-            sampled = _draw(logits, generator)
+            sampled = draw_tokens(logits, generator)
         written[rows, position] = torch.tensor(list(map(_Sample.next_token, samples[rows], sampled)))
     return written
 
 
-def _draw(logits: Tensor, generator: torch.Generator) -> list[int]:
+def draw_tokens(logits: Tensor, generator: torch.Generator) -> list[int]:
     """One uniform number a row. torch.multinomial draws one for every token of the vocabulary."""
     cumulative = logits.float().softmax(dim=-1).cumsum(dim=-1)
     if not cumulative[:, -1].isfinite().all():

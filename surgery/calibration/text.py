@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from surgery.calibration.self_written import self_written_windows
-from surgery.calibration.windows import CalibrationText
+from surgery.calibration.windows import CalibrationText, held_out_count
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
 from surgery.data import Corpus, cut_windows
@@ -45,8 +45,11 @@ def read_windows(source: Source, tokenizer: PreTrainedTokenizerBase, settings: C
     if len(pool) < count * length:
         count, length = text_shape(architecture, settings.override(tokens=len(pool)))
     windows = cut_windows(pool, length)
-    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(settings.seed))
-    return windows[order[:count]]
+    # What is kept aside comes from the end, so that it shares as few documents as it can with the rest.
+    generator, aside = torch.Generator().manual_seed(settings.seed), held_out_count(count)
+    boundary = len(windows) * (count - aside) // count
+    parts = (windows[:boundary], count - aside), (windows[boundary:], aside)
+    return torch.cat([part[torch.randperm(len(part), generator=generator)[:drawn]] for part, drawn in parts])
 
 
 def _with_bos(windows: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:

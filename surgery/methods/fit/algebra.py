@@ -27,3 +27,27 @@ def head_covariances(heads: Tensor, covariance: Tensor) -> Tensor:
 def row_scale(heads: Tensor, hidden: int) -> Tensor:
     """The RMS of each row's weights, biases apart: [..., rows, 1]."""
     return heads[..., :hidden].abs().square().mean(dim=-1, keepdim=True).sqrt() + 1e-30
+
+
+def solve_sandwiches(left: Tensor, right: Tensor, target: Tensor, start: Tensor, steps: int = 3) -> Tensor:
+    """Towards the S with Σᵢ leftᵢ S rightᵢ = target, by conjugate gradients. i is the second dimension."""
+    size = right.diagonal(dim1=-2, dim2=-1).sum(dim=-1)[..., None, None]
+    # The preconditioner is exact when the rights differ only in size.
+    before, after = (torch.linalg.inv(regularised(t, 1e-6)) for t in ((left * size).sum(1), (right / size).mean(1)))
+
+    def apply(matrix: Tensor) -> Tensor:
+        return (left @ matrix[:, None] @ right).sum(dim=1)
+
+    def dot(first: Tensor, second: Tensor) -> Tensor:
+        return (first * second).sum(dim=(1, 2), keepdim=True)
+
+    solution, residual = start, target - apply(start)
+    direction, previous = torch.zeros_like(start), torch.ones_like(size[:, 0])
+    for _ in range(steps):
+        preconditioned = before @ residual @ after
+        progress = dot(residual, preconditioned)
+        direction, previous = preconditioned + progress / previous * direction, progress + 1e-100
+        applied = apply(direction)
+        length = progress / (dot(direction, applied) + 1e-100)
+        solution, residual = solution + length * direction, residual - length * applied
+    return solution

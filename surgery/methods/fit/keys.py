@@ -31,8 +31,8 @@ def key_likeness(weights: AttentionWeights, statistics: AttentionStatistics) -> 
     return root[:, None] @ (covariances * kernel.sum(dim=0) / (importance.sum() + 1e-60)) @ root
 
 
-def share_keys(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> AttentionWeights:
-    """Each run of consecutive heads gets one K, and Q is mixed to read it."""
+def share_keys(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> tuple[AttentionWeights, Tensor]:
+    """Each run of consecutive heads gets one K, and Q is mixed to read it. Also predicts each head's error."""
     basis, head_dim = _rotary_basis(weights, statistics), weights.head_dim
     problem, features = _pose(weights, statistics, groups, basis)
     sharing = problem.strongest_head()
@@ -41,12 +41,16 @@ def share_keys(weights: AttentionWeights, statistics: AttentionStatistics, group
     shared = sharing @ features  # [groups, head_dim, inputs]
     # Scaling a complex dimension commutes with RoPE. Ordinary norms train and quantise well.
     scale = row_scale(weights.k, weights.hidden).mean() / row_scale(shared, weights.hidden)
-    mixing = problem.best_mixing(sharing * scale).flatten(0, 1)
+    mixing = problem.best_mixing(sharing * scale)
+    errors = problem.logit_errors(sharing * scale, mixing).flatten()
+    # Least squares shrinks the logits, which blurs attention, so their spread is restored.
+    kept = problem.kept_variance(sharing * scale, mixing).clamp(max=1)
+    mixing = (mixing * kept[..., None, None].clamp(min=0.25).rsqrt()).flatten(0, 1)
     k = (basis.mH @ (shared * scale)).real.clone()
     if k.shape[-1] > weights.hidden:  # softmax ignores a shift of the unrotated dimensions
         unrotated = slice(2 * statistics.rotary_pairs, head_dim)
         k[:, unrotated, -1] -= k[:, unrotated] @ statistics.anchors[0]
-    return replace(weights, q=(basis.mH @ mixing.mH @ basis).real @ weights.q, k=k)
+    return replace(weights, q=(basis.mH @ mixing.mH @ basis).real @ weights.q, k=k), errors
 
 
 @dataclass(frozen=True)
@@ -66,11 +70,19 @@ class _Problem:
 
     def strongest_head(self) -> Tensor:
         """The B that keeps the key of the head with most to lose."""
-        identity = torch.eye(self.covariance.shape[-1]).to(self.covariance)
-        own = self._own_rows(identity[None])  # [1, heads, head_dim, features]
-        variance = self._own_rows(self.covariance) @ own.mH
-        energy = (self.query_moment.mT * self.distance_kernel * variance).sum(dim=(2, 3)).real
-        return own[0, energy.argmax(dim=1)]
+        return self._unshared()[self._source_variance().argmax(dim=1)]
+
+    def kept_variance(self, sharing: Tensor, mixing: Tensor) -> Tensor:
+        """The variance of each head's new logits, as a share of its old."""
+        keys = self.distance_kernel * (sharing @ self.covariance @ sharing.mH)[:, None]
+        new = (self.query_moment.mT * (mixing @ keys @ mixing.mH)).sum(dim=(2, 3)).real
+        return new / (self._source_variance() + 1e-60)
+
+    def logit_errors(self, sharing: Tensor, mixing: Tensor) -> Tensor:
+        """Each head's, anchors apart."""
+        cross = self.distance_kernel * self._own_rows(self.covariance @ sharing.mH)
+        agreement = (self.query_moment.mT * (cross @ mixing.mH)).sum(dim=(2, 3)).real
+        return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(min=0)
 
     def best_mixing(self, sharing: Tensor) -> Tensor:
         with_shared = self.covariance @ sharing.mH
@@ -97,6 +109,14 @@ class _Problem:
         price = torch.einsum("gjk,gab->gjakb", self.covariance[:, -2:, -2:], normal).reshape_as(anchor_normal)
         shift = torch.linalg.solve(regularised(anchor_normal + price, 1e-6), wanted)
         return torch.cat([sharing, shift.view(len(sharing), 2, -1).mT], dim=-1)
+
+    def _unshared(self) -> Tensor:
+        """For each query head, the B that keeps its own key: [heads, head_dim, features]."""
+        return self._own_rows(torch.eye(self.covariance.shape[-1]).to(self.covariance)[None])[0]
+
+    def _source_variance(self) -> Tensor:
+        keys = self._own_rows(self.covariance) @ self._unshared().mH
+        return (self.query_moment.mT * self.distance_kernel * keys).sum(dim=(2, 3)).real
 
     def _own_rows(self, by_feature: Tensor) -> Tensor:
         return by_feature[:, :-2].unflatten(1, (-1, self.head_dim))[:, self.own_keys]

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from surgery.attention import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
-from surgery.methods.fit.algebra import head_covariances, power, regularised, row_scale
+from surgery.calibration.statistics import AttentionStatistics, X
+from surgery.methods.fit.algebra import head_covariances, power, regularised, row_scale, solve_sandwiches
+
+SPAN_IN_HEADS = 4
+ROUNDS = 8
 
 
 def value_likeness(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
@@ -16,14 +19,11 @@ def value_likeness(weights: AttentionWeights, statistics: AttentionStatistics) -
 
 def share_values(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> AttentionWeights:
     """Each run of consecutive heads gets one V, and O is mixed to read it."""
-    covariance, head_dim = statistics.value_covariance, weights.head_dim
-    stacked = _as_read(weights, statistics).unflatten(0, (groups, -1)).flatten(1, 2)
-    directions = torch.linalg.eigh(stacked @ covariance @ stacked.mT).eigenvectors[..., -head_dim:]
-    shared = directions.mT @ stacked  # [groups, head_dim, inputs]
-    shared = shared * row_scale(weights.v, weights.hidden).mean() / row_scale(shared, weights.hidden)
+    shared = _principal_values(weights, statistics, groups, weights.head_dim)
+    shared = shared * _to_ordinary_norms(shared, weights)
 
     # Each head's own values, regressed on the shared ones.
-    weighted = shared @ covariance
+    weighted = shared @ statistics.value_covariance
     predictor = torch.linalg.solve(regularised(weighted @ shared.mT, 1e-9), weighted)
     mixing = weights.v.unflatten(0, (groups, -1)) @ predictor.mT[:, None]
     readers = len(weights.q) // len(weights.v)
@@ -37,7 +37,7 @@ def share_values(weights: AttentionWeights, statistics: AttentionStatistics, gro
 
 def _as_read(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
     """V in the basis where a head's squared length is what it adds to the output."""
-    metric = torch.einsum("nhd,nhe->hde", weights.o, weights.o) * statistics.value_energy[:, None, None]
+    metric = weights.output_metric() * statistics.value_energy[:, None, None]
     return power(metric.unflatten(0, (len(weights.v), -1)).sum(dim=1), 0.5) @ weights.v
 
 
@@ -45,3 +45,57 @@ def _constant_output(weights: AttentionWeights, statistics: AttentionStatistics)
     values = weights.v.repeat_interleave(len(weights.q) // len(weights.v), dim=0)
     mean = values @ (statistics.anchor_shares @ statistics.anchors)[..., None]
     return weights.o.flatten(1) @ mean.flatten()
+
+
+def tailor_values(
+    source: AttentionWeights, fitted: AttentionWeights, statistics: AttentionStatistics, order: Tensor
+) -> AttentionWeights:
+    """Solve V and O again, on what each head really gathers with its new keys.
+
+    Heads attend to different tokens, so one shared dimension can serve each of them differently.
+    """
+    groups, covariance = fitted.kv_heads, statistics.value_covariance
+    span = _principal_values(source, statistics, groups, SPAN_IN_HEADS * source.head_dim)
+    own, cross = statistics.rehearsal.moments(fitted, order, span)
+    mass = own[:, -1:, -1:]
+    feature_mean, wanted_mean = own[:, :-1, -1:] / mass, cross[..., -1:] / mass
+    own, cross = own[:, :-1, :-1], cross[..., :-1]
+    if source.o_bias is not None:
+        own, cross = own - mass * feature_mean @ feature_mean.mT, cross - mass * wanted_mean @ feature_mean.mT
+
+    # A few thousand queries miss rare tokens, so the covariance of all tokens is a prior.
+    prior = X.get("pr", 0.1) * statistics.value_energy.view(groups, -1, 1, 1)
+    weighted = (span @ covariance)[:, None]
+    values = source.v.repeat_interleave(len(source.q) // len(source.v), dim=0).unflatten(0, (groups, -1))
+    own = regularised(own.unflatten(0, (groups, -1)) + prior * (weighted @ span.mT[:, None]), 1e-7)
+    cross = cross.unflatten(0, (groups, -1)) + prior * (values @ weighted.mT)
+    metric = source.output_metric().unflatten(0, (groups, -1))
+
+    def best_mixing(sharing: Tensor) -> Tensor:
+        sharing = sharing[:, None]
+        return torch.linalg.solve(regularised(sharing @ own @ sharing.mT, 1e-9), cross @ sharing.mT, left=False)
+
+    sharing = torch.eye(source.head_dim, span.shape[1]).to(span).expand(groups, -1, -1)
+    for _ in range(X.get("its", ROUNDS)):
+        mixing = best_mixing(sharing)
+        read = mixing.mT @ metric
+        sharing = solve_sandwiches(read @ mixing, own, (read @ cross).sum(dim=1), start=sharing)
+    sharing = sharing * _to_ordinary_norms(sharing @ span, source)
+    o = torch.einsum("nhd,hde->nhe", source.o, best_mixing(sharing).flatten(0, 1))
+    tailored = replace(fitted, v=sharing @ span, o=o)
+    if source.o_bias is None:
+        return tailored
+    mean = sharing[:, None] @ feature_mean.unflatten(0, (groups, -1))
+    lost = source.o.flatten(1) @ wanted_mean.flatten() - o.flatten(1) @ mean.flatten()
+    return replace(tailored, o_bias=source.o_bias + lost)
+
+
+def _principal_values(weights: AttentionWeights, statistics: AttentionStatistics, groups: int, count: int) -> Tensor:
+    """Each group's strongest directions as its heads read them, strongest first: [groups, count, inputs]."""
+    stacked = _as_read(weights, statistics).unflatten(0, (groups, -1)).flatten(1, 2)
+    directions = torch.linalg.eigh(stacked @ statistics.value_covariance @ stacked.mT).eigenvectors
+    return directions.flip(-1)[..., :count].mT @ stacked
+
+
+def _to_ordinary_norms(shared: Tensor, source: AttentionWeights) -> Tensor:
+    return row_scale(source.v, source.hidden).mean() / row_scale(shared, source.hidden)

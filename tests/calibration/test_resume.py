@@ -1,0 +1,99 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import surgery
+from surgery.calibration.layerwise import LayerwisePass
+from tests import tiny
+
+FIT = {"groups": 2, "method": "fit", "tokens": 2048, "dtype": "float32"}
+
+
+def weights(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def interrupted(llama, text, out, monkeypatch):
+    convert_layer = LayerwisePass.convert_layer
+
+    def stop_at_layer_one(self, layer, method):
+        if layer == 1:
+            raise KeyboardInterrupt
+        return convert_layer(self, layer, method)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LayerwisePass, "convert_layer", stop_at_layer_one)
+        surgery.convert(llama, data=text, output=out, **FIT)
+    return {"model": llama, "data": text, "output": out, **FIT}
+
+
+# The second layer's files are all written, but the state does not list them yet.
+KILLED_WHILE_SAVING = """
+import json, os, sys, torch, surgery, surgery.calibration.journal as journal
+torch.set_num_threads(1)
+write = journal.write_json
+journal.write_json = lambda path, state: os.kill(os.getpid(), 9) if state["reports"][1:] else write(path, state)
+surgery.convert(**json.loads(sys.argv[1]))
+"""
+
+
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(gpt2, text, out):
+    arguments = {"model": str(gpt2), "data": str(text), "output": str(out), **FIT}
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, json.dumps(arguments)])
+    assert killed.returncode == -signal.SIGKILL
+    assert not out.exists()
+    resumed = surgery.convert(**arguments, resume=True).calibration
+    unbroken = surgery.convert(**arguments | {"output": "unbroken"}, resume=True).calibration
+    assert (resumed.resumed_from_layer, unbroken.resumed_from_layer) == (1, 0)
+    assert (resumed.layers, resumed.kl) == (unbroken.layers, unbroken.kl)
+    assert weights(out) == weights("unbroken")
+    assert not list(Path().glob(".*"))
+
+
+def test_a_run_that_failed_while_writing_resumes_with_no_layer_left(llama, text, out, monkeypatch):
+    def disk_full(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(surgery.SurgeryError, match="No space"):
+        patch.setattr("surgery.conversion.write_side_files", disk_full)
+        surgery.convert(llama, data=text, output=out, **FIT)
+    assert surgery.convert(llama, data=text, output=out, resume=True, **FIT).calibration.resumed_from_layer == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [({"groups": 1}, r"groups \(was 2, is 1\)"), ({"seed": 5}, "seed"), ({"seq_len": 32}, "seq_len")]
+)
+def test_other_settings_are_refused_and_the_saved_layers_kept(interrupted, change, named):
+    with pytest.raises(surgery.SurgeryError, match=named):
+        surgery.convert(**interrupted | change, resume=True)
+    assert surgery.convert(**interrupted, resume=True).calibration.resumed_from_layer == 1
+
+
+def test_changed_text_or_weights_are_refused(interrupted, text, llama):
+    text.write_text(tiny.prose(seed=1))
+    tiny.edit_tensors(llama, lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()})
+    with pytest.raises(surgery.SurgeryError, match=r"differs in source .*; text"):
+        surgery.convert(**interrupted, resume=True)
+
+
+def test_without_resume_it_starts_again_and_says_so(interrupted, capsys):
+    assert surgery.convert(**interrupted | {"groups": 1}).calibration.resumed_from_layer == 0
+    assert "add --resume" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "state.json").write_text('{"format_version": 2}'), "Upgrade surgery"),
+        (lambda folder: (folder / "layer-0.safetensors").write_bytes(b"cut"), "leave out --resume"),
+    ],
+)
+def test_saved_state_that_cannot_be_read_is_refused(interrupted, damage, message):
+    damage(Path(".out.resume"))
+    with pytest.raises(surgery.SurgeryError, match=message):
+        surgery.convert(**interrupted, resume=True)

@@ -1,0 +1,115 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import surgery
+from surgery.calibration.self_written import draw_tokens
+from surgery.calibration.text import choose_text
+from surgery.checkpoint.loading import load_tokenizer
+from surgery.checkpoint.source import Source
+from surgery.recipe import ConvertSettings
+from surgery.runtime import Runtime
+from tests import tiny
+
+FIT = {"groups": 2, "method": "fit", "dtype": "float32"}
+
+
+def chosen(folder, **settings):
+    return choose_text(Source.locate(folder), ConvertSettings(**FIT | settings), Runtime.choose("cpu", "float32"))
+
+
+@pytest.mark.parametrize(
+    ("characters", "settings", "message"),
+    [
+        (100, {}, "has 100 tokens, and 256 are needed"),
+        (0, {}, "has 0 tokens"),
+        (1000, {"tokens": "2k"}, "has 1,000 tokens, and 2,048 are needed"),
+        (1000, {"tokens": 100, "seq_len": 64}, "less than two windows"),
+        (1000, {"seq_len": 65}, "64 positions"),
+        (1000, {"tokens": "many"}, "32768, 32k or 5M"),
+    ],
+)
+def test_a_text_or_budget_that_cannot_work_is_refused(llama, text, characters, settings, message):
+    text.write_text("x" * characters)
+    with pytest.raises(surgery.SurgeryError, match=message):
+        surgery.convert(llama, data=text, **FIT, **settings)
+
+
+def test_with_no_budget_a_short_text_is_used_whole(llama, text):
+    text.write_text("x" * 640)
+    assert surgery.convert(llama, data=text, **FIT).calibration.tokens == 640
+
+
+def test_the_smallest_budget_runs(source, text):
+    assert surgery.convert(source, data=text, tokens=4, seq_len=2, **FIT).calibration.held_out_tokens == 2
+
+
+def test_held_out_text_follows_all_that_is_fitted_on(llama, text):
+    text.write_text("".join(f"{number:07d} " for number in range(2000)))
+    arranged, tokenizer = chosen(llama, data=text, tokens=4096), load_tokenizer(Source.locate(llama))
+    fitted, held_out = (tokenizer.batch_decode(arranged.windows(role)) for role in ("fit", "held_out"))
+    assert (len(fitted), len(held_out)) == (60, 4)
+    assert max(fitted) < min(held_out)
+
+
+def test_bos_starts_every_other_window_where_the_tokenizer_adds_it(llama, text):
+    assert chosen(llama, data=text, tokens=1024).windows("fit").all()
+    tokenizer = load_tokenizer(Source.locate(llama))
+    tokenizer.add_bos_token = True
+    tokenizer.save_pretrained(llama)
+    assert (chosen(llama, data=text, tokens=1024).windows("fit") == 0).sum(dim=1).tolist() == [1, 0] * 7
+
+
+def test_with_no_data_the_fit_beats_pooling(source, text):
+    surgery.convert(source, groups=2, output="mean")
+    surgery.convert(source, tokens=2048, output="fit", **FIT)
+    mean, fit = (surgery.eval(name, baseline=source, data=text, speed=False).kl for name in ("mean", "fit"))
+    assert fit < 0.6 * mean
+
+
+def test_written_text_is_reused_by_weights_seed_and_length(llama, monkeypatch):
+    first = chosen(llama, tokens=512).digest
+    with monkeypatch.context() as patch:
+        patch.setattr("surgery.calibration.self_written.load_model", pytest.fail)
+        assert chosen(llama.rename(llama.with_name("moved")), tokens=512).digest == first
+    moved = Path("moved")
+    others = [chosen(moved, tokens=512, seed=1).digest, chosen(moved, tokens=1024).digest]
+    tiny.edit_tensors(moved, lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()})
+    assert len({first, *others, chosen(moved, tokens=512).digest}) == 4
+    assert len(list(Path("cache/text").iterdir())) == 4
+
+
+def test_a_damaged_cache_is_written_again_the_same(llama):
+    first = chosen(llama, tokens=512).digest
+    next(Path("cache/text").iterdir()).write_bytes(b"cut")
+    assert chosen(llama, tokens=512).digest == first
+
+
+def test_a_cache_that_cannot_be_written_only_warns(llama, capsys):
+    Path("cache").touch()
+    assert chosen(llama, tokens=512).tokens == 512
+    assert "SURGERY_CACHE" in capsys.readouterr().err
+
+
+def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
+    folder = tiny.save(tiny.build("llama"), tmp_path / "chat", chat=True)
+    windows = chosen(folder, tokens=2048).windows("fit")
+    samples = load_tokenizer(Source.locate(folder)).batch_decode(windows)
+    conversations = [sample for sample in samples if sample.startswith("[user]")]
+    assert len(samples) / 2 < len(conversations) < len(samples)
+    assert all(f"{tiny.END}[assistant]" in sample for sample in conversations)
+
+
+def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, monkeypatch):
+    monkeypatch.setattr(Runtime, "free_memory", lambda _: 1000)
+    assert surgery.convert(llama, data=text, tokens=512, output="with-data", **FIT).calibration
+    (llama / "model.safetensors").write_bytes(b"not to be read as weights")
+    with pytest.raises(surgery.SurgeryError, match="Give --data"):
+        surgery.convert(llama, **FIT)
+
+
+def test_tokens_are_drawn_with_the_models_probabilities():
+    probabilities = torch.tensor([0.0, 0.7, 0.1, 0.2])
+    drawn = draw_tokens(probabilities.log().expand(20_000, -1), torch.Generator().manual_seed(0))
+    assert torch.allclose(torch.tensor(drawn).bincount() / 20_000, probabilities, atol=0.01)

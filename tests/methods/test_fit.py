@@ -1,0 +1,90 @@
+import json
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import surgery
+from surgery.methods.fit.grouping import partition
+from tests import tiny
+
+FIT = {"method": "fit", "tokens": 2048, "dtype": "float32"}
+
+
+def kl(model, source, text):
+    return surgery.eval(model, baseline=source, data=text, speed=False, dtype="float32").kl
+
+
+@pytest.fixture
+def other_text(tmp_path):
+    path = tmp_path / "other.txt"
+    path.write_text(tiny.prose(seed=1), encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_heads_that_are_redundant_up_to_order_and_basis_lose_nothing(family, groups, text, tmp_path, out):
+    model = tiny.repeat_heads(tiny.build(family), groups)
+    expected = tiny.logits(model)
+    assert_close(tiny.logits(tiny.disguise_heads(model)), expected, atol=1e-4, rtol=0)
+    result = surgery.convert(tiny.save(model, tmp_path / "mha"), groups=groups, data=text, output=out, **FIT)
+    assert_close(tiny.logits(out), expected, atol=1e-3, rtol=0)
+    assert result.calibration.kl < 1e-6
+
+
+def test_it_beats_pooling_in_the_same_architecture(source, text, other_text, tmp_path):
+    surgery.convert(source, groups=2, output="mean")
+    surgery.convert(source, groups=2, data=text, output="fit", **FIT)
+    assert kl("fit", source, other_text) < 0.6 * kl("mean", source, other_text)
+    mean, fit = (tiny.contents(tmp_path / name) for name in ("mean", "fit"))
+    assert mean.keys() == fit.keys()
+    assert mean["config.json"] == fit["config.json"]
+
+
+def test_a_grouped_model_is_fitted_further(source, text, other_text):
+    surgery.convert(source, groups=2, output="two")
+    surgery.convert("two", groups=1, output="mean")
+    surgery.convert("two", groups=1, data=text, output="fit", **FIT)
+    assert kl("fit", "two", other_text) < 0.6 * kl("mean", "two", other_text)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_stored_dtype_is_kept_whatever_it_computes_in(stored, dtype, text, tmp_path, out):
+    source = tiny.save(tiny.repeat_heads(tiny.build("llama"), 2).to(stored), tmp_path / "source")
+    surgery.convert(source, groups=2, data=text, output=out, **FIT | {"dtype": dtype})
+    assert {tensor.dtype for tensor in tiny.tensors(out).values()} == {stored}
+    assert kl(out, source, text) < 1e-3
+
+
+def test_the_same_seed_gives_the_same_weights(llama, text, tmp_path):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        surgery.convert(llama, groups=2, data=text, seed=seed, output=name, **FIT)
+    a, b, c = ((tmp_path / name / "model.safetensors").read_bytes() for name in "abc")
+    assert a == b != c
+
+
+def test_text_of_one_repeated_token_gives_finite_weights(source, text, out):
+    text.write_text("a" * 4000)
+    result = surgery.convert(source, groups=2, data=text, output=out, **FIT)
+    assert tiny.logits(out).isfinite().all()
+    assert math.isfinite(result.calibration.kl)
+
+
+@pytest.mark.parametrize("part", "qkvo")
+@pytest.mark.parametrize("heads", [slice(1), slice(None)], ids=["one head", "all heads"])
+def test_dead_heads_give_finite_weights(part, heads, text, tmp_path, out):
+    model = tiny.build("llama")
+    for parts, o in tiny.attention_views(model):
+        for views in parts:
+            (o.transpose(0, 1) if part == "o" else views["qkv".index(part)])[heads] = 0
+    surgery.convert(tiny.save(model, tmp_path / "dead"), groups=2, data=text, output=out, **FIT)
+    assert tiny.logits(out).isfinite().all()
+    json.loads((out / "surgery.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_partition_finds_planted_groups():
+    labels = torch.randperm(24, generator=torch.Generator().manual_seed(0)) % 6
+    losses = (labels[:, None] != labels).double()
+    assert all(len(set(labels[members].tolist())) == 1 for members in partition(losses, 6))
