@@ -21,7 +21,8 @@ def test_a_dry_run_writes_nothing_and_needs_no_weights(source, method):
 
 def test_the_estimate_grows_with_the_tokens(llama):
     small, large = (
-        surgery.convert(llama, groups=2, method="fit", tokens=tokens, dry_run=True).estimate for tokens in ("4k", "4M")
+        surgery.convert(llama, groups=2, method="fit", tokens=tokens, dry_run=True).estimate
+        for tokens in ("4k", "4M")
     )
     assert large.disk_bytes > 100 * small.disk_bytes
     assert large.memory_bytes > small.memory_bytes
@@ -39,6 +40,8 @@ def test_a_fit_that_would_fill_the_disk_is_refused_first(llama, text, monkeypatc
         surgery.convert(llama, groups=2, method="fit", data=text)
 
 
-@pytest.mark.parametrize(("text", "count"), [("32768", 32768), ("32k", 32768), ("5M", 5 * 2**20), ("1.5K", 1536)])
+@pytest.mark.parametrize(
+    ("text", "count"), [("32768", 32768), ("32k", 32768), ("5M", 5 * 2**20), ("1.5K", 1536)]
+)
 def test_counts_are_read_as_people_write_them(text, count):
     assert parse_count(text) == count

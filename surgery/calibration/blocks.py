@@ -128,7 +128,10 @@ class Block:
         except _Reached as reached:
             query, key, value, mask, scaling = reached.args
         visible = None if mask is None else mask[0, 0]
-        inputs, tables = self.attention_inputs(window), self._arguments[len(window)][1].get("position_embeddings")
+        inputs, tables = (
+            self.attention_inputs(window),
+            self._arguments[len(window)][1].get("position_embeddings"),
+        )
         return AttentionCall(inputs, query[0], key[0], value[0], visible, scaling, tables)
 
     def rotary_frequencies(self) -> Tensor:

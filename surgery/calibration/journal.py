@@ -54,7 +54,8 @@ class Journal:
                 activations[key] = load_tensors(self._stream(len(self.reports), key))["activations"]
         except (SafetensorError, FileNotFoundError) as error:
             raise SurgeryError(
-                f"The unfinished run in {self._folder} is damaged ({error}). To start again, leave out --resume."
+                f"The unfinished run in {self._folder} is damaged ({error}). "
+                "To start again, leave out --resume."
             ) from error
 
     def record(

@@ -17,7 +17,7 @@ from surgery.calibration.activations import Activations
 from surgery.calibration.blocks import Block, Skeleton
 from surgery.calibration.regression import Regression
 from surgery.calibration.report import LayerReport, Step
-from surgery.calibration.statistics import AttentionStatistics, Moments, Observer, X
+from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
 from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.packing import pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
@@ -34,7 +34,6 @@ OBSERVED_WINDOWS = 8
 DAMPING = 2.0
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
 ROUNDING_TOLERANCE = 0.03
-X.update(od=2, md=2, w1=1, obs=8)
 
 
 class LayerwisePass:
@@ -83,11 +82,11 @@ class LayerwisePass:
             architecture.family.packing.transposed,
         )
         steps = []
-        for name, projection, run, goal, stream, damping in (
-            ("attention_output", output, attend, "source_attended", "attended", X["od"]),
-            ("mlp_output", mlp, finish, SOURCE, CONVERTED, X["md"]),
+        for name, projection, run, goal, stream in (
+            ("attention_output", output, attend, "source_attended", "attended"),
+            ("mlp_output", mlp, finish, SOURCE, CONVERTED),
         ):
-            refitted, before, after = self._refit(projection, run, goal, stream, damping, layer)
+            refitted, before, after = self._refit(projection, run, goal, stream, layer)
             steps.append(Step(name, before, after, kept=after < before))
             new |= refitted
         errors = self._held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
@@ -99,7 +98,6 @@ class LayerwisePass:
             return False
         window = self.activations[SOURCE, 0][:1]
         rough, exact = (self.source.block(layer, tensors, p).attend(window)[0].float() for p in (False, True))
-        X["round"] = float((rough - exact).norm() / exact.norm())
         return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
 
     def _replace_attention(
@@ -129,7 +127,7 @@ class LayerwisePass:
             for index in fitted
             for pair in zip(streams[CONVERTED, index], streams["source_attended", index], strict=True)
         )
-        for window, goal in islice(windows, X["obs"]):
+        for window, goal in islice(windows, OBSERVED_WINDOWS):
             observer.add(block.attention_call(window), _error_scale(window, goal), generator)
         return observer.statistics()
 
@@ -139,7 +137,6 @@ class LayerwisePass:
         run: Callable[[int], tuple[Tensor, Tensor]],
         goal: str,
         stream: str,
-        damping: float,
         layer: int,
     ) -> tuple[dict[str, Tensor], float, float]:
         """`run` gives a batch's inputs to the projection, and the hidden states after it, kept as `stream`.
@@ -152,12 +149,11 @@ class LayerwisePass:
         for index, batch in enumerate(self._text.batches):
             features, result = run(index)
             streams["features", index], streams[stream, index] = features, self._finite(result, layer)
-            if batch.role in ("fit", "opening") and damping:
+            if batch.role != "held_out":
                 wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
                 regression.add(features.flatten(0, 1), wanted - result, _error_scale(result, wanted))
-        if not damping:
-            return {}, 0, 0
-        tensors, weight, bias = projection.corrected(*regression.solve(damping * inputs / self._text.tokens, projection.bias is not None))
+        damping = DAMPING * inputs / self._text.tokens
+        tensors, weight, bias = projection.corrected(*regression.solve(damping, projection.bias is not None))
         del regression
 
         def corrected(index: int) -> Tensor:

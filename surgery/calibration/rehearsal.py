@@ -27,7 +27,12 @@ class Sample:
     mixed: Tensor  # [query_heads, queries, head_dim]
 
     def first(self, count: int) -> "Sample":
-        rows, visible, scale, mixed = self.rows[:count], self.visible[:count], self.scale[:count], self.mixed[:, :count]
+        rows, visible, scale, mixed = (
+            self.rows[:count],
+            self.visible[:count],
+            self.scale[:count],
+            self.mixed[:, :count],
+        )
         return replace(self, rows=rows, visible=visible, scale=scale, mixed=mixed)
 
     def attention(self, weights: AttentionWeights) -> Tensor:
@@ -85,7 +90,9 @@ class Rehearsal:
             gathered = F.pad(gathered.view(len(order), len(sample.rows), -1), (0, 1), value=1) * sample.scale
             own.append(gathered.mT @ gathered / len(sample.rows))
             cross.append((sample.mixed[order] * sample.scale).mT @ gathered / len(sample.rows))
-        return torch.stack(own).to(solver).double().mean(dim=0), torch.stack(cross).to(solver).double().mean(dim=0)
+        return torch.stack(own).to(solver).double().mean(dim=0), torch.stack(cross).to(solver).double().mean(
+            dim=0
+        )
 
 
 def _project(inputs: Tensor, heads: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ from surgery.calibration.rehearsal import Rehearsal, Sample
 
 SAMPLED_QUERIES = 512
 DIFFERENTIATED_QUERIES = 128
-X: dict[str, Any] = {"cdamp": 1e-4, "fmin": 0.0, "va": 1.0, "ds": 0.5}
 
 
 @dataclass(frozen=True)
@@ -32,16 +31,16 @@ class AttentionStatistics:
     value_energy: Tensor  # [query_heads]: the share of each head's value variance that survives attention
     query_moment: Tensor  # [query_heads, head_dim, head_dim], before RoPE
     # With r(Δ) the unit complex numbers by which RoPE turns each dimension of a key Δ tokens back:
-    distance_kernel: (
-        Tensor  # [query_heads, head_dim, head_dim]: the sum of sensitivity² r rᴴ over later tokens
-    )
+    distance_kernel: Tensor  # [query_heads, head_dim, head_dim]: Σ sensitivity² r rᴴ over later tokens
     anchor_kernel: Tensor  # [query_heads, 2 head_dim, 2 head_dim]: the same for what all keys have in common
     rotary_pairs: int
     rehearsal: Rehearsal
 
     def exact(self, device: torch.device) -> "AttentionStatistics":
         """In double precision, for solving."""
-        tensors: dict[str, Any] = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
+        tensors: dict[str, Any] = {
+            name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)
+        }
         return replace(
             self, **{name: t.to(torch.promote_types(t.dtype, torch.float64)) for name, t in tensors.items()}
         )
@@ -49,7 +48,9 @@ class AttentionStatistics:
     def reweighted(self, factors: Tensor) -> "AttentionStatistics":
         """Each query head's logit errors count by its factor more."""
         factors = factors[:, None, None]
-        return replace(self, distance_kernel=factors * self.distance_kernel, anchor_kernel=factors * self.anchor_kernel)
+        return replace(
+            self, distance_kernel=factors * self.distance_kernel, anchor_kernel=factors * self.anchor_kernel
+        )
 
     def reordered(self, query_heads: Tensor) -> "AttentionStatistics":
         per_head = "anchor_shares", "value_energy", "query_moment", "distance_kernel", "anchor_kernel"
@@ -81,7 +82,9 @@ class Moments:
 class Observer:
     """Accumulates, from a sample of each window's queries, where a layer's attention matters."""
 
-    def __init__(self, weights: AttentionWeights, later: Moments, first: Moments, frequencies: Tensor) -> None:
+    def __init__(
+        self, weights: AttentionWeights, later: Moments, first: Moments, frequencies: Tensor
+    ) -> None:
         self._weights, self._later, self._first, self._frequencies = weights, later, first, frequencies
         self._sums: dict[str, Tensor] = {}
         self._queries = 0
@@ -95,7 +98,9 @@ class Observer:
         distance = rows[:, None] - torch.arange(length, device=device)  # [queries, tokens]
         visible = distance >= 0 if call.visible is None else call.visible[rows]
         query = call.query[:, rows].float() * call.scaling
-        key, value = (t.float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value))
+        key, value = (
+            t.float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value)
+        )
         mixed = F.scaled_dot_product_attention(query[None], key[None], value[None], visible, scale=1.0)[0]
         inputs, tables = self._with_bias(call.inputs), call.position_embeddings
         sample = Sample(inputs, call.value, tables, call.scaling, rows, visible, scale[rows, None], mixed)

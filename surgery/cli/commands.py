@@ -68,6 +68,8 @@ def text_options(purpose: str, seq_len: str) -> Callable[[Any], Any]:
 
 
 def call(verb: str, as_json: bool, **arguments: Any) -> None:
+    # Huge pages for large tensors, or Linux spends much of a run on page faults. torch reads this once.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

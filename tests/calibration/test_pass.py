@@ -67,7 +67,12 @@ def test_the_whole_model_is_never_held(text, tmp_path, monkeypatch):
     def watched(reader, name):
         tensor = read(reader, name)
         if ".layers." in name:
-            alive.append((name.split(".")[2], torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())))
+            alive.append(
+                (
+                    name.split(".")[2],
+                    torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()),
+                )
+            )
             most.append(len({layer for layer, storage in alive if not storage.expired()}))
         return tensor
 

@@ -37,7 +37,7 @@ KILLED_WHILE_SAVING = """
 import json, os, sys, torch, surgery, surgery.calibration.journal as journal
 torch.set_num_threads(1)
 write = journal.write_json
-journal.write_json = lambda path, state: os.kill(os.getpid(), 9) if state["reports"][1:] else write(path, state)
+journal.write_json = lambda to, state: os.kill(os.getpid(), 9) if state["reports"][1:] else write(to, state)
 surgery.convert(**json.loads(sys.argv[1]))
 """
 
@@ -62,11 +62,14 @@ def test_a_run_that_failed_while_writing_resumes_with_no_layer_left(llama, text,
     with monkeypatch.context() as patch, pytest.raises(surgery.SurgeryError, match="No space"):
         patch.setattr("surgery.conversion.write_side_files", disk_full)
         surgery.convert(llama, data=text, output=out, **FIT)
-    assert surgery.convert(llama, data=text, output=out, resume=True, **FIT).calibration.resumed_from_layer == 2
+    assert (
+        surgery.convert(llama, data=text, output=out, resume=True, **FIT).calibration.resumed_from_layer == 2
+    )
 
 
 @pytest.mark.parametrize(
-    ("change", "named"), [({"groups": 1}, r"groups \(was 2, is 1\)"), ({"seed": 5}, "seed"), ({"seq_len": 32}, "seq_len")]
+    ("change", "named"),
+    [({"groups": 1}, r"groups \(was 2, is 1\)"), ({"seed": 5}, "seed"), ({"seq_len": 32}, "seq_len")],
 )
 def test_other_settings_are_refused_and_the_saved_layers_kept(interrupted, change, named):
     with pytest.raises(surgery.SurgeryError, match=named):

@@ -16,7 +16,9 @@ FIT = {"groups": 2, "method": "fit", "dtype": "float32"}
 
 
 def chosen(folder, **settings):
-    return choose_text(Source.locate(folder), ConvertSettings(**FIT | settings), Runtime.choose("cpu", "float32"))
+    return choose_text(
+        Source.locate(folder), ConvertSettings(**FIT | settings), Runtime.choose("cpu", "float32")
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def solve_sandwiches(left: Tensor, right: Tensor, target: Tensor, start: Tensor,
     """Towards the S with Σᵢ leftᵢ S rightᵢ = target, by conjugate gradients. i is the second dimension."""
     size = right.diagonal(dim1=-2, dim2=-1).sum(dim=-1)[..., None, None]
     # The preconditioner is exact when the rights differ only in size.
-    before, after = (torch.linalg.inv(regularised(t, 1e-6)) for t in ((left * size).sum(1), (right / size).mean(1)))
+    before, after = (
+        torch.linalg.inv(regularised(t, 1e-6)) for t in ((left * size).sum(1), (right / size).mean(1))
+    )
 
     def apply(matrix: Tensor) -> Tensor:
         return (left @ matrix[:, None] @ right).sum(dim=1)

@@ -31,8 +31,10 @@ def key_likeness(weights: AttentionWeights, statistics: AttentionStatistics) -> 
     return root[:, None] @ (covariances * kernel.sum(dim=0) / (importance.sum() + 1e-60)) @ root
 
 
-def share_keys(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> tuple[AttentionWeights, Tensor]:
-    """Each run of consecutive heads gets one K, and Q is mixed to read it. Also predicts each head's error."""
+def share_keys(
+    weights: AttentionWeights, statistics: AttentionStatistics, groups: int
+) -> tuple[AttentionWeights, Tensor]:
+    """Each run of consecutive heads gets one K, which Q is mixed to read. Also predicts heads' errors."""
     basis, head_dim = _rotary_basis(weights, statistics), weights.head_dim
     problem, features = _pose(weights, statistics, groups, basis)
     sharing = problem.strongest_head()
@@ -82,7 +84,9 @@ class _Problem:
         """Each head's, anchors apart."""
         cross = self.distance_kernel * self._own_rows(self.covariance @ sharing.mH)
         agreement = (self.query_moment.mT * (cross @ mixing.mH)).sum(dim=(2, 3)).real
-        return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(min=0)
+        return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(
+            min=0
+        )
 
     def best_mixing(self, sharing: Tensor) -> Tensor:
         with_shared = self.covariance @ sharing.mH

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from surgery.attention import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics, X
+from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import head_covariances, power, regularised, row_scale, solve_sandwiches
 
 SPAN_IN_HEADS = 4
+PRIOR_SHARE = 0.1
 ROUNDS = 8
 
 
@@ -64,7 +65,7 @@ def tailor_values(
         own, cross = own - mass * feature_mean @ feature_mean.mT, cross - mass * wanted_mean @ feature_mean.mT
 
     # A few thousand queries miss rare tokens, so the covariance of all tokens is a prior.
-    prior = X.get("pr", 0.1) * statistics.value_energy.view(groups, -1, 1, 1)
+    prior = PRIOR_SHARE * statistics.value_energy.view(groups, -1, 1, 1)
     weighted = (span @ covariance)[:, None]
     values = source.v.repeat_interleave(len(source.q) // len(source.v), dim=0).unflatten(0, (groups, -1))
     own = regularised(own.unflatten(0, (groups, -1)) + prior * (weighted @ span.mT[:, None]), 1e-7)
@@ -73,10 +74,12 @@ def tailor_values(
 
     def best_mixing(sharing: Tensor) -> Tensor:
         sharing = sharing[:, None]
-        return torch.linalg.solve(regularised(sharing @ own @ sharing.mT, 1e-9), cross @ sharing.mT, left=False)
+        return torch.linalg.solve(
+            regularised(sharing @ own @ sharing.mT, 1e-9), cross @ sharing.mT, left=False
+        )
 
     sharing = torch.eye(source.head_dim, span.shape[1]).to(span).expand(groups, -1, -1)
-    for _ in range(X.get("its", ROUNDS)):
+    for _ in range(ROUNDS):
         mixing = best_mixing(sharing)
         read = mixing.mT @ metric
         sharing = solve_sandwiches(read @ mixing, own, (read @ cross).sum(dim=1), start=sharing)
@@ -90,7 +93,9 @@ def tailor_values(
     return replace(tailored, o_bias=source.o_bias + lost)
 
 
-def _principal_values(weights: AttentionWeights, statistics: AttentionStatistics, groups: int, count: int) -> Tensor:
+def _principal_values(
+    weights: AttentionWeights, statistics: AttentionStatistics, groups: int, count: int
+) -> Tensor:
     """Each group's strongest directions as its heads read them, strongest first: [groups, count, inputs]."""
     stacked = _as_read(weights, statistics).unflatten(0, (groups, -1)).flatten(1, 2)
     directions = torch.linalg.eigh(stacked @ statistics.value_covariance @ stacked.mT).eigenvectors
