@@ -27,5 +27,4 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 demo: $(READY)
-	$(BIN)/surgery convert $(DEMO_MODEL) --keep 0.34 -o out/demo-mean --overwrite
-	$(BIN)/surgery eval out/demo-mean --baseline $(DEMO_MODEL) --windows 4
+	$(BIN)/python examples/demo.py $(DEMO_MODEL)
