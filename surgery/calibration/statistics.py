@@ -174,7 +174,8 @@ class Observer:
         read = weights.output_metric()
         energy = (read * means["value_moment"]).sum(dim=(1, 2))
         available = (weights.v @ later @ weights.v.mT).repeat_interleave(len(read) // weights.kv_heads, dim=0)
-        available = (read * available).sum(dim=(1, 2))
+        # A text of one repeated token leaves no variance to divide by.
+        available = (read * available).sum(dim=(1, 2)).maximum(energy / 100)
         # An output bias absorbs what is constant. Without one, the values must carry it.
         shares = torch.einsum("h,hab->ab", available / (energy.sum() + tiny), means["share_moment"])
         constant = anchors.T @ shares @ anchors if weights.o_bias is None else 0
