@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from surgery.architecture import DTYPE_BYTES, Architecture
 from surgery.calibration.activations import load_tensors
+from surgery.calibration.reserved_cache import reserved_cache
 from surgery.checkpoint.loading import count_parameters, load_model
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.source import Source
@@ -53,7 +54,7 @@ class Workload:
         pieces = math.ceil(window / SAMPLE_LENGTH)
         samples, length = count * pieces, math.ceil(window / pieces)
         weights = sum(count_parameters(architecture)) * DTYPE_BYTES[runtime.dtype_name]
-        cache = architecture.cache_bytes(length, runtime.dtype_name)
+        cache = length * architecture.cache_bytes(1, runtime.dtype_name)
         batch = max(1, min(samples, MOST_SAMPLES_AT_ONCE, max(LEAST_CACHE_BYTES, weights // 2) // cache))
         return cls(samples, length, batch, weights + batch * cache)
 
@@ -175,7 +176,8 @@ def _write_samples(model: PreTrainedModel, script: _Script, work: Workload, seed
     for start, position in track(steps, f"Writing {written.numel():,} tokens to calibrate on"):
         rows = slice(start, start + work.batch)
         if position == 0:
-            cache, sampled = None, [0] * len(samples[rows])
+            cache = reserved_cache(model.config.num_hidden_layers, work.length)
+            sampled = [0] * len(samples[rows])
         else:
             logits, cache = advance(model, written[rows, position - 1 : position], cache)
             sampled = draw_tokens(logits, generator)

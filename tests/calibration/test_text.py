@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import surgery
+from surgery.calibration.reserved_cache import reserved_cache
 from surgery.calibration.self_written import draw_tokens
 from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
+from surgery.evaluation.serving import advance
 from surgery.recipe import ConvertSettings
 from surgery.runtime import Runtime
 from tests import tiny
@@ -109,6 +111,13 @@ def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, m
     (llama / "model.safetensors").write_bytes(b"not to be read as weights")
     with pytest.raises(surgery.SurgeryError, match="Give --data"):
         surgery.convert(llama, **FIT)
+
+
+def test_the_reserved_cache_gives_the_full_forwards_logits(family):
+    model, tokens = tiny.build(family), tiny.tokens()
+    cache = reserved_cache(tiny.LAYERS, tokens.shape[1])
+    decoded = [advance(model, token, cache)[0] for token in tokens.split(1, dim=1)]
+    torch.testing.assert_close(torch.stack(decoded, dim=1), tiny.logits(model), atol=1e-4, rtol=0)
 
 
 def test_tokens_are_drawn_with_the_models_probabilities():

@@ -1,0 +1,33 @@
+"""A KV cache for writing a known number of tokens.
+
+DynamicCache copies all that it holds at every step, and StaticCache attends over its empty slots.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, DynamicLayer
+
+
+class _ReservedLayer(DynamicLayer):
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self._slots = [
+                new.new_empty(*new.shape[:2], self._length, new.shape[3]) for new in (keys, values)
+            ]
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        for slots, new in zip(self._slots, (keys, values), strict=True):
+            slots[:, :, start:end] = new
+        self.keys, self.values = (slots[:, :, :end] for slots in self._slots)
+        return self.keys, self.values
+
+
+def reserved_cache(layers: int, length: int) -> Cache:
+    """Sliding-window layers keep every token too; their masks still hide the old ones."""
+    return Cache(layers=[_ReservedLayer(length) for _ in range(layers)])
