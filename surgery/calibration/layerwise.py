@@ -4,18 +4,18 @@ Two streams of hidden states go through the layers, the source's and the convert
 the converted stream at the source's, so that a layer also cancels what it can of the error before it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from surgery.architecture import Architecture
 from surgery.attention import AttentionWeights
 from surgery.calibration.activations import Activations
 from surgery.calibration.blocks import Block, Skeleton
-from surgery.calibration.regression import Regression
+from surgery.calibration.regression import Correction, Regression
 from surgery.calibration.report import LayerReport, Step
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
 from surgery.calibration.windows import CalibrationText
@@ -30,8 +30,10 @@ Method = Callable[[AttentionWeights, AttentionStatistics], tuple[AttentionWeight
 
 SOURCE, CONVERTED = "source", "converted"
 OBSERVED_WINDOWS = 8
-# A refit's damping, as a share of each feature's variance, is this times its features over the tokens.
-DAMPING = 2.0
+# A refit's damping, as a share of each feature's variance, is one of these times its features over the
+# tokens. Held-out text picks it, and the step's length: with few tokens a feature, a whole step overfits.
+DAMPINGS = (2.0, 16.0)
+STEP_LENGTHS = (1.0, 0.5, 0.75, 1.25, 1.5, 2.0)
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
 ROUNDING_TOLERANCE = 0.03
 
@@ -86,8 +88,8 @@ class LayerwisePass:
             ("attention_output", output, attend, "source_attended", "attended"),
             ("mlp_output", mlp, finish, SOURCE, CONVERTED),
         ):
-            refitted, before, after = self._refit(projection, run, goal, stream, layer)
-            steps.append(Step(name, before, after, kept=after < before))
+            refitted, step = self._refit(name, projection, run, goal, stream, layer)
+            steps.append(step)
             new |= refitted
         errors = self._held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
         return new, LayerReport(layer, _rms(errors), _rms(errors.max()), steps, head_groups, precise)
@@ -133,15 +135,16 @@ class LayerwisePass:
 
     def _refit(
         self,
+        name: str,
         projection: "_Projection",
         run: Callable[[int], tuple[Tensor, Tensor]],
         goal: str,
         stream: str,
         layer: int,
-    ) -> tuple[dict[str, Tensor], float, float]:
+    ) -> tuple[dict[str, Tensor], Step]:
         """`run` gives a batch's inputs to the projection, and the hidden states after it, kept as `stream`.
 
-        Returns the corrected tensors, if they help, and the held-out error before and after.
+        Returns the corrected tensors, if they help on held-out text, and what was measured there.
         """
         streams, runtime = self.activations, self._runtime
         outputs, inputs = projection.weight.shape
@@ -152,21 +155,38 @@ class LayerwisePass:
             if batch.role != "held_out":
                 wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
                 regression.add(features.flatten(0, 1), wanted - result, _error_scale(result, wanted))
-        damping = DAMPING * inputs / self._text.tokens
-        tensors, weight, bias = projection.corrected(*regression.solve(damping, projection.bias is not None))
+        dampings = [damping * inputs / self._text.tokens for damping in DAMPINGS]
+        solutions = regression.solve(dampings, projection.bias is not None)
+        correction, length = self._best_correction(solutions, goal, stream)
         del regression
+        tensors, correction = projection.corrected(correction, length)
 
         def corrected(index: int) -> Tensor:
-            features = streams["features", index]
-            return (streams[stream, index] + bias).add_(F.linear(features, weight.to(features.dtype)))
+            return correction(streams["features", index]).add_(streams[stream, index])
 
         before = _rms(self._held_out_errors(goal, lambda index: streams[stream, index]))
         after = _rms(self._held_out_errors(goal, corrected))
+        step = Step(name, correction.damping, length, before, after, kept=after < before)
         for index in range(len(self._text.batches)):
-            if after < before:
+            if step.kept:
                 streams[stream, index] = corrected(index)
             streams.pop(("features", index))
-        return tensors if after < before else {}, before, after
+        return tensors if step.kept else {}, step
+
+    def _best_correction(
+        self, solutions: Iterable[Correction], goal: str, stream: str
+    ) -> tuple[Correction, float]:
+        """The solution, and the multiple of it, that leave the least held-out error."""
+        streams, held_out = self.activations, self._text.indices("held_out")
+
+        def error(changes: dict[int, Tensor], length: float) -> float:
+            return _rms(self._held_out_errors(goal, lambda i: streams[stream, i] + length * changes[i]))
+
+        tried = []
+        for solution in solutions:
+            changes = {index: solution(streams["features", index]) for index in held_out}
+            tried += [(error(changes, length), solution, length) for length in STEP_LENGTHS]
+        return min(tried, key=lambda trial: trial[0])[1:]
 
     def _held_out_errors(self, goal: str, result: Callable[[int], Tensor]) -> Tensor:
         """Each window's mean squared relative error."""
@@ -193,14 +213,15 @@ class _Projection:
         stored = tensors[f"{name}.weight"]
         self.weight, self.bias = stored.T if transposed else stored, tensors.get(f"{name}.bias")
 
-    def corrected(self, weight: Tensor, bias: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """The tensors to store, and what is left of the two corrections once those are rounded."""
+    def corrected(self, correction: Correction, length: float) -> tuple[dict[str, Tensor], Correction]:
+        """The tensors to store, and the correction that they amount to once they are rounded."""
+        weight, bias = length * correction.weight, length * correction.bias
         new_weight = (self.weight + weight.cpu()).to(self.weight.dtype)
         tensors = {f"{self._name}.weight": new_weight.T if self._transposed else new_weight}
         if self.bias is not None:
             new_bias = tensors[f"{self._name}.bias"] = (self.bias + bias.cpu()).to(self.bias.dtype)
             bias = (new_bias.float() - self.bias).to(bias)
-        return tensors, (new_weight.float() - self.weight).to(weight), bias
+        return tensors, replace(correction, weight=(new_weight.float() - self.weight).to(weight), bias=bias)
 
 
 def _error_scale(ours: Tensor, theirs: Tensor) -> Tensor:

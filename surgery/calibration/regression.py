@@ -1,9 +1,23 @@
 """Streamed, weighted ridge regression: the correction to a projection that best cancels an error."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 GRAM_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Correction:
+    weight: Tensor  # [outputs, features]
+    bias: Tensor  # [outputs]
+    damping: float
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight.to(features.dtype)) + self.bias
 
 
 class Regression:
@@ -34,8 +48,8 @@ class Regression:
             end = start + GRAM_ROWS
             self._gram[start:end, :end] += columns[start:end] @ columns[:end].T
 
-    def solve(self, damping: float, with_bias: bool) -> tuple[Tensor, Tensor]:
-        """The weight [outputs, features] and the bias. Uses up the sums, which are too large to copy."""
+    def solve(self, dampings: Iterable[float], with_bias: bool) -> Iterator[Correction]:
+        """One for each damping. Uses up the sums, which are too large to copy."""
         assert self._origin is not None
         gram, cross, mass = self._gram, self._cross, self._mass
         offset, residual_mean = self._feature_sum / mass, self._residual_sum / mass
@@ -44,10 +58,17 @@ class Regression:
         cross.addr_(-self._feature_sum, residual_mean)
         # The median keeps features that the text hardly ever excites from getting huge weights.
         variance = gram.diagonal().clamp(min=0)
-        gram.diagonal().add_(damping * (variance + variance.median()) / 2)
+        penalty = (variance + variance.median()) / 2
         if not with_bias:
             gram.addr_(mass * feature_mean, feature_mean)
             cross.addr_(mass * feature_mean, residual_mean)
-        factor, failed = torch.linalg.cholesky_ex(gram)
-        weight = torch.zeros_like(cross) if failed else torch.cholesky_solve(cross, factor)
-        return weight.T, (residual_mean - feature_mean @ weight) * with_bias
+        undamped = gram.diagonal().clone()
+        for damping in dampings:
+            gram.diagonal().copy_(undamped + damping * penalty)
+            weight = _solve_or_zero(gram, cross)
+            yield Correction(weight.T, (residual_mean - feature_mean @ weight) * with_bias, damping)
+
+
+def _solve_or_zero(gram: Tensor, cross: Tensor) -> Tensor:
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    return torch.zeros_like(cross) if failed else torch.cholesky_solve(cross, factor)

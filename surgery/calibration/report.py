@@ -7,6 +7,8 @@ from typing import Any
 @dataclass(frozen=True)
 class Step:
     name: str
+    damping: float
+    length: float  # the multiple of the solved correction
     error_before: float
     error_after: float
     kept: bool

@@ -1,6 +1,6 @@
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -41,12 +41,20 @@ def test_each_layers_error_is_shown_and_recorded(llama, text, out, capsys):
 
 def test_a_step_that_does_not_help_is_dropped(llama, text, out, monkeypatch):
     solve = Regression.solve
-    monkeypatch.setattr(Regression, "solve", lambda *arguments: tuple(t + 1 for t in solve(*arguments)))
+    monkeypatch.setattr(Regression, "solve", lambda *a: [replace(c, weight=c.weight + 1) for c in solve(*a)])
     calibration = surgery.convert(llama, data=text, output=out, **FIT).calibration
     assert not any(step.kept for report in calibration.layers for step in report.steps)
     name = "model.layers.1.mlp.down_proj.weight"
     assert tiny.tensors(out)[name].equal(tiny.tensors(llama)[name])
     assert calibration.kl < 0.1
+
+
+def test_held_out_text_shortens_a_step_that_overshoots(llama, text, monkeypatch):
+    solve = Regression.solve
+    doubled = lambda *a: [replace(c, weight=2 * c.weight, bias=2 * c.bias) for c in solve(*a)]  # noqa: E731
+    monkeypatch.setattr(Regression, "solve", doubled)
+    first_step = surgery.convert(llama, data=text, **FIT).calibration.layers[0].steps[0]
+    assert (first_step.length, first_step.kept) == (0.5, True)
 
 
 def test_activations_on_disk_give_the_same_weights(llama, text, tmp_path, monkeypatch):
@@ -106,7 +114,8 @@ def test_streamed_regression_equals_weighted_least_squares(with_bias, monkeypatc
     regression = Regression(10, 5, torch.device("cpu"), torch.float32)
     for rows in torch.arange(300).split(70):
         regression.add(features[rows], residual[rows], scale[rows])
-    weight, bias = regression.solve(1e-9, with_bias)
+    damped, exact = regression.solve([1, 1e-9], with_bias)
+    assert damped.weight.norm() < exact.weight.norm()
     design = F.pad(features, (0, int(with_bias)), value=1)
     solution = torch.linalg.lstsq(design * scale[:, None], residual * scale[:, None]).solution
-    assert_close(features @ weight.T + bias, design @ solution, atol=1e-4, rtol=0)
+    assert_close(exact(features), design @ solution, atol=1e-4, rtol=0)
