@@ -4,8 +4,7 @@ Two streams of hidden states go through the layers, the source's and the convert
 the converted stream at the source's, so that a layer also cancels what it can of the error before it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
@@ -15,8 +14,8 @@ from surgery.architecture import Architecture
 from surgery.attention import AttentionWeights
 from surgery.calibration.activations import Activations
 from surgery.calibration.blocks import Block, Skeleton
-from surgery.calibration.regression import Correction, Regression
-from surgery.calibration.report import LayerReport, Step
+from surgery.calibration.refit import Projection, Refitter, error_scale, rms
+from surgery.calibration.report import LayerReport
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
 from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.packing import pack, stored_shapes, unpack
@@ -30,10 +29,6 @@ Method = Callable[[AttentionWeights, AttentionStatistics], tuple[AttentionWeight
 
 SOURCE, CONVERTED = "source", "converted"
 OBSERVED_WINDOWS = 8
-# A refit's damping, as a share of each feature's variance, is one of these times its features over the
-# tokens. Held-out text picks it, and the step's length: with few tokens a feature, a whole step overfits.
-DAMPINGS = (2.0, 16.0)
-STEP_LENGTHS = (1.0, 0.5, 0.75, 1.25, 1.5, 2.0)
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
 ROUNDING_TOLERANCE = 0.03
 
@@ -50,6 +45,7 @@ class LayerwisePass:
     ) -> None:
         self._reader, self._text, self._runtime, self._seed = reader, text, runtime, seed
         self.activations = activations
+        self._refitter = Refitter(activations, text, runtime)
         self.source = Skeleton(reader.architecture, runtime)
         for index, hidden in enumerate(self.source.embed(reader, [batch.tokens for batch in text.batches])):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
@@ -72,13 +68,15 @@ class LayerwisePass:
         block = self._converted.block(layer, tensors, precise)
 
         def attend(index: int) -> tuple[Tensor, Tensor]:
-            return block.attend(streams[CONVERTED, index])
+            heads, attended = block.attend(streams[CONVERTED, index])
+            return heads, self._finite(attended, layer)
 
         def finish(index: int) -> tuple[Tensor, Tensor]:
-            return block.finish(streams[CONVERTED, index], streams.pop(("attended", index)))
+            neurons, result = block.finish(streams[CONVERTED, index], streams.pop(("attended", index)))
+            return neurons, self._finite(result, layer)
 
-        output = _Projection(f"{architecture.attention_prefix(layer)}o_proj", tensors, transposed=False)
-        mlp = _Projection(
+        output = Projection(f"{architecture.attention_prefix(layer)}o_proj", tensors, transposed=False)
+        mlp = Projection(
             architecture.block_prefix(layer) + architecture.family.mlp_output,
             tensors,
             architecture.family.packing.transposed,
@@ -88,11 +86,11 @@ class LayerwisePass:
             ("attention_output", output, attend, "source_attended", "attended"),
             ("mlp_output", mlp, finish, SOURCE, CONVERTED),
         ):
-            refitted, step = self._refit(name, projection, run, goal, stream, layer)
+            refitted, step = self._refitter.refit(name, projection, run, goal, stream)
             steps.append(step)
             new |= refitted
-        errors = self._held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
-        return new, LayerReport(layer, _rms(errors), _rms(errors.max()), steps, head_groups, precise)
+        errors = self._refitter.held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
+        return new, LayerReport(layer, rms(errors), rms(errors.max()), steps, head_groups, precise)
 
     def _needs_fp32(self, layer: int, tensors: dict[str, Tensor]) -> bool:
         """Some models have logits so large that 16 bits leave only noise of them."""
@@ -130,71 +128,8 @@ class LayerwisePass:
             for pair in zip(streams[CONVERTED, index], streams["source_attended", index], strict=True)
         )
         for window, goal in islice(windows, OBSERVED_WINDOWS):
-            observer.add(block.attention_call(window), _error_scale(window, goal), generator)
+            observer.add(block.attention_call(window), error_scale(window, goal), generator)
         return observer.statistics()
-
-    def _refit(
-        self,
-        name: str,
-        projection: "_Projection",
-        run: Callable[[int], tuple[Tensor, Tensor]],
-        goal: str,
-        stream: str,
-        layer: int,
-    ) -> tuple[dict[str, Tensor], Step]:
-        """`run` gives a batch's inputs to the projection, and the hidden states after it, kept as `stream`.
-
-        Returns the corrected tensors, if they help on held-out text, and what was measured there.
-        """
-        streams, runtime = self.activations, self._runtime
-        outputs, inputs = projection.weight.shape
-        regression = Regression(inputs, outputs, runtime.device, runtime.dtype)
-        for index, batch in enumerate(self._text.batches):
-            features, result = run(index)
-            streams["features", index], streams[stream, index] = features, self._finite(result, layer)
-            if batch.role != "held_out":
-                wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
-                regression.add(features.flatten(0, 1), wanted - result, _error_scale(result, wanted))
-        dampings = [damping * inputs / self._text.tokens for damping in DAMPINGS]
-        solutions = regression.solve(dampings, projection.bias is not None)
-        correction, length = self._best_correction(solutions, goal, stream)
-        del regression
-        tensors, correction = projection.corrected(correction, length)
-
-        def corrected(index: int) -> Tensor:
-            return correction(streams["features", index]).add_(streams[stream, index])
-
-        before = _rms(self._held_out_errors(goal, lambda index: streams[stream, index]))
-        after = _rms(self._held_out_errors(goal, corrected))
-        step = Step(name, correction.damping, length, before, after, kept=after < before)
-        for index in range(len(self._text.batches)):
-            if step.kept:
-                streams[stream, index] = corrected(index)
-            streams.pop(("features", index))
-        return tensors if step.kept else {}, step
-
-    def _best_correction(
-        self, solutions: Iterable[Correction], goal: str, stream: str
-    ) -> tuple[Correction, float]:
-        """The solution, and the multiple of it, that leave the least held-out error."""
-        streams, held_out = self.activations, self._text.indices("held_out")
-
-        def error(changes: dict[int, Tensor], length: float) -> float:
-            return _rms(self._held_out_errors(goal, lambda i: streams[stream, i] + length * changes[i]))
-
-        tried = []
-        for solution in solutions:
-            changes = {index: solution(streams["features", index]) for index in held_out}
-            tried += [(error(changes, length), solution, length) for length in STEP_LENGTHS]
-        return min(tried, key=lambda trial: trial[0])[1:]
-
-    def _held_out_errors(self, goal: str, result: Callable[[int], Tensor]) -> Tensor:
-        """Each window's mean squared relative error."""
-        errors = []
-        for index in self._text.indices("held_out"):
-            ours, theirs = result(index), self.activations[goal, index]
-            errors.append(((ours - theirs) * _error_scale(ours, theirs)[..., None]).square().mean(dim=(1, 2)))
-        return torch.cat(errors)
 
     def _finite(self, hidden: Tensor, layer: int) -> Tensor:
         if not hidden.sum().isfinite():
@@ -203,35 +138,3 @@ class LayerwisePass:
                 f"{self._runtime.dtype_name}. If they stay with --dtype float32, its weights are broken."
             )
         return hidden
-
-
-class _Projection:
-    """A linear layer among a block's stored tensors."""
-
-    def __init__(self, name: str, tensors: dict[str, Tensor], transposed: bool) -> None:
-        self._name, self._transposed = name, transposed
-        stored = tensors[f"{name}.weight"]
-        self.weight, self.bias = stored.T if transposed else stored, tensors.get(f"{name}.bias")
-
-    def corrected(self, correction: Correction, length: float) -> tuple[dict[str, Tensor], Correction]:
-        """The tensors to store, and the correction that they amount to once they are rounded."""
-        weight, bias = length * correction.weight, length * correction.bias
-        new_weight = (self.weight + weight.cpu()).to(self.weight.dtype)
-        tensors = {f"{self._name}.weight": new_weight.T if self._transposed else new_weight}
-        if self.bias is not None:
-            new_bias = tensors[f"{self._name}.bias"] = (self.bias + bias.cpu()).to(self.bias.dtype)
-            bias = (new_bias.float() - self.bias).to(bias)
-        return tensors, replace(correction, weight=(new_weight.float() - self.weight).to(weight), bias=bias)
-
-
-def _error_scale(ours: Tensor, theirs: Tensor) -> Tensor:
-    """1 / RMS for each token, since the next norm divides by it.
-
-    The larger of the two counts. Otherwise a token that has wrongly become a sink would outweigh all others.
-    """
-    lengths = torch.maximum(*(torch.linalg.vector_norm(t, dim=-1) for t in (ours, theirs)))
-    return ours.shape[-1] ** 0.5 / lengths.clamp(min=1e-6)
-
-
-def _rms(squared_errors: Tensor) -> float:
-    return squared_errors.mean().sqrt().item()

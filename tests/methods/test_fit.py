@@ -88,3 +88,12 @@ def test_partition_finds_planted_groups():
     labels = torch.randperm(24, generator=torch.Generator().manual_seed(0)) % 6
     losses = (labels[:, None] != labels).double()
     assert all(len(set(labels[members].tolist())) == 1 for members in partition(losses, 6))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gpu_fits_as_well_as_the_cpu(source, text, other_text, dtype):
+    surgery.convert(source, groups=2, data=text, device="cpu", output="cpu", **FIT)
+    result = surgery.convert(source, groups=2, data=text, output="gpu", **FIT | {"dtype": dtype})
+    assert result.calibration.device == "cuda"
+    assert kl("gpu", source, other_text) < 1.25 * kl("cpu", source, other_text)

@@ -1,0 +1,117 @@
+"""Correct a projection so that the converted stream moves towards the source's, if held-out text agrees."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from surgery.calibration.activations import Activations
+from surgery.calibration.regression import Correction, Regression
+from surgery.calibration.report import Step
+from surgery.calibration.windows import CalibrationText
+from surgery.runtime import Runtime
+
+# A refit's damping, as a share of each feature's variance, is one of these times its features over the
+# tokens. Held-out text picks it, and the step's length: with few tokens a feature, a whole step overfits.
+DAMPINGS = (2.0, 16.0)
+STEP_LENGTHS = (1.0, 0.5, 0.75, 1.25, 1.5, 2.0)
+
+
+class Projection:
+    """A linear layer among a block's stored tensors."""
+
+    def __init__(self, name: str, tensors: dict[str, Tensor], transposed: bool) -> None:
+        self._name, self._transposed = name, transposed
+        stored = tensors[f"{name}.weight"]
+        self.weight, self.bias = stored.T if transposed else stored, tensors.get(f"{name}.bias")
+
+    def corrected(self, correction: Correction, length: float) -> tuple[dict[str, Tensor], Correction]:
+        """The tensors to store, and the correction that they amount to once they are rounded."""
+        weight, bias = length * correction.weight, length * correction.bias
+        new_weight = (self.weight + weight.cpu()).to(self.weight.dtype)
+        tensors = {f"{self._name}.weight": new_weight.T if self._transposed else new_weight}
+        if self.bias is not None:
+            new_bias = tensors[f"{self._name}.bias"] = (self.bias + bias.cpu()).to(self.bias.dtype)
+            bias = (new_bias.float() - self.bias).to(bias)
+        return tensors, replace(correction, weight=(new_weight.float() - self.weight).to(weight), bias=bias)
+
+
+class Refitter:
+    def __init__(self, activations: Activations, text: CalibrationText, runtime: Runtime) -> None:
+        self._activations, self._text, self._runtime = activations, text, runtime
+
+    def refit(
+        self,
+        name: str,
+        projection: Projection,
+        run: Callable[[int], tuple[Tensor, Tensor]],
+        goal: str,
+        stream: str,
+    ) -> tuple[dict[str, Tensor], Step]:
+        """`run` gives a batch's inputs to the projection, and the hidden states after it, kept as `stream`.
+
+        Returns the corrected tensors, if they help on held-out text, and what was measured there.
+        """
+        streams, runtime = self._activations, self._runtime
+        outputs, inputs = projection.weight.shape
+        regression = Regression(inputs, outputs, runtime.device, runtime.dtype)
+        for index, batch in enumerate(self._text.batches):
+            features, result = run(index)
+            streams["features", index], streams[stream, index] = features, result
+            if batch.role != "held_out":
+                wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
+                regression.add(features.flatten(0, 1), wanted - result, error_scale(result, wanted))
+        dampings = [damping * inputs / self._text.tokens for damping in DAMPINGS]
+        solutions = regression.solve(dampings, projection.bias is not None)
+        correction, length = self._best_correction(solutions, goal, stream)
+        del regression
+        tensors, correction = projection.corrected(correction, length)
+
+        def corrected(index: int) -> Tensor:
+            return correction(streams["features", index]).add_(streams[stream, index])
+
+        before = rms(self.held_out_errors(goal, lambda index: streams[stream, index]))
+        after = rms(self.held_out_errors(goal, corrected))
+        step = Step(name, correction.damping, length, before, after, kept=after < before)
+        for index in range(len(self._text.batches)):
+            if step.kept:
+                streams[stream, index] = corrected(index)
+            streams.pop(("features", index))
+        return tensors if step.kept else {}, step
+
+    def _best_correction(
+        self, solutions: Iterable[Correction], goal: str, stream: str
+    ) -> tuple[Correction, float]:
+        """The solution, and the multiple of it, that leave the least held-out error."""
+        streams, held_out = self._activations, self._text.indices("held_out")
+
+        def error(changes: dict[int, Tensor], length: float) -> float:
+            return rms(self.held_out_errors(goal, lambda i: streams[stream, i] + length * changes[i]))
+
+        tried = []
+        for solution in solutions:
+            changes = {index: solution(streams["features", index]) for index in held_out}
+            tried += [(error(changes, length), solution, length) for length in STEP_LENGTHS]
+        return min(tried, key=lambda trial: trial[0])[1:]
+
+    def held_out_errors(self, goal: str, result: Callable[[int], Tensor]) -> Tensor:
+        """Each window's mean squared relative error."""
+        errors = []
+        for index in self._text.indices("held_out"):
+            ours, theirs = result(index), self._activations[goal, index]
+            errors.append(((ours - theirs) * error_scale(ours, theirs)[..., None]).square().mean(dim=(1, 2)))
+        return torch.cat(errors)
+
+
+def error_scale(ours: Tensor, theirs: Tensor) -> Tensor:
+    """1 / RMS for each token, since the next norm divides by it.
+
+    The larger of the two counts. Otherwise a token that has wrongly become a sink would outweigh all others.
+    """
+    lengths = torch.maximum(*(torch.linalg.vector_norm(t, dim=-1) for t in (ours, theirs)))
+    return ours.shape[-1] ** 0.5 / lengths.clamp(min=1e-6)
+
+
+def rms(squared_errors: Tensor) -> float:
+    return squared_errors.mean().sqrt().item()
