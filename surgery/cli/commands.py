@@ -12,6 +12,7 @@ import click
 
 import surgery
 from surgery.choices import Dtype, Method, StoredDtype
+from surgery.cli.tuning import tuned_process
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -68,12 +69,12 @@ def text_options(purpose: str, seq_len: str) -> Callable[[Any], Any]:
 
 
 def call(verb: str, as_json: bool, **arguments: Any) -> None:
-    # Huge pages for large tensors, or Linux spends much of a run on page faults. torch reads this once.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    streaming = verb == "convert" and arguments["method"] != "fit"
     try:
-        with redirect_stdout(sys.stderr):  # whatever a library prints is not a result
+        # Whatever a library prints is not a result.
+        with tuned_process(streaming), redirect_stdout(sys.stderr):
             result = getattr(surgery, verb)(**{k: v for k, v in arguments.items() if v is not None})
     except surgery.SurgeryError as error:
         raise click.ClickException(str(error)) from error
