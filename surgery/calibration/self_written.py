@@ -3,8 +3,7 @@
 import hashlib
 import math
 import os
-import re
-from collections import deque
+import random
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +16,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from surgery.architecture import DTYPE_BYTES, Architecture
 from surgery.calibration.activations import load_tensors
 from surgery.calibration.reserved_cache import reserved_cache
+from surgery.calibration.script import Sample, Script
 from surgery.checkpoint.loading import count_parameters, load_model
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.writer import save_tensors
-from surgery.errors import SurgeryError, first_line
+from surgery.errors import SurgeryError
 from surgery.evaluation.serving import advance
 from surgery.planning import text_shape
 from surgery.progress import say, track
@@ -34,9 +34,7 @@ FORMAT_VERSION = 1
 SAMPLE_LENGTH = 256
 MOST_SAMPLES_AT_ONCE = 128
 LEAST_CACHE_BYTES = 2**30
-# One in this many of a chat model's samples is a plain document, since its prompts quote those too.
-PLAIN_EVERY = 4
-LONGEST_QUESTION = 40
+QUOTE_EVERY, SHORTEST_QUOTE, LONGEST_QUOTE = 64, 4, 20
 
 
 @dataclass(frozen=True)
@@ -70,11 +68,27 @@ def self_written_windows(
             say(f"Reusing the text in {path}.")
             return windows
     require_room(source, work, runtime)
-    path, script = _cache_path(source, tokenizer, settings), _Script.read(source, tokenizer)
+    path, script = _cache_path(source, tokenizer, settings), Script.read(source, tokenizer)
     with memory_advice("Writing text needs the whole model. Give --data, and one layer at a time is enough."):
         samples = _write_samples(load_model(source, runtime), script, work, settings.seed)
-    windows = samples.view(count, -1)[:, :length].contiguous()
+    windows = with_quotes(samples.view(count, -1)[:, :length], settings.seed)
     _keep(windows, path)
+    return windows
+
+
+def with_quotes(windows: Tensor, seed: int) -> Tensor:
+    """Overwrite short spans with earlier ones from the same window.
+
+    Real text repeats names and phrases from far back. Short samples do not, so the heads that copy would
+    look idle, and be fitted last.
+    """
+    draw, windows = random.Random(seed), windows.clone(memory_format=torch.contiguous_format)
+    for window in windows:
+        for end in range(2 * QUOTE_EVERY, len(window) + 1, QUOTE_EVERY):
+            length = draw.randint(SHORTEST_QUOTE, LONGEST_QUOTE)
+            start = draw.randint(end - QUOTE_EVERY, end - length)
+            origin = draw.randint(0, start - length)
+            window[start : start + length] = window[origin : origin + length]
     return windows
 
 
@@ -106,69 +120,9 @@ def _keep(windows: Tensor, path: Path) -> None:
         say(f"Warning: the text could not be kept for reuse ({error}). Set SURGERY_CACHE to another folder.")
 
 
-@dataclass(frozen=True)
-class _Script:
-    """The tokens that are put in the model's mouth. Without a chat template, the three lists are empty."""
-
-    starters: Tensor
-    turn_ends: set[int]
-    before_first_question: list[int]
-    before_answer: list[int]
-    before_question: list[int]
-
-    @classmethod
-    def read(cls, source: Source, tokenizer: PreTrainedTokenizerBase) -> "_Script":
-        added = set(tokenizer.added_tokens_decoder)
-        starters = torch.tensor([token for token in range(len(tokenizer)) if token not in added])
-        if not tokenizer.chat_template:
-            return cls(starters, set(), [], [], [])
-        turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
-        try:
-            # A fixed date, or templates that print today's would make a seed's text change daily.
-            rendered = tokenizer.apply_chat_template(turns, tokenize=False, date_string="01 Jan 2025")
-            *joints, _ = re.split("@turn@", rendered)
-            first, answer, question = (tokenizer(text, add_special_tokens=False).input_ids for text in joints)
-        except Exception as error:  # a template is a program, and raises what it likes
-            raise SurgeryError(
-                f"The chat template of {source.name} cannot render a conversation ({first_line(error)}). "
-                "Give --data."
-            ) from error
-        return cls(
-            starters,
-            {tokenizer.eos_token_id, *added.intersection(answer[:1] + question[:1])},
-            first,
-            answer,
-            question,
-        )
-
-
-class _Sample:
-    """Starts from a random token: from BOS alone, a model writes much the same thing every time.
-
-    In a conversation the model writes the user's turns too, as in Magpie (Xu et al., 2024).
-    """
-
-    def __init__(self, script: _Script, starter: int, conversation: bool) -> None:
-        self._script, self._conversation = script, conversation
-        self._forced = deque([*script.before_first_question * conversation, starter])
-        self._asking, self._turn_length = True, 0
-
-    def next_token(self, sampled: int) -> int:
-        if self._conversation and not self._forced:
-            self._turn_length += 1
-            if sampled in self._script.turn_ends or (self._asking and self._turn_length > LONGEST_QUESTION):
-                self._forced += self._script.before_answer if self._asking else self._script.before_question
-                self._asking, self._turn_length = not self._asking, 0
-        return self._forced.popleft() if self._forced else sampled
-
-
-def _write_samples(model: PreTrainedModel, script: _Script, work: Workload, seed: int) -> Tensor:
+def _write_samples(model: PreTrainedModel, script: Script, work: Workload, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
-    starters = script.starters[torch.randint(len(script.starters), (work.samples,), generator=generator)]
-    samples = [
-        _Sample(script, starter, bool(script.before_answer and index % PLAIN_EVERY))
-        for index, starter in enumerate(starters.tolist())
-    ]
+    samples = script.samples(work.samples, generator)
     written = torch.zeros(work.samples, work.length, dtype=torch.long)
     steps = [
         (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)
@@ -181,7 +135,7 @@ def _write_samples(model: PreTrainedModel, script: _Script, work: Workload, seed
         else:
             logits, cache = advance(model, written[rows, position - 1 : position], cache)
             sampled = draw_tokens(logits, generator)
-        written[rows, position] = torch.tensor(list(map(_Sample.next_token, samples[rows], sampled)))
+        written[rows, position] = torch.tensor(list(map(Sample.next_token, samples[rows], sampled)))
     return written
 
 

@@ -5,7 +5,7 @@ import torch
 
 import surgery
 from surgery.calibration.reserved_cache import reserved_cache
-from surgery.calibration.self_written import draw_tokens
+from surgery.calibration.self_written import draw_tokens, with_quotes
 from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
@@ -103,6 +103,20 @@ def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
     conversations = [sample for sample in samples if sample.startswith("[user]")]
     assert len(samples) / 2 < len(conversations) < len(samples)
     assert all(f"{tiny.END}[assistant]" in sample for sample in conversations)
+
+
+def test_some_samples_are_led_into_other_kinds_of_text(llama):
+    samples = load_tokenizer(Source.locate(llama)).batch_decode(chosen(llama, tokens=1024).windows("fit"))
+    assert [index for index, sample in enumerate(samples) if "import os" in sample] == [0]
+    assert "| Name |" in samples[3]
+
+
+def test_quotes_repeat_earlier_spans_from_far_back():
+    windows = torch.arange(2048).view(2, 1024)
+    distances = windows - with_quotes(windows, seed=0)
+    assert 0.1 < (distances > 0).float().mean() < 0.3
+    assert (distances >= 0).all() and (distances <= torch.arange(1024)).all()
+    assert distances.max() > 512
 
 
 def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, monkeypatch):

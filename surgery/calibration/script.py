@@ -1,0 +1,96 @@
+"""The tokens that are put in the source's mouth while it writes calibration text."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+from itertools import cycle
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from surgery.checkpoint.source import Source
+from surgery.errors import SurgeryError, first_line
+
+# One in this many of a chat model's samples is a plain document, since its prompts quote those too.
+PLAIN_EVERY = 4
+LONGEST_QUESTION = 40
+# Left alone, a model writes mostly English prose. One sample in this many is led into another kind of text.
+LED_EVERY = 3
+LEADS = (
+    "import os\nimport sys\n\n\nclass Reader:\n    def",
+    "| Name | Year | Total |\n|---|---|---|\n|",
+    "function render(items) {\n    for (const item of items) {\n        if (",
+    "## Usage\n\n1. Run `",
+    '{\n  "id": 1,\n  "owner": {\n    "name": "',
+    "Theorem 1. Let $f(x) =",
+    "    def update(self, key, value):\n        if key in self.",
+    "Die Stadt liegt am Rand der",
+    "#include <stdio.h>\n\nint main(int argc, char **argv) {\n    int",
+    "Question: A shop sells 12 pens for $3. How",
+    '<div class="row">\n  <ul>\n    <li><a href="',
+    "Parameters\n----------\npath : str\n    The",
+    "La historia de la ciudad",
+    "$ ls -l /var/log\ntotal",
+    "这个问题的答案是",
+    "SELECT name, COUNT(*) AS total\nFROM",
+)
+
+
+@dataclass(frozen=True)
+class Script:
+    """Without a chat template, the last four are empty."""
+
+    starters: Tensor
+    leads: list[list[int]]
+    turn_ends: set[int]
+    before_first_question: list[int]
+    before_answer: list[int]
+    before_question: list[int]
+
+    @classmethod
+    def read(cls, source: Source, tokenizer: PreTrainedTokenizerBase) -> "Script":
+        added = set(tokenizer.added_tokens_decoder)
+        starters = torch.tensor([token for token in range(len(tokenizer)) if token not in added])
+        leads = tokenizer([f"\n{lead}" for lead in LEADS], add_special_tokens=False).input_ids
+        if not tokenizer.chat_template:
+            return cls(starters, leads, set(), [], [], [])
+        turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
+        try:
+            # A fixed date, or templates that print today's would make a seed's text change daily.
+            rendered = tokenizer.apply_chat_template(turns, tokenize=False, date_string="01 Jan 2025")
+            *joints, _ = re.split("@turn@", rendered)
+            first, answer, question = (tokenizer(text, add_special_tokens=False).input_ids for text in joints)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise SurgeryError(
+                f"The chat template of {source.name} cannot render a conversation ({first_line(error)}). "
+                "Give --data."
+            ) from error
+        turn_ends = {tokenizer.eos_token_id, *added.intersection(answer[:1] + question[:1])}
+        return cls(starters, leads, turn_ends, first, answer, question)
+
+    def samples(self, count: int, generator: torch.Generator) -> list["Sample"]:
+        """Each starts from a random token: from BOS alone, a model writes much the same thing every time."""
+        starters = self.starters[torch.randint(len(self.starters), (count,), generator=generator)]
+        leads, samples = cycle(self.leads), []
+        for index, starter in enumerate(starters.tolist()):
+            opening = [starter] if index % LED_EVERY else [starter, *next(leads)]
+            samples.append(Sample(self, opening, bool(self.before_answer and index % PLAIN_EVERY)))
+        return samples
+
+
+class Sample:
+    """In a conversation the model writes the user's turns too, as in Magpie (Xu et al., 2024)."""
+
+    def __init__(self, script: Script, opening: list[int], conversation: bool) -> None:
+        self._script, self._conversation = script, conversation
+        self._forced = deque([*script.before_first_question * conversation, *opening])
+        self._asking, self._turn_length = True, 0
+
+    def next_token(self, sampled: int) -> int:
+        if self._conversation and not self._forced:
+            self._turn_length += 1
+            if sampled in self._script.turn_ends or (self._asking and self._turn_length > LONGEST_QUESTION):
+                self._forced += self._script.before_answer if self._asking else self._script.before_question
+                self._asking, self._turn_length = not self._asking, 0
+        return self._forced.popleft() if self._forced else sampled
