@@ -1,6 +1,6 @@
 """What a conversion will cost, from the config and a moment's timing of the device. No weights are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import torch
@@ -18,9 +18,10 @@ from surgery.runtime import Runtime
 
 INTERPRETER_BYTES = 600 * 2**20
 DISK_BYTES_A_SECOND = 2**30
-# Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on a CPU.
-FIT_COST = 8
-WRITING_COST = 4
+# Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on CPUs.
+FIT_COST = 3
+SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
+WRITING_COST = 3
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def estimate(plan: Plan) -> Estimate:
         work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
     else:
         read_windows(source, load_tokenizer(source), settings)  # a bad text is refused now
+    solving = SOLVING_COST * sizes.forward_flops / _flops_a_second(replace(runtime, dtype=torch.float32))
     written = sizes.output + source.architecture.layers * 2 * sizes.stream
     return Estimate(
         download_bytes=download,
@@ -60,7 +62,7 @@ def estimate(plan: Plan) -> Estimate:
         memory_bytes=INTERPRETER_BYTES + (device if on_cpu else host),
         device=str(runtime.device),
         device_memory_bytes=None if on_cpu else device,
-        seconds=work / _flops_a_second(runtime) + written / DISK_BYTES_A_SECOND,
+        seconds=work / _flops_a_second(runtime) + solving + written / DISK_BYTES_A_SECOND,
     )
 
 
