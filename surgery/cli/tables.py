@@ -108,7 +108,7 @@ def _calibration(result: "Calibration") -> None:
     _line(
         f"On {result.held_out_tokens:,} tokens kept aside from {result.data}: KL {result.kl:.3f} "
         f"(worst window {result.worst_window_kl:.3f}), perplexity {result.perplexity:,.2f} against the "
-        f"source's {result.source_perplexity:,.2f}."
+        f"source's {result.source_perplexity:,.2f}. Expect other kinds of text to lose more."
     )
 
 
