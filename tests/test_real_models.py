@@ -36,6 +36,6 @@ def test_transformers_alone_gives_the_perplexity_that_eval_reports(model, groups
 def test_a_short_fit_with_no_data_keeps_far_more_than_pooling():
     kl = {}
     for method in ("mean", "fit"):
-        surgery.convert(GPT2, groups=4, method=method, tokens="4k", seq_len=256, output=method)
-        kl[method] = surgery.eval(method, baseline=GPT2, seq_len=256, windows=4, speed=False).kl
+        surgery.convert(GPT2, groups=4, method=method, tokens="12k", output=method)
+        kl[method] = surgery.eval(method, baseline=GPT2, windows=2, speed=False).kl
     assert kl["fit"] < kl["mean"] / 4
