@@ -86,6 +86,7 @@ class Sample:
         self._script, self._conversation = script, conversation
         self._forced = deque([*script.before_first_question * conversation, *opening])
         self._asking, self._turn_length = True, 0
+        self.templated: list[bool] = []  # for each token so far, whether it is a conversation's framing
 
     def next_token(self, sampled: int) -> int:
         if self._conversation and not self._forced:
@@ -93,4 +94,5 @@ class Sample:
             if sampled in self._script.turn_ends or (self._asking and self._turn_length > LONGEST_QUESTION):
                 self._forced += self._script.before_answer if self._asking else self._script.before_question
                 self._asking, self._turn_length = not self._asking, 0
+        self.templated.append(self._conversation and bool(self._forced))
         return self._forced.popleft() if self._forced else sampled

@@ -70,25 +70,28 @@ def self_written_windows(
     require_room(source, work, runtime)
     path, script = _cache_path(source, tokenizer, settings), Script.read(source, tokenizer)
     with memory_advice("Writing text needs the whole model. Give --data, and one layer at a time is enough."):
-        samples = _write_samples(load_model(source, runtime), script, work, settings.seed)
-    windows = with_quotes(samples.view(count, -1)[:, :length], settings.seed)
+        written = _write_samples(load_model(source, runtime), script, work, settings.seed)
+    windows, templated = (by_sample.view(count, -1)[:, :length] for by_sample in written)
+    windows = with_quotes(windows, templated, settings.seed)
     _keep(windows, path)
     return windows
 
 
-def with_quotes(windows: Tensor, seed: int) -> Tensor:
-    """Overwrite short spans with earlier ones from the same window.
+def with_quotes(windows: Tensor, protected: Tensor, seed: int) -> Tensor:
+    """Overwrite short spans with earlier ones from the same window, unless either holds a `protected` token.
 
     Real text repeats names and phrases from far back. Short samples do not, so the heads that copy would
     look idle, and be fitted last.
     """
     draw, windows = random.Random(seed), windows.clone(memory_format=torch.contiguous_format)
-    for window in windows:
+    for window, fixed in zip(windows, protected, strict=True):
         for end in range(2 * QUOTE_EVERY, len(window) + 1, QUOTE_EVERY):
             length = draw.randint(SHORTEST_QUOTE, LONGEST_QUOTE)
             start = draw.randint(end - QUOTE_EVERY, end - length)
             origin = draw.randint(0, start - length)
-            window[start : start + length] = window[origin : origin + length]
+            quote, quoted = slice(start, start + length), slice(origin, origin + length)
+            if not (fixed[quote] | fixed[quoted]).any():
+                window[quote] = window[quoted]
     return windows
 
 
@@ -120,7 +123,10 @@ def _keep(windows: Tensor, path: Path) -> None:
         say(f"Warning: the text could not be kept for reuse ({error}). Set SURGERY_CACHE to another folder.")
 
 
-def _write_samples(model: PreTrainedModel, script: Script, work: Workload, seed: int) -> Tensor:
+def _write_samples(
+    model: PreTrainedModel, script: Script, work: Workload, seed: int
+) -> tuple[Tensor, Tensor]:
+    """The tokens, and which of them the chat template put there: both [samples, length]."""
     generator = torch.Generator().manual_seed(seed)
     samples = script.samples(work.samples, generator)
     written = torch.zeros(work.samples, work.length, dtype=torch.long)
@@ -136,7 +142,7 @@ def _write_samples(model: PreTrainedModel, script: Script, work: Workload, seed:
             logits, cache = advance(model, written[rows, position - 1 : position], cache)
             sampled = draw_tokens(logits, generator)
         written[rows, position] = torch.tensor(list(map(Sample.next_token, samples[rows], sampled)))
-    return written
+    return written, torch.tensor([sample.templated for sample in samples])
 
 
 def draw_tokens(logits: Tensor, generator: torch.Generator) -> list[int]:

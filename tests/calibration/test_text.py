@@ -5,6 +5,7 @@ import torch
 
 import surgery
 from surgery.calibration.reserved_cache import reserved_cache
+from surgery.calibration.script import LED_EVERY
 from surgery.calibration.self_written import draw_tokens, with_quotes
 from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
@@ -102,7 +103,9 @@ def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
     samples = load_tokenizer(Source.locate(folder)).batch_decode(windows)
     conversations = [sample for sample in samples if sample.startswith("[user]")]
     assert len(samples) / 2 < len(conversations) < len(samples)
-    assert all(f"{tiny.END}[assistant]" in sample for sample in conversations)
+    # A lead can leave so short a window no room for the answer.
+    unled = [sample for index, sample in enumerate(samples) if index % LED_EVERY and sample in conversations]
+    assert unled and all(f"{tiny.END}[assistant]" in sample for sample in unled)
 
 
 def test_some_samples_are_led_into_other_kinds_of_text(llama):
@@ -113,10 +116,18 @@ def test_some_samples_are_led_into_other_kinds_of_text(llama):
 
 def test_quotes_repeat_earlier_spans_from_far_back():
     windows = torch.arange(2048).view(2, 1024)
-    distances = windows - with_quotes(windows, seed=0)
+    distances = windows - with_quotes(windows, protected=windows < 0, seed=0)
     assert 0.1 < (distances > 0).float().mean() < 0.3
     assert (distances >= 0).all() and (distances <= torch.arange(1024)).all()
     assert distances.max() > 512
+
+
+def test_quotes_neither_overwrite_nor_repeat_a_template():
+    windows = torch.arange(4096).view(4, 1024)
+    protected = windows % 40 == 0
+    quoted = with_quotes(windows, protected, seed=0)
+    assert torch.equal(quoted % 40 == 0, protected)
+    assert (quoted != windows).any()
 
 
 def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, monkeypatch):
