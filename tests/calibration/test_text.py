@@ -5,7 +5,6 @@ import torch
 
 import surgery
 from surgery.calibration.reserved_cache import reserved_cache
-from surgery.calibration.script import LED_EVERY
 from surgery.calibration.self_written import draw_tokens, with_quotes
 from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
@@ -98,14 +97,13 @@ def test_a_cache_that_cannot_be_written_only_warns(llama, capsys):
 
 
 def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
-    folder = tiny.save(tiny.build("llama"), tmp_path / "chat", chat=True)
-    windows = chosen(folder, tokens=2048).windows("fit")
+    # Windows long enough for a lead, a question and an answer, and to be given quotes.
+    folder = tiny.save(tiny.build("llama", max_position_embeddings=256), tmp_path / "chat", chat=True)
+    windows = chosen(folder, tokens=8192, seq_len=256).windows("fit")
     samples = load_tokenizer(Source.locate(folder)).batch_decode(windows)
     conversations = [sample for sample in samples if sample.startswith("[user]")]
     assert len(samples) / 2 < len(conversations) < len(samples)
-    # A lead can leave so short a window no room for the answer.
-    unled = [sample for index, sample in enumerate(samples) if index % LED_EVERY and sample in conversations]
-    assert unled and all(f"{tiny.END}[assistant]" in sample for sample in unled)
+    assert all(f"{tiny.END}[assistant]" in sample for sample in conversations)
 
 
 def test_some_samples_are_led_into_other_kinds_of_text(llama):
