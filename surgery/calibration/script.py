@@ -1,6 +1,5 @@
 """The tokens that are put in the source's mouth while it writes calibration text."""
 
-import re
 from collections import deque
 from dataclasses import dataclass
 from itertools import cycle
@@ -59,7 +58,7 @@ class Script:
         try:
             # A fixed date, or templates that print today's would make a seed's text change daily.
             rendered = tokenizer.apply_chat_template(turns, tokenize=False, date_string="01 Jan 2025")
-            *joints, _ = re.split("@turn@", rendered)
+            *joints, _ = rendered.split("@turn@")
             first, answer, question = (tokenizer(text, add_special_tokens=False).input_ids for text in joints)
         except Exception as error:  # a template is a program, and raises what it likes
             raise SurgeryError(

@@ -52,6 +52,7 @@ class Workload:
         pieces = math.ceil(window / SAMPLE_LENGTH)
         samples, length = count * pieces, math.ceil(window / pieces)
         weights = sum(count_parameters(architecture)) * DTYPE_BYTES[runtime.dtype_name]
+        # The reserved cache keeps every token, even past a sliding window.
         cache = length * architecture.cache_bytes(1, runtime.dtype_name)
         batch = max(1, min(samples, MOST_SAMPLES_AT_ONCE, max(LEAST_CACHE_BYTES, weights // 2) // cache))
         return cls(samples, length, batch, weights + batch * cache)
