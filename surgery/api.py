@@ -1,31 +1,23 @@
 """The verbs. Each checks what it can from the config before it imports torch."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surgery.checkpoint.source import Source
-from surgery.choices import Dtype, Method, StoredDtype
+from surgery.choices import Dtype, Method, Objective, StoredDtype, Tracker, Trained, TrainingDtype
 from surgery.inspection import Inspection, inspect_architecture
+from surgery.pipeline import Run, plan_uptraining, run_recipe
 from surgery.planning import plan_conversion
-from surgery.recipe import (
-    ConvertSettings,
-    EvalSettings,
-    InspectSettings,
-    Recipe,
-    load_recipe,
-    shipped_recipes,
-)
+from surgery.recipe import Recipe, load_recipe, shipped_recipes
+from surgery.settings import ConvertSettings, EvalSettings, InspectSettings, UptrainSettings
 
 if TYPE_CHECKING:
     from surgery.conversion import Conversion
     from surgery.evaluation.comparison import Evaluation
-
-
-@dataclass(frozen=True)
-class Run:
-    conversion: "Conversion"
-    evaluations: list["Evaluation"]
+    from surgery.uptraining import Uptraining
 
 
 @dataclass(frozen=True)
@@ -83,6 +75,48 @@ def convert(
     return estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
 
 
+def uptrain(
+    model: str | Path,
+    *,
+    objective: Objective = "distill",
+    teacher: str | Path | None = None,
+    data: str | Path | None = None,
+    text_field: str = "text",
+    assistant_only: bool = False,
+    tokens: int | str | None = None,
+    pretraining_tokens: int | str | None = None,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    train: Trained = "attention",
+    lora_rank: int | None = None,
+    lr: float | Mapping[str, float] | None = None,
+    clip: float | Mapping[str, float] | None = None,
+    seed: int = 0,
+    micro_batch_size: int | None = None,
+    gradient_checkpointing: bool = False,
+    max_time: float | str | None = None,
+    save_every: int | None = None,
+    eval_every: int | None = None,
+    tracker: Tracker | None = None,
+    device: str = "auto",
+    dtype: TrainingDtype = "auto",
+    output: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
+) -> "Uptraining":
+    """Write a copy of `model` that has been trained to match `teacher`, or to predict `data`.
+
+    `lr` and `clip` take a number, or a mapping from "q", "k", "v", "o", "rest" and "default" to numbers.
+    """
+    settings, started = UptrainSettings.from_arguments(locals()), time.perf_counter()
+    recipe = Recipe.build({"model": model, "output": output, "stages": [{"uptrain": settings}]})
+    plan = plan_uptraining(recipe, overwrite, resume)
+    from surgery.uptraining import estimate_uptraining, uptrain_checkpoint
+
+    return (estimate_uptraining if dry_run else uptrain_checkpoint)(plan, started)
+
+
 def eval(
     model: str | Path,
     *,
@@ -117,6 +151,12 @@ def run(
     eval_data: str | Path | None = None,
     text_field: str | None = None,
     tokens: int | str | None = None,
+    pretraining_tokens: int | str | None = None,
+    batch_size: int | None = None,
+    micro_batch_size: int | None = None,
+    gradient_checkpointing: bool | None = None,
+    max_time: float | str | None = None,
+    save_every: int | None = None,
     seq_len: int | None = None,
     windows: int | None = None,
     device: str | None = None,
@@ -128,24 +168,10 @@ def run(
 ) -> Run:
     """Run a recipe, by name or path. Arguments that are given win over the recipe's values.
 
-    `data` is the text to calibrate on, or in a recipe that calibrates nothing, the text to score.
+    `data` is the text to calibrate and train on, or in a recipe that does neither, the text to score.
     """
     flags = dict(locals())
-    loaded = load_recipe(recipe).with_flags(flags)
-    plan = plan_conversion(loaded, overwrite, resume)
-    from surgery.conversion import convert_checkpoint, estimate_conversion
-    from surgery.evaluation.comparison import Exam
-
-    # The output will have the source's tokenizer and positions, so a bad eval stage can be refused now.
-    exams = [
-        Exam.prepare(plan.source, stage.eval.override(baseline=stage.eval.baseline or plan.source.name))
-        for stage in loaded.stages
-        if stage.eval
-    ]
-    if dry_run:
-        return Run(estimate_conversion(plan), [])
-    conversion = convert_checkpoint(plan)
-    return Run(conversion, [exam.sit(Source.locate(conversion.output)) for exam in exams])
+    return run_recipe(load_recipe(recipe).with_flags(flags), overwrite, resume, dry_run)
 
 
 def recipes() -> RecipeList:

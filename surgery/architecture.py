@@ -92,6 +92,10 @@ class Architecture:
         return [window if layer >= first else None for layer in range(self.layers)]
 
     @property
+    def mlp_width(self) -> int:
+        return self.setting("intermediate_size") or self.setting("n_inner") or 4 * self.hidden
+
+    @property
     def valid_groups(self) -> list[int]:
         return [groups for groups in range(1, self.kv_heads) if self.kv_heads % groups == 0]
 

@@ -3,5 +3,10 @@
 from typing import Literal
 
 Method = Literal["mean", "first", "random", "fit"]
+Objective = Literal["distill", "lm"]
+Trained = Literal["attention", "all", "lora"]
+Part = Literal["q", "k", "v", "o", "rest"]
+Tracker = Literal["tensorboard", "wandb"]
 StoredDtype = Literal["float32", "bfloat16", "float16"]
 Dtype = Literal["auto", StoredDtype]
+TrainingDtype = Literal["auto", "float32", "bfloat16"]  # float16 would need loss scaling

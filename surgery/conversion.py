@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from surgery.estimation import Estimate
 
 RUINED = (
-    "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until it has "
-    "been trained further. For a usable model with no training, add --method fit."
+    "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until "
+    "`surgery uptrain` has trained it. For a usable model with no training, add --method fit."
 )
 
 

@@ -20,6 +20,15 @@ TOKEN_MARGIN = 256
 
 
 @dataclass(frozen=True)
+class Piece:
+    """A line of running text, a whole document, or a conversation as the chat template writes it."""
+
+    text: str
+    ends_document: bool = False
+    messages: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
 class Corpus:
     """`data` is a path, or a Hub data set as ID[:CONFIG[:SPLIT]]. None is the manual that ships in Python."""
 
@@ -39,9 +48,10 @@ class Corpus:
 
         pieces: list[str] = []
         characters, enough = 0, 5 * (limit + TOKEN_MARGIN)
-        for piece in self._pieces(tokenizer):
-            pieces.append(piece)
-            characters += len(piece)
+        for piece in self.pieces(tokenizer):
+            # A blank line parts documents. Training puts EOS there instead.
+            pieces.append(piece.text + "\n\n" * (piece.ends_document and not piece.text.endswith("\n")))
+            characters += len(pieces[-1])
             if characters >= enough:
                 if len(ids := encode(pieces)) >= limit + TOKEN_MARGIN:
                     break
@@ -50,22 +60,31 @@ class Corpus:
             ids = encode(pieces)
         return torch.tensor(ids[:limit], dtype=torch.long)
 
-    def _pieces(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
+    def size_on_disk(self) -> int | None:
+        """None for a text that is no local file or folder."""
+        if self.data is None or not (path := Path(self.data).expanduser()).exists():
+            return None
+        return sum(file.stat().st_size for file in (_data_files(path) if path.is_dir() else [path]))
+
+    def pieces(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[Piece]:
         if self.data is None:
             from pydoc_data.topics import topics
 
-            yield from topics.values()
+            yield from map(Piece, topics.values())
             return
         path = Path(self.data).expanduser()
         if not path.exists():
-            yield from self._row_texts(self._hub_rows(self.data), tokenizer)
+            yield from self._row_pieces(self._hub_rows(self.data), tokenizer)
             return
         for file in [path] if not path.is_dir() else _data_files(path):
             kind = ROW_FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix, "text")
             rows = _file_rows(file, kind)
-            yield from (row["text"] for row in rows) if kind == "text" else self._row_texts(rows, tokenizer)
-            if path.is_dir() and kind == "text":
-                yield "\n"
+            if kind != "text":
+                yield from self._row_pieces(rows, tokenizer)
+                continue
+            yield from (Piece(row["text"]) for row in rows)
+            if path.is_dir():
+                yield Piece("\n", ends_document=True)
 
     def _hub_rows(self, data: str) -> Iterator[dict[str, Any]]:
         suffix = Path(data).suffix.lower()
@@ -86,15 +105,17 @@ class Corpus:
                 "Give --data a file, a folder or ID[:CONFIG[:SPLIT]]."
             ) from error
 
-    def _row_texts(self, rows: Iterable[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
+    def _row_pieces(
+        self, rows: Iterable[dict[str, Any]], tokenizer: PreTrainedTokenizerBase
+    ) -> Iterator[Piece]:
         for row in rows:
             field = self.text_field if row.get(self.text_field) is not None else "messages"
             content = row.get(field)
             if isinstance(content, list):
-                yield self._conversation(content, tokenizer)
+                yield Piece(self._conversation(content, tokenizer), messages=content)
             elif isinstance(content, str):
-                # Rows that end a line are lines of one text, as in WikiText. Others are documents.
-                yield content if content.endswith("\n") or not content else content + "\n\n"
+                # Rows that are one whole line are lines of one text, as in WikiText. Others are documents.
+                yield Piece(content, ends_document=bool(content) and content.find("\n") != len(content) - 1)
             elif content is not None or not {self.text_field, "messages"} & row.keys():
                 raise SurgeryError(
                     f"{self.name} has no text in a field {self.text_field!r}. "
@@ -114,6 +135,19 @@ class Corpus:
 def cut_windows(tokens: Tensor, length: int) -> Tensor:
     """Consecutive windows, [count, length]. The remainder is dropped."""
     return tokens[: len(tokens) // length * length].view(-1, length)
+
+
+def with_bos(windows: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    """Where the tokenizer adds BOS, every other window starts with it: the model is run both ways."""
+    bos = tokenizer.bos_token_id
+    if bos is None or tokenizer("a").input_ids[:1] != [bos]:
+        return windows
+    windows = windows.clone()
+    for window in windows[::2]:
+        if window[0] != bos:
+            window[:] = window.roll(1)
+            window[0] = bos
+    return windows
 
 
 def digest(tokens: Tensor) -> str:

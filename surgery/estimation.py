@@ -54,7 +54,7 @@ def estimate(plan: Plan) -> Estimate:
         work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
     else:
         read_windows(source, load_tokenizer(source), settings)  # a bad text is refused now
-    solving = SOLVING_COST * sizes.forward_flops / _flops_a_second(replace(runtime, dtype=torch.float32))
+    solving = SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
     written = sizes.output + source.architecture.layers * 2 * sizes.stream
     return Estimate(
         download_bytes=download,
@@ -62,7 +62,7 @@ def estimate(plan: Plan) -> Estimate:
         memory_bytes=INTERPRETER_BYTES + (device if on_cpu else host),
         device=str(runtime.device),
         device_memory_bytes=None if on_cpu else device,
-        seconds=work / _flops_a_second(runtime) + solving + written / DISK_BYTES_A_SECOND,
+        seconds=work / runtime.flops_a_second() + solving + written / DISK_BYTES_A_SECOND,
     )
 
 
@@ -82,9 +82,7 @@ class _Sizes:
         self.output = (self.in_blocks + outside) * self.stored
         self._block = self.in_blocks // architecture.layers
         self._attention = sum(map(prod, stored_shapes(architecture, 0).values()))
-        self._mlp_width = (
-            architecture.setting("intermediate_size") or architecture.setting("n_inner") or 4 * self._hidden
-        )
+        self._mlp_width = architecture.mlp_width
 
     @property
     def tokens(self) -> int:
@@ -119,14 +117,3 @@ class _Sizes:
         solving = 4 * self._mlp_width * (2 * self._mlp_width + 3 * self._hidden + 4 * batch)
         block = self._block * (self.stored + 2 * DTYPE_BYTES[runtime.dtype_name])
         return max(block + solving, self.embedding * (4 + self.stored))
-
-
-def _flops_a_second(runtime: Runtime) -> float:
-    size = 1024 if runtime.device.type == "cpu" else 4096
-    matrix = torch.ones(size, size, device=runtime.device, dtype=runtime.dtype)
-    seconds = []
-    for _ in range(4):
-        started = runtime.clock()
-        torch.mm(matrix, matrix)
-        seconds.append(runtime.clock() - started)
-    return 2 * size**3 / min(seconds)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from surgery.architecture import Architecture, attention_kind
-from surgery.recipe import InspectSettings
+from surgery.settings import InspectSettings
 
 DEFAULT_CONTEXT = 8192
 

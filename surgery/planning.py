@@ -8,7 +8,8 @@ from surgery.architecture import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
-from surgery.recipe import ConvertSettings, Recipe
+from surgery.recipe import Recipe
+from surgery.settings import ConvertSettings
 
 DEFAULT_TOKENS = 65_536
 DEFAULT_SEQ_LEN = 2048
@@ -28,24 +29,29 @@ class Plan:
 
 
 def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Plan:
-    source = Source.locate(recipe.model or ".")
-    groups = _choose_groups(source.architecture, recipe.conversion)
-    settings = recipe.conversion.override(groups=groups)
+    source, settings = Source.locate(recipe.model or "."), recipe.stages[0].convert
+    assert settings is not None
+    groups = _choose_groups(source.architecture, settings)
+    settings = settings.override(groups=groups)
     if settings.calibrates:
         text_shape(source.architecture, settings)
     name = "-".join([Path(source.name).name, "mqa" if groups == 1 else f"gqa{groups}"])
     name += "" if settings.method == "mean" else f"-{settings.method}"
+    name += "-uptrained" if any(stage.uptrain for stage in recipe.stages) else ""
     output = Output.choose(recipe.output or default_output(source.folder, name), source.folder, overwrite)
-    resolved = recipe.model_dump(exclude_none=True, exclude={"output"})
+    resolved = recipe.recorded()
     resolved["stages"][0] = {"convert": settings.recorded()}
     return Plan(source, source.architecture.grouped(groups), settings, output, resolved, resume)
+
+
+def default_window(tokens: int) -> int:
+    return min(DEFAULT_SEQ_LEN, max(SHORTEST_WINDOW, tokens // FEWEST_WINDOWS))
 
 
 def text_shape(architecture: Architecture, settings: ConvertSettings) -> tuple[int, int]:
     """How many windows to calibrate on, and their length."""
     tokens = settings.tokens or max(DEFAULT_TOKENS, 2 * (settings.seq_len or 0))
-    default = min(DEFAULT_SEQ_LEN, max(SHORTEST_WINDOW, tokens // FEWEST_WINDOWS))
-    length = architecture.window_length(settings.seq_len, default)
+    length = architecture.window_length(settings.seq_len, default_window(tokens))
     if tokens < 2 * length:
         raise SurgeryError(
             f"--tokens {tokens} is less than two windows of {length:,}: one to fit on and one to keep aside. "

@@ -16,6 +16,11 @@ def say(message: str) -> None:
     _console.print(message, soft_wrap=True)
 
 
+def silence() -> None:
+    """For every process of a launch but the first."""
+    _console.quiet = True
+
+
 def track(items: Sequence[Item], description: str) -> Iterator[Item]:
     """Iterate behind a progress bar. Logs and pipes get one line instead."""
     if not _console.is_terminal:

@@ -24,14 +24,15 @@ def earlier_stages(source: Source) -> list[dict[str, Any]]:
     return list(record.get("stages", []))
 
 
+def describe_source(source: Source) -> dict[str, str | None]:
+    return {"model": source.name if source.revision else str(source.folder), "revision": source.revision}
+
+
 def describe_stage(verb: str, source: Source, settings: dict[str, Any], **details: Any) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "transformers", "safetensors")}
     return {
         "verb": verb,
-        "source": {
-            "model": source.name if source.revision else str(source.folder),
-            "revision": source.revision,
-        },
+        "source": describe_source(source),
         "settings": settings,
         **details,
         "versions": {"surgery": surgery.__version__, "python": platform.python_version(), **libraries},

@@ -1,123 +1,29 @@
-"""The settings of each stage. Flags, keyword arguments and YAML files all build these. No torch."""
+"""A recipe: the stages to run, as data. No torch."""
 
-import difflib
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from surgery.choices import Dtype, Method, StoredDtype
 from surgery.errors import SurgeryError
-from surgery.units import parse_count
+from surgery.settings import CALIBRATION_KEYS, ConvertSettings, Count, EvalSettings, Settings, UptrainSettings
 
 FORMAT_VERSION = 1
-
-Count = Annotated[int, Field(gt=0, strict=True)]
-Length = Annotated[int, Field(gt=1, strict=True)]
-Tokens = Annotated[
-    Count, BeforeValidator(lambda given: parse_count(given) if isinstance(given, str) else given)
-]
-# The settings of `convert` that only a method which reads text has a use for.
-CALIBRATION_KEYS = {"data", "text_field", "tokens", "seq_len", "device", "dtype"}
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-    # Keys that say one thing in different ways, so overriding one clears the others.
-    alternatives: ClassVar[frozenset[str]] = frozenset()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys_only(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for key in given:
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(cls.model_fields)}."
-                raise ValueError(f"unknown key {key!r}. {hint}")
-        return {key: str(value) if isinstance(value, Path) else value for key, value in given.items()}
-
-    @classmethod
-    def build(cls, given: dict[str, Any], where: str = "Invalid settings") -> Self:
-        """Validate `given`, in which None means the default."""
-        try:
-            return cls.model_validate({key: value for key, value in given.items() if value is not None})
-        except ValidationError as error:
-            faults = [
-                ": ".join(
-                    filter(None, (".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")))
-                )
-                for e in error.errors()
-            ]
-            raise SurgeryError(f"{where}: " + "\n  ".join(faults[:5])) from error
-
-    @classmethod
-    def from_arguments(cls, arguments: dict[str, Any]) -> Self:
-        """Build from those of a verb's arguments that are settings of this kind."""
-        return cls.build({key: arguments[key] for key in cls.model_fields})
-
-    def override(self, **changes: Any) -> Self:
-        """Apply those of `changes` that are settings of this kind, and not None."""
-        changes = {key: changes[key] for key in type(self).model_fields if changes.get(key) is not None}
-        cleared = dict.fromkeys(self.alternatives) if self.alternatives & changes.keys() else {}
-        return self.build(dict(self) | cleared | changes)
-
-
-class InspectSettings(Settings):
-    context: Count | None = None
-    batch_size: Count = 1
-    tensor_parallel: Count = 1
-    dtype: StoredDtype | None = None
-
-
-class ConvertSettings(Settings):
-    alternatives = frozenset({"groups", "keep"})
-
-    groups: int | None = Field(None, strict=True)
-    keep: float | None = Field(None, gt=0, lt=1)
-    method: Method = "mean"
-    seed: int = Field(0, ge=0, lt=2**32)
-    data: str | None = None
-    text_field: str = "text"
-    tokens: Tokens | None = None
-    seq_len: Length | None = None
-    device: str = "auto"
-    dtype: Dtype = "auto"
-
-    @property
-    def calibrates(self) -> bool:
-        return self.method == "fit"
-
-    def recorded(self) -> dict[str, Any]:
-        """The settings that decide the result."""
-        unused = {"keep"} if self.calibrates else {"keep", *CALIBRATION_KEYS}
-        return self.model_dump(exclude_none=True, exclude=unused)
-
-    @model_validator(mode="after")
-    def _one_size(self) -> Self:
-        if self.groups is not None and self.keep is not None:
-            raise ValueError("give groups or keep, not both.")
-        return self
-
-
-class EvalSettings(Settings):
-    baseline: str | None = None
-    data: str | None = None
-    text_field: str = "text"
-    seq_len: Length | None = None
-    windows: Count | None = None
-    batch_size: Count = 1
-    speed: bool = True
-    prompt: str | None = None
-    device: str = "auto"
-    dtype: Dtype = "auto"
 
 
 class Stage(Settings):
     convert: ConvertSettings | None = None
+    uptrain: UptrainSettings | None = None
     eval: EvalSettings | None = None
+
+    @property
+    def verb(self) -> str:
+        return next(verb for verb, settings in self if settings is not None)
+
+    @property
+    def settings(self) -> Settings:
+        return getattr(self, self.verb)
 
     @model_validator(mode="before")
     @classmethod
@@ -148,26 +54,27 @@ class Recipe(Settings):
         return given
 
     @model_validator(mode="after")
-    def _converts_once(self) -> Self:
-        if [stage.convert is not None for stage in self.stages] != [True] + [False] * (len(self.stages) - 1):
-            raise ValueError("stages must be one convert, then any number of evals.")
+    def _converts_first(self) -> Self:
+        if self.stages[0].eval or any(stage.convert for stage in self.stages[1:]):
+            raise ValueError("stages must be one convert or uptrain, then any number of uptrains and evals.")
         return self
 
-    @property
-    def conversion(self) -> ConvertSettings:
-        assert self.stages[0].convert is not None
-        return self.stages[0].convert
+    def recorded(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, exclude={"output"})
 
     def with_flags(self, flags: dict[str, Any]) -> Self:
-        """Each flag goes to every stage with a use for it, but text that is calibrated on is never scored."""
-        convert = self.conversion.override(**{key: flags[key] for key in flags.keys() - CALIBRATION_KEYS})
-        scored = flags.get("eval_data")
-        if convert.calibrates:
-            convert = convert.override(**flags)
-        else:
-            scored = scored or flags.get("data")
-        evals = [stage.eval.override(**flags | {"data": scored}) for stage in self.stages if stage.eval]
-        stages = [{"convert": convert}, *({"eval": settings} for settings in evals)]
+        """Each flag goes to every stage with a use for it, but text that is learnt from is never scored."""
+        convert, trains = self.stages[0].convert, any(stage.uptrain for stage in self.stages)
+        calibrates = convert is not None and convert.calibrates
+        # A budget for training would be far too much to calibrate on.
+        withheld = {"tokens"} if calibrates and trains else set() if calibrates else CALIBRATION_KEYS
+        scored = flags.get("eval_data") or (None if calibrates or trains else flags.get("data"))
+        by_verb = {
+            "convert": {key: flags[key] for key in flags.keys() - withheld},
+            "uptrain": flags,
+            "eval": flags | {"data": scored, "batch_size": None},
+        }
+        stages = [{stage.verb: stage.settings.override(**by_verb[stage.verb])} for stage in self.stages]
         return self.override(**flags, stages=stages)
 
 

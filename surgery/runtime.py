@@ -42,6 +42,17 @@ class Runtime:
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
 
+    def flops_a_second(self) -> float:
+        """Of a large matrix product, timed now."""
+        size = 1024 if self.device.type == "cpu" else 4096
+        matrix = torch.ones(size, size, device=self.device, dtype=self.dtype)
+        seconds = []
+        for _ in range(4):
+            started = self.clock()
+            torch.mm(matrix, matrix)
+            seconds.append(self.clock() - started)
+        return 2 * size**3 / min(seconds)
+
     def free_memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
@@ -54,6 +65,11 @@ def memory_advice(advice: str) -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise SurgeryError(f"Out of memory. {advice}") from error
+    except RuntimeError as error:
+        # On a CPU or MPS, torch has no error type for it.
+        if "can't allocate memory" in str(error) or "out of memory" in str(error):
+            raise SurgeryError(f"Out of memory. {advice}") from error
+        raise
 
 
 def _best_device() -> torch.device:

@@ -6,10 +6,19 @@ from fractions import Fraction
 
 def parse_count(text: str) -> int:
     """`32768`, `32k` (the same) or `1.5M`."""
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmb]?)", text.strip().lower())
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmbt]?)", text.strip().lower())
     if not match or not (match[2] or match[1].isdigit()):
         raise ValueError(f"{text!r} is not a count. Write it as 32768, 32k or 5M.")
-    return int(Fraction(match[1]) * 1024 ** ["", "k", "m", "b"].index(match[2]))
+    return int(Fraction(match[1]) * 1024 ** ["", "k", "m", "b", "t"].index(match[2]))
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90`, `90s`, `45m`, `1.5h` or `2h30m`."""
+    number = r"([0-9]+(?:\.[0-9]+)?)"
+    match = re.fullmatch(rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text.strip())
+    if not match or not any(match.groups()):
+        raise ValueError(f"{text!r} is not a duration. Write it as 90s, 45m or 2h30m.")
+    return sum(float(n or 0) * unit for n, unit in zip(match.groups(), (86_400, 3600, 60, 1), strict=True))
 
 
 def format_bytes(count: float) -> str:

@@ -70,3 +70,38 @@ def test_text_that_a_recipe_calibrates_on_is_not_scored(llama, text):
     Path("other.txt").write_text(tiny.prose(seed=1))
     result = surgery.run("gqa-fit", llama, data=text, eval_data="other.txt", tokens="1k", overwrite=True)
     assert result.evaluations[0].data == "other.txt"
+
+
+def test_the_papers_recipe_pools_trains_and_scores_other_text(llama, text):
+    result = surgery.run("gqa-paper", llama, data=text, pretraining_tokens="20k", windows=1)
+    (trained,), (scored,) = result.uptrainings, result.evaluations
+    assert (trained.objective, trained.train, trained.tokens) == ("lm", "all", 1024)
+    assert (
+        result.conversion.output
+        == trained.output
+        == scored.model.name
+        == str(Path.cwd() / "llama-mqa-uptrained")
+    )
+    assert (scored.baseline.name, scored.data) == (str(llama), "the Python manual")
+    assert not result.conversion.warnings
+
+
+def test_a_training_budget_is_not_given_to_the_fit(llama, text):
+    result = surgery.run("gqa-distill", llama, data=text, tokens=512, windows=1)
+    assert result.uptrainings[0].tokens == 512 < result.conversion.calibration.tokens
+
+
+def test_a_bad_training_stage_is_refused_before_converting(llama, out):
+    with pytest.raises(surgery.SurgeryError, match=r"no file none\.txt"):
+        surgery.run("gqa-paper", llama, data="none.txt", tokens=512, output=out)
+    assert not list(out.parent.glob("*out*"))
+
+
+def test_the_recorded_recipe_trains_the_same_model(llama, text, tmp_path):
+    surgery.convert(llama, groups=2, output="pooled")
+    surgery.uptrain("pooled", data=text, tokens=256, lr={"k": 1e-3}, output="first")
+    Path("again.yaml").write_text(
+        yaml.safe_dump(json.loads(Path("first/surgery.json").read_text())["recipe"])
+    )
+    surgery.run("again.yaml", output="second")
+    assert_close(tiny.tensors(tmp_path / "second"), tiny.tensors(tmp_path / "first"), atol=0, rtol=0)

@@ -25,8 +25,8 @@ from surgery.errors import SurgeryError
 from surgery.evaluation.serving import advance
 from surgery.planning import text_shape
 from surgery.progress import say, track
-from surgery.recipe import ConvertSettings
 from surgery.runtime import Runtime, memory_advice
+from surgery.settings import ConvertSettings
 from surgery.units import format_bytes
 
 # Part of the cache key. Raise it when the same seed would write other text.

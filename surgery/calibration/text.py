@@ -8,11 +8,11 @@ from surgery.calibration.self_written import self_written_windows
 from surgery.calibration.windows import CalibrationText, held_out_count
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
-from surgery.data import Corpus, cut_windows
+from surgery.data import Corpus, cut_windows, with_bos
 from surgery.errors import SurgeryError
 from surgery.planning import text_shape
-from surgery.recipe import ConvertSettings
 from surgery.runtime import Runtime
+from surgery.settings import ConvertSettings
 
 # Windows are drawn from this many times the text that is needed, so that they span more documents.
 POOL_FACTOR = 8
@@ -27,7 +27,7 @@ def choose_text(source: Source, settings: ConvertSettings, runtime: Runtime) -> 
         windows = self_written_windows(source, tokenizer, settings, runtime)
     else:
         name, windows = settings.data, read_windows(source, tokenizer, settings)
-    return CalibrationText.arrange(name, _with_bos(windows, tokenizer), len(tokenizer), settings.seed)
+    return CalibrationText.arrange(name, with_bos(windows, tokenizer), len(tokenizer), settings.seed)
 
 
 def read_windows(source: Source, tokenizer: PreTrainedTokenizerBase, settings: ConvertSettings) -> Tensor:
@@ -50,16 +50,3 @@ def read_windows(source: Source, tokenizer: PreTrainedTokenizerBase, settings: C
     boundary = len(windows) * (count - aside) // count
     parts = (windows[:boundary], count - aside), (windows[boundary:], aside)
     return torch.cat([part[torch.randperm(len(part), generator=generator)[:drawn]] for part, drawn in parts])
-
-
-def _with_bos(windows: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-    """Where the tokenizer adds BOS, every other window starts with it: the model is run both ways."""
-    bos = tokenizer.bos_token_id
-    if bos is None or tokenizer("a").input_ids[:1] != [bos]:
-        return windows
-    windows = windows.clone()
-    for window in windows[::2]:
-        if window[0] != bos:
-            window[:] = window.roll(1)
-            window[0] = bos
-    return windows

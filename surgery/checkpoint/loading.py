@@ -71,6 +71,11 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
         raise SurgeryError(f"The tokenizer of {source.name} does not load: {first_line(error)}") from error
 
 
+def same_vocabulary(first: Source, second: Source) -> bool:
+    sizes = {source.architecture.setting("vocab_size") for source in (first, second)}
+    return len(sizes) == 1 and load_tokenizer(first).get_vocab() == load_tokenizer(second).get_vocab()
+
+
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
     """Its load report would repeat ours, at length."""

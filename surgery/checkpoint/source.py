@@ -60,7 +60,7 @@ class Source:
     architecture: Architecture
 
     @classmethod
-    def locate(cls, model: str | Path) -> "Source":
+    def locate(cls, model: str | Path, revision: str | None = None) -> "Source":
         name, path = str(model), Path(model).expanduser()
         if path.is_dir():
             folder, revision = path.resolve(), None
@@ -72,7 +72,7 @@ class Source:
             from huggingface_hub import hf_hub_download
 
             with _hub_errors(name):
-                folder = Path(hf_hub_download(name, CONFIG)).parent
+                folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
             revision = folder.name
         return cls(name, folder, revision, Architecture.read(name, read_json(folder / CONFIG)))
 

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any, get_args
@@ -11,61 +10,19 @@ from typing import Any, get_args
 import click
 
 import surgery
-from surgery.choices import Dtype, Method, StoredDtype
+from surgery.choices import Objective, StoredDtype, Tracker, Trained, TrainingDtype
+from surgery.cli.options import (
+    budget_options,
+    by_part_option,
+    compute_options,
+    json_option,
+    method_options,
+    output_options,
+    text_options,
+    tokens_option,
+    windows_option,
+)
 from surgery.cli.tuning import tuned_process
-
-
-def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def apply(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
-method_options = options(
-    click.option("--groups", type=int, metavar="G", help="K/V heads to keep; 1 is MQA."),
-    click.option("--keep", type=float, metavar="SHARE", help="Or keep at most this share of them, as 0.25."),
-    click.option(
-        "--method",
-        type=click.Choice(get_args(Method)),
-        help="How to share heads. Only fit gives a usable model without training.  [default: mean]",
-    ),
-    click.option("--seed", type=int, help="[default: 0]"),
-)
-output_options = options(
-    click.option("-o", "--output", metavar="DIR", help="[default: MODEL-gqaG]"),
-    click.option("--overwrite", is_flag=True, help="Replace an earlier output."),
-    click.option("--resume", is_flag=True, help="Go on from the last layer that a killed fit finished."),
-    click.option("--dry-run", is_flag=True, help="Only estimate the download, disk, memory and time."),
-)
-compute_options = options(
-    click.option("--device", help="cuda, cuda:1, mps or cpu.  [default: the first there is]"),
-    click.option(
-        "--dtype",
-        type=click.Choice(get_args(Dtype)),
-        help="To compute in.  [default: bfloat16 where the hardware has it]",
-    ),
-)
-tokens_option = click.option(
-    "--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]"
-)
-windows_option = click.option(
-    "--windows", type=int, metavar="N", help="Windows to score.  [default: up to 8]"
-)
-
-
-def text_options(purpose: str, seq_len: str) -> Callable[[Any], Any]:
-    formats = "a text, JSON Lines or Parquet file, a folder of them, or a Hub data set as ID[:CONFIG[:SPLIT]]"
-    return options(
-        click.option("--data", metavar="DATA", help=purpose.format(formats)),
-        click.option(
-            "--text-field", metavar="NAME", help="The field that holds a row's text.  [default: text]"
-        ),
-        click.option("--seq-len", type=int, metavar="L", help=f"Tokens in a window.  [default: {seq_len}]"),
-    )
 
 
 def call(verb: str, as_json: bool, **arguments: Any) -> None:
@@ -78,6 +35,8 @@ def call(verb: str, as_json: bool, **arguments: Any) -> None:
             result = getattr(surgery, verb)(**{k: v for k, v in arguments.items() if v is not None})
     except surgery.SurgeryError as error:
         raise click.ClickException(str(error)) from error
+    if verb == "uptrain" and os.environ.get("RANK", "0") != "0":
+        return  # one process of a launch reports for all
     if as_json:
         present = asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
         click.echo(json.dumps(present, indent=2))
@@ -114,12 +73,39 @@ def inspect(**arguments: Any) -> None:
 @method_options
 @text_options("Text to fit on: {}.  [default: the model writes its own]", "up to 2048")
 @tokens_option
-@compute_options
+@compute_options()
 @output_options
 @json_option
 def convert(**arguments: Any) -> None:
     """Convert a model to GQA or MQA. MODEL defaults to the current folder."""
     call("convert", **arguments)
+
+
+@main.command()
+@click.argument("model")
+@click.option(
+    "--objective",
+    type=click.Choice(get_args(Objective)),
+    help="Match the teacher's logits, or predict the text.  [default: distill]",
+)
+@click.option("--teacher", metavar="MODEL", help="[default: the source in MODEL's surgery.json]")
+@text_options("Text to train on: {}.  [default: the teacher writes it]", "up to 2048")
+@click.option("--assistant-only", is_flag=True, help="In conversations, learn the assistant's turns alone.")
+@click.option("--tokens", metavar="N", help="Tokens to train on, as 256k, 5M or 5%.  [default: 1M]")
+@budget_options
+@click.option("--train", type=click.Choice(get_args(Trained)), help="Which weights.  [default: attention]")
+@click.option("--lora-rank", type=int, metavar="R", help="[default: 32]")
+@by_part_option("--lr", "RATE", "Peak learning rate, for all or for q, k, v, o or rest.  [default: measured]")
+@by_part_option("--clip", "NORM", "Largest gradient norm of each part; 0 is no limit.  [default: 1]")
+@click.option("--seed", type=int, help="[default: 0]")
+@click.option("--eval-every", type=int, metavar="STEPS", help="On held-out text.  [default: up to 250]")
+@click.option("--tracker", type=click.Choice(get_args(Tracker)), help="Also log to this.")
+@compute_options(TrainingDtype)
+@output_options
+@json_option
+def uptrain(**arguments: Any) -> None:
+    """Recover a converted model by training it."""
+    call("uptrain", **arguments)
 
 
 @main.command()
@@ -130,7 +116,7 @@ def convert(**arguments: Any) -> None:
 @click.option("--batch-size", type=int, metavar="B", help="Windows a step, timing included.  [default: 1]")
 @click.option("--speed/--no-speed", default=True, help="Time prefill and decoding.  [default: speed]")
 @click.option("--prompt", help="Also show how each model continues this text.")
-@compute_options
+@compute_options()
 @json_option
 def eval(**arguments: Any) -> None:
     """Measure quality, cache and speed, beside a baseline."""
@@ -141,11 +127,12 @@ def eval(**arguments: Any) -> None:
 @click.argument("recipe")
 @click.argument("model", required=False)
 @method_options
-@text_options("Text to fit on, or to score if the recipe fits nothing: {}.", "each stage's")
-@tokens_option
+@text_options("Text to fit and train on, or to score if the recipe does neither: {}.", "each stage's")
+@click.option("--tokens", metavar="N", help="Tokens to train on, or if the recipe does not train, to fit on.")
+@budget_options
 @click.option("--eval-data", metavar="DATA", help="Text to score.  [default: the Python manual]")
 @windows_option
-@compute_options
+@compute_options()
 @output_options
 @json_option
 def run(**arguments: Any) -> None:

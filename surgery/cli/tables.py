@@ -12,12 +12,14 @@ from surgery.progress import say
 from surgery.units import format_bytes, format_duration
 
 if TYPE_CHECKING:
-    from surgery.api import RecipeList, Run
+    from surgery.api import RecipeList
     from surgery.calibration.report import Calibration
     from surgery.conversion import Conversion
     from surgery.estimation import Estimate
     from surgery.evaluation.comparison import Evaluation
     from surgery.inspection import Inspection
+    from surgery.pipeline import Run
+    from surgery.uptraining import Uptraining
 
 # Names, paths and generated text are text, never markup.
 _console = Console(markup=False, highlight=False, emoji=False)
@@ -112,6 +114,27 @@ def _calibration(result: "Calibration") -> None:
     )
 
 
+def _uptraining(result: "Uptraining", suggest_eval: bool = True) -> None:
+    work = f"{result.objective}, {result.steps:,} steps of {result.batch_size} x {result.seq_len:,} tokens"
+    if result.estimate:
+        _line(f"Would write {result.output} ({work})")
+        _estimate(result.estimate)
+    if training := result.training:
+        _line(f"Wrote {result.output} ({work}, {format_duration(result.seconds)})")
+        ends = training.before, training.after
+        rows = [["Perplexity", *(f"{end.perplexity:,.2f}" for end in ends)]]
+        if result.teacher:
+            rows[0].append(f"{training.teacher_perplexity:,.2f}")
+            rows.append(["KL, nats a token", *(f"{end.kl:.4f}" for end in ends)])
+        _table(["", "Before", "After", *["Teacher"] * bool(result.teacher)], rows)
+        _line(f"On {training.held_out_tokens:,} tokens kept aside from {training.data}.")
+        if suggest_eval:
+            baseline = result.teacher or result.model
+            _line(f"Measure it: {shlex.join(['surgery', 'eval', result.output, '--baseline', baseline])}")
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+
+
 def _estimate(result: "Estimate") -> None:
     rows = [
         ["Download", format_bytes(result.download_bytes)],
@@ -157,7 +180,11 @@ def _evaluation(result: "Evaluation") -> None:
 
 
 def _run(result: "Run") -> None:
-    _conversion(result.conversion, suggest_eval=not result.evaluations)
+    if result.conversion:
+        _conversion(result.conversion, suggest_eval=not (result.evaluations or result.uptrainings))
+    for uptraining in result.uptrainings:
+        _line("")
+        _uptraining(uptraining, suggest_eval=not result.evaluations)
     for evaluation in result.evaluations:
         _line("")
         _evaluation(evaluation)
@@ -172,6 +199,7 @@ def _recipes(result: "RecipeList") -> None:
 _RENDERERS: dict[str, Callable[[Any], None]] = {
     "Inspection": _inspection,
     "Conversion": _conversion,
+    "Uptraining": _uptraining,
     "Evaluation": _evaluation,
     "Run": _run,
     "RecipeList": _recipes,

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from surgery.checkpoint.loading import load_model, load_tokenizer
+from surgery.checkpoint.loading import load_model, load_tokenizer, same_vocabulary
 from surgery.checkpoint.source import Source
 from surgery.data import Corpus, cut_windows
 from surgery.errors import SurgeryError
 from surgery.evaluation.quality import Readout, score
 from surgery.evaluation.serving import advance, measure_cache, measure_speed
 from surgery.progress import say, track
-from surgery.recipe import EvalSettings
 from surgery.runtime import Runtime, memory_advice
+from surgery.settings import EvalSettings
 
 DEFAULT_SEQ_LEN = 1024
 DEFAULT_WINDOWS = 8
@@ -69,10 +69,7 @@ class Exam:
         sources = [source, baseline] if baseline else [source]
         length = min(each.architecture.window_length(settings.seq_len, DEFAULT_SEQ_LEN) for each in sources)
         tokenizer = load_tokenizer(source)
-        if baseline and (
-            baseline.architecture.setting("vocab_size") != source.architecture.setting("vocab_size")
-            or load_tokenizer(baseline).get_vocab() != tokenizer.get_vocab()
-        ):
+        if baseline and not same_vocabulary(source, baseline):
             raise SurgeryError(
                 f"{source.name} and {baseline.name} have different vocabularies, so their predictions cannot "
                 "be compared. Use the model that it was converted from as --baseline."

@@ -55,10 +55,10 @@ def score(windows: Tensor, model: Readout, baseline: Readout | None = None) -> Q
                 agreed += (ours.argmax(dim=-1) == theirs.argmax(dim=-1)).sum().item()
     total = count * predictions
     if baseline is None:
-        return Quality(_perplexity(loss / total))
+        return Quality(perplexity(loss / total))
     return Quality(
-        perplexity=_perplexity(loss / total),
-        baseline_perplexity=_perplexity(baseline_loss / total),
+        perplexity=perplexity(loss / total),
+        baseline_perplexity=perplexity(baseline_loss / total),
         kl=sum(window_kl) / count,
         worst_window_kl=max(window_kl),
         top1_agreement=agreed / total,
@@ -74,5 +74,5 @@ def _summed_loss(log_probabilities: Tensor, targets: Tensor, name: str) -> float
     return loss
 
 
-def _perplexity(loss: float) -> float:
+def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))  # past this a float overflows, and JSON has no infinity

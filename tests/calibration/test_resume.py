@@ -34,10 +34,10 @@ def interrupted(llama, text, out, monkeypatch):
 
 # The second layer's files are all written, but the state does not list them yet.
 KILLED_WHILE_SAVING = """
-import json, os, sys, torch, surgery, surgery.calibration.journal as journal
+import json, os, sys, torch, surgery, surgery.checkpoint.unfinished as saves
 torch.set_num_threads(1)
-write = journal.write_json
-journal.write_json = lambda to, state: os.kill(os.getpid(), 9) if state["reports"][1:] else write(to, state)
+write = saves.write_json
+saves.write_json = lambda to, state: os.kill(os.getpid(), 9) if state["reports"][1:] else write(to, state)
 surgery.convert(**json.loads(sys.argv[1]))
 """
 

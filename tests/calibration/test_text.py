@@ -10,8 +10,8 @@ from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
 from surgery.evaluation.serving import advance
-from surgery.recipe import ConvertSettings
 from surgery.runtime import Runtime
+from surgery.settings import ConvertSettings
 from tests import tiny
 
 FIT = {"groups": 2, "method": "fit", "dtype": "float32"}

@@ -1,0 +1,48 @@
+"""The file that says what an unfinished run has saved. It is replaced last, so it never names half a save."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surgery.checkpoint.output import sync
+from surgery.checkpoint.source import read_json, write_json
+from surgery.errors import SurgeryError
+
+
+@dataclass(frozen=True)
+class StateFile:
+    path: Path
+    format_version: int
+    identity: dict[str, Any]  # whatever must be the same for saved work to belong to this run
+
+    def read(self) -> dict[str, Any]:
+        state = read_json(self.path)
+        if state["format_version"] > self.format_version:
+            raise SurgeryError(
+                f"{self.path.parent} was saved by a later version. Upgrade surgery to resume it."
+            )
+        require_same(state["identity"], self.identity, self.path.parent)
+        return state
+
+    def write(self, **state: Any) -> None:
+        draft = self.path.with_name(f"{self.path.name}.partial")
+        write_json(draft, {"format_version": self.format_version, "identity": self.identity, **state})
+        sync(draft)
+        draft.replace(self.path)
+
+    def damaged(self, cause: Exception) -> SurgeryError:
+        return SurgeryError(
+            f"The unfinished run in {self.path.parent} is damaged ({cause}). "
+            "To start again, leave out --resume."
+        )
+
+
+def require_same(saved: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
+    differences = [
+        f"{key} (was {was}, is {current.get(key)})" for key, was in saved.items() if was != current.get(key)
+    ]
+    if differences:
+        raise SurgeryError(
+            f"The unfinished run in {folder} differs in {'; '.join(differences)}. "
+            "Repeat its settings, or leave out --resume to start again."
+        )

@@ -1,0 +1,93 @@
+"""Flags that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from surgery.choices import Dtype, Method
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+method_options = options(
+    click.option("--groups", type=int, metavar="G", help="K/V heads to keep; 1 is MQA."),
+    click.option("--keep", type=float, metavar="SHARE", help="Or keep at most this share of them, as 0.25."),
+    click.option(
+        "--method",
+        type=click.Choice(get_args(Method)),
+        help="How to share heads. Only fit gives a usable model without training.  [default: mean]",
+    ),
+    click.option("--seed", type=int, help="[default: 0]"),
+)
+output_options = options(
+    click.option("-o", "--output", metavar="DIR", help="[default: MODEL, followed by what was done to it]"),
+    click.option("--overwrite", is_flag=True, help="Replace an earlier output."),
+    click.option("--resume", is_flag=True, help="Go on from what a killed run had saved."),
+    click.option("--dry-run", is_flag=True, help="Only estimate the download, disk, memory and time."),
+)
+tokens_option = click.option(
+    "--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]"
+)
+windows_option = click.option(
+    "--windows", type=int, metavar="N", help="Windows to score.  [default: up to 8]"
+)
+
+
+def text_options(purpose: str, seq_len: str) -> Callable[[Any], Any]:
+    formats = "a text, JSON Lines or Parquet file, a folder of them, or a Hub data set as ID[:CONFIG[:SPLIT]]"
+    return options(
+        click.option("--data", metavar="DATA", help=purpose.format(formats)),
+        click.option(
+            "--text-field", metavar="NAME", help="The field that holds a row's text.  [default: text]"
+        ),
+        click.option("--seq-len", type=int, metavar="L", help=f"Tokens in a window.  [default: {seq_len}]"),
+    )
+
+
+def compute_options(dtypes: Any = Dtype) -> Callable[[Any], Any]:
+    return options(
+        click.option("--device", help="cuda, cuda:1, mps or cpu.  [default: the first there is]"),
+        click.option(
+            "--dtype",
+            type=click.Choice(get_args(dtypes)),
+            help="To compute in.  [default: bfloat16 where the hardware has it]",
+        ),
+    )
+
+
+def by_part_option(flag: str, value: str, description: str) -> Callable[[Any], Any]:
+    def collect(_context: Any, _parameter: Any, given: tuple[str, ...]) -> dict[str, str] | None:
+        pairs = (each.strip().rpartition("=") for several in given for each in several.split(","))
+        return {part or "default": number for part, _, number in pairs} or None
+
+    return click.option(flag, multiple=True, metavar=f"[PART=]{value}", callback=collect, help=description)
+
+
+budget_options = options(
+    click.option("--pretraining-tokens", metavar="N", help="What a --tokens of 5% is a share of, as 300B."),
+    click.option(
+        "--batch-size",
+        type=int,
+        metavar="B",
+        help="Windows a step, over all processes.  [default: grows with --tokens]",
+    ),
+    click.option(
+        "--micro-batch-size", type=int, metavar="B", help="Windows in memory at once.  [default: 2048 tokens]"
+    ),
+    click.option(
+        "--gradient-checkpointing", is_flag=True, default=None, help="Recompute blocks to save memory."
+    ),
+    click.option("--max-time", metavar="TIME", help="Finish the model within this time, as 45m or 2h."),
+    click.option(
+        "--save-every", type=int, metavar="STEPS", help="For --resume.  [default: every 15 minutes]"
+    ),
+)

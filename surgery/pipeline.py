@@ -1,0 +1,123 @@
+"""Run a recipe's stages in order, having first refused whatever can be refused. No torch until then."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from surgery import provenance
+from surgery.checkpoint.output import Output, default_output
+from surgery.checkpoint.source import RECORD, Source
+from surgery.checkpoint.unfinished import require_same
+from surgery.errors import SurgeryError
+from surgery.planning import Plan, plan_conversion
+from surgery.progress import say
+from surgery.recipe import Recipe
+from surgery.settings import UptrainSettings
+from surgery.training.plan import TrainingPlan, find_teacher, launched_processes, plan_training
+
+if TYPE_CHECKING:
+    from surgery.conversion import Conversion
+    from surgery.evaluation.comparison import Evaluation
+    from surgery.uptraining import Uptraining
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stage that a resumed run found finished is left out."""
+
+    conversion: "Conversion | None"
+    uptrainings: list["Uptraining"]
+    evaluations: list["Evaluation"]
+
+
+def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingPlan:
+    """Of a recipe's first stage."""
+    model, settings = Source.locate(recipe.model or "."), recipe.stages[0].uptrain
+    assert settings is not None
+    path = recipe.output or default_output(model.folder, f"{Path(model.name).name}-uptrained")
+    output = Output.choose(path, model.folder, overwrite)
+    return plan_training(model, find_teacher(model, settings), settings, output, recipe.recorded(), resume)
+
+
+def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> Run:
+    started = time.perf_counter()
+    if launched_processes() > 1:
+        raise SurgeryError("A recipe runs in one process. Convert first, then launch `surgery uptrain`.")
+    plans = _plan_stages(recipe, overwrite, resume)
+    first, final = plans[0], str(plans[max(plans)].output.path)
+    source = first.source if isinstance(first, Plan) else first.model
+    origin = source if isinstance(first, Plan) else first.teacher or source
+
+    from surgery.conversion import RUINED, convert_checkpoint, estimate_conversion
+    from surgery.evaluation.comparison import Exam
+    from surgery.uptraining import estimate_uptraining, uptrain_checkpoint
+
+    # Every output has the source's tokenizer and positions, so a bad later stage can be refused now.
+    exams = {
+        index: Exam.prepare(source, stage.eval.override(baseline=stage.eval.baseline or origin.name))
+        for index, stage in enumerate(recipe.stages)
+        if stage.eval
+    }
+    estimates = [
+        estimate_uptraining(plan, started) for plan in plans.values() if isinstance(plan, TrainingPlan)
+    ]
+    conversion, uptrainings, evaluations, model = None, [], [], source
+    if dry_run:
+        conversion, uptrainings = estimate_conversion(first) if isinstance(first, Plan) else None, estimates
+    for index in range(0 if dry_run else len(recipe.stages)):
+        if index in exams:
+            evaluations.append(exams[index].sit(model))
+            continue
+        plan = plans[index]
+        if resume and index < max(plans) and _finished(plan):
+            say(f"Stage {index + 1} had finished.")
+        elif isinstance(plan, Plan):
+            conversion = convert_checkpoint(plan)
+        else:
+            uptrainings.append(uptrain_checkpoint(replace(plan, model=model), time.perf_counter()))
+        model = Source.locate(plan.output.path)
+    if conversion and len(plans) > 1:
+        conversion = replace(
+            conversion, output=final, warnings=[w for w in conversion.warnings if w != RUINED]
+        )
+    return Run(conversion, [replace(each, output=final) for each in uptrainings], evaluations)
+
+
+def _plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Plan | TrainingPlan]:
+    """By their place in the recipe. A later stage's `model` stands in, with the shape that it will have."""
+    first: Plan | TrainingPlan
+    trainings = {index: stage.uptrain for index, stage in enumerate(recipe.stages) if index and stage.uptrain}
+    if recipe.stages[0].convert:
+        first = plan_conversion(recipe, overwrite, resume)
+        model = replace(first.source, architecture=first.converted)
+    else:
+        first = plan_uptraining(recipe, overwrite, resume)
+        model = first.model
+
+    def teacher(settings: UptrainSettings) -> Source | None:
+        return find_teacher(model, settings) or (first.source if isinstance(first, Plan) else None)
+
+    plans: dict[int, Plan | TrainingPlan] = {0: first}
+    for index, settings in trainings.items():
+        plans[index] = plan_training(model, teacher(settings), settings, first.output, first.recipe, resume)
+    # Models on the way are kept with the last stage's unfinished work, and go when that does.
+    for index in list(plans)[:-1]:
+        plans[index] = replace(
+            plans[index], output=Output(first.output.unfinished / f"stage-{index + 1}", True)
+        )
+    return plans
+
+
+def _finished(plan: Plan | TrainingPlan) -> bool:
+    if not (plan.output.path / RECORD).is_file():
+        return False
+    stage = provenance.earlier_stages(Source.locate(plan.output.path))[-1]
+    saved, wanted = (
+        stage["settings"],
+        plan.recorded() if isinstance(plan, TrainingPlan) else plan.settings.recorded(),
+    )
+    if isinstance(plan, Plan):
+        saved, wanted = saved | stage["source"], wanted | provenance.describe_source(plan.source)
+    require_same(dict.fromkeys(wanted) | saved, wanted, plan.output.path.parent)
+    return True

@@ -1,0 +1,1 @@
+"""Uptraining: one loop that recovers any converted model."""

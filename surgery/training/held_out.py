@@ -1,0 +1,40 @@
+"""Measure the student on the windows that were kept aside. The teacher reads them once."""
+
+import torch
+
+from surgery.errors import SurgeryError
+from surgery.evaluation.quality import perplexity
+from surgery.runtime import Runtime
+from surgery.training.loss import Goal, NextTokens, summed_loss
+from surgery.training.models import Student, Teacher
+from surgery.training.packing import Windows
+from surgery.training.report import HeldOut
+
+
+class HeldOutText:
+    """Every process measures all of it, which keeps sharded ones in step."""
+
+    @torch.no_grad()
+    def __init__(self, windows: Windows, batch_size: int, teacher: Teacher | None, runtime: Runtime) -> None:
+        self.tokens = int(windows.counted.sum())
+        self._batches: list[tuple[Windows, list[Goal]]] = []
+        loss = 0.0
+        for batch in windows.to(runtime.device).split(batch_size):
+            goals: list[Goal] = [NextTokens(batch.targets)]
+            if teacher:
+                logits = teacher.logits(batch)
+                loss += summed_loss(logits.hidden, logits.head, goals[0], runtime.dtype).item()
+                goals.append(logits)
+            self._batches.append((batch, goals))
+        self.teacher_perplexity = perplexity(loss / self.tokens) if teacher else None
+
+    @torch.no_grad()
+    def measure(self, student: Student) -> HeldOut:
+        losses = torch.stack([student(batch, *goals) for batch, goals in self._batches]).sum(dim=0)
+        if not losses.isfinite().all():
+            raise SurgeryError(
+                "The loss on held-out text is not finite. If training had begun, lower --lr. "
+                "If not, try --dtype float32, and check the weights of the model and its teacher."
+            )
+        loss, *kl = (losses / self.tokens).tolist()
+        return HeldOut(perplexity(loss), kl[0] if kl else None)

@@ -1,0 +1,143 @@
+"""The training loop. It draws no random numbers, so a position in the text is all the history it needs."""
+
+import gc
+import math
+import time
+from functools import partial
+
+import torch
+
+from surgery.errors import SurgeryError
+from surgery.progress import say
+from surgery.training.cluster import Cluster
+from surgery.training.held_out import HeldOutText
+from surgery.training.loss import NextTokens
+from surgery.training.models import load_student, load_teacher
+from surgery.training.optimiser import Optimiser, relative_rate, schedule
+from surgery.training.pace import Pace
+from surgery.training.packing import Windows
+from surgery.training.plan import TrainingPlan
+from surgery.training.report import HeldOut, Training
+from surgery.training.state import Saved, Saves
+from surgery.training.stream import WindowStream
+from surgery.training.watch import Watcher
+
+
+class Loop:
+    def __init__(self, plan: TrainingPlan, stream: WindowStream, cluster: Cluster) -> None:
+        self._plan, self._stream, self._cluster = plan, stream, cluster
+        self._saves = Saves(plan, stream, cluster)
+        if resumed := self._saves.latest:
+            stream.seek(resumed.position)
+        started = time.perf_counter()
+        self._teacher = load_teacher(plan.teacher, cluster) if plan.teacher else None
+        self._held_out = HeldOutText(stream.held_out, plan.micro_batch_size, self._teacher, cluster.runtime)
+        if not plan.distils:
+            self._teacher = None
+            gc.collect()  # a model holds reference cycles
+        self._student = load_student(plan, self._teacher, cluster)
+        # The last measurement and writing the model take about as long as all that did.
+        self._closing_seconds = time.perf_counter() - started
+
+        self._watcher = Watcher(plan, cluster, fresh=not resumed)
+        self._start = resumed or self._fresh_start()
+        self.optimiser = Optimiser(self._student.trained(), plan, self._start.relative_rate, cluster)
+        if resumed:
+            self._saves.restore(self.optimiser)
+            say(f"Resuming after step {resumed.step:,} of {plan.steps:,}.")
+        self._replica = cluster.replicate(self._student)
+
+    def run(self, deadline: float) -> Training:
+        plan, cluster, start = self._plan, self._cluster, self._start
+        pace = Pace(plan, start.step, start.progress, deadline - self._closing_seconds)
+        step, progress, latest, busy = start.step, start.progress, start.before, 0.0
+        say(f"Training on {plan.tokens:,} tokens of {self._stream.name}...")
+        repeats = None
+        while progress < 1:
+            started = cluster.runtime.clock()
+            figures = self._step(step, schedule(step, plan.steps, progress))
+            seconds = cluster.runtime.clock() - started
+            step, busy = step + 1, busy + seconds
+            verdict = cluster.from_main(partial(pace.after, step))
+            progress = verdict.progress
+            if not repeats and (repeats := self._repeats(plan.steps)) and repeats > 1:
+                say(f"The text is shorter than --tokens, so it is read {repeats:,.1f} times, reshuffled.")
+            speed = plan.batch_size * plan.seq_len / seconds
+            self._watcher.stepped(step, verdict.seconds_left, **figures, tokens_per_second=speed)
+            if verdict.measure:
+                latest = self._measure(step)
+            if verdict.save:
+                saved = Saved(step, progress, start.before, start.relative_rate, self._stream.position)
+                self._saves.save(saved, self.optimiser)
+        return self._report(step, latest, busy)
+
+    def _step(self, step: int, share_of_peak: float) -> dict[str, float]:
+        loss = self._accumulate(self._stream.take(self._plan.batch_size))
+        norms = self.optimiser.gradient_norms()
+        if not math.isfinite(loss + sum(norms.values())):
+            saved = self._saves.latest
+            kept = (
+                f"The save of step {saved.step:,} is kept in {self._plan.output.unfinished}."
+                if saved
+                else "Nothing had been saved."
+            )
+            raise SurgeryError(
+                f"The loss or its gradient is not finite at step {step + 1:,}. {kept} "
+                "Try --resume with --dtype float32, or start again with a lower --lr."
+            )
+        self.optimiser.step(norms, share_of_peak)
+        return {"loss": loss, "schedule": share_of_peak} | {
+            f"grad_norm_{part}": norm for part, norm in norms.items()
+        }
+
+    def _accumulate(self, batch: Windows) -> float:
+        """The gradient of the mean loss over the whole batch's counted tokens, however it is divided."""
+        cluster, counted = self._cluster, int(batch.counted.sum())
+        mine = (
+            batch[cluster.rank :: cluster.size].to(cluster.runtime.device).split(self._plan.micro_batch_size)
+        )
+        total = torch.zeros((), device=cluster.runtime.device)
+        for windows in mine:
+            goal = self._teacher.logits(windows) if self._teacher else NextTokens(windows.targets)
+            with cluster.accumulating(self._replica, last=windows is mine[-1]):
+                loss = self._replica(windows, goal)[0] / counted
+                (loss * cluster.size).backward()  # the processes' gradients are averaged
+            total += loss.detach()
+        return cluster.summed(total).item()
+
+    def _fresh_start(self) -> Saved:
+        before = self._measure(0)
+        rate = relative_rate(before.kl, self._plan.model.architecture.hidden)
+        # Devices can differ in their last digits, and replicas must take exactly the same steps.
+        return self._cluster.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.position))
+
+    def _measure(self, step: int) -> HeldOut:
+        result = self._held_out.measure(self._student)
+        self._watcher.measured(step, result)
+        return result
+
+    def _repeats(self, steps: int) -> float | None:
+        windows = self._stream.position.corpus_windows
+        return windows and steps * self._plan.batch_size / windows
+
+    def _report(self, steps: int, after: HeldOut, busy_seconds: float) -> Training:
+        cluster, start, tokens_a_step = self._cluster, self._start, self._plan.batch_size * self._plan.seq_len
+        return Training(
+            data=self._stream.name,
+            data_sha256=self._stream.position.digest,
+            steps=steps,
+            tokens=steps * tokens_a_step,
+            repeats=self._repeats(steps),
+            resumed_from_step=start.step,
+            held_out_tokens=self._held_out.tokens,
+            before=start.before,
+            after=after,
+            teacher_perplexity=self._held_out.teacher_perplexity,
+            relative_rate=start.relative_rate,
+            trained_parameters=sum(weight.numel() for weight in self.optimiser.trained.values()),
+            tokens_per_second=(steps - start.step) * tokens_a_step / busy_seconds,
+            processes=cluster.size,
+            sharded=cluster.sharded,
+            device=cluster.runtime.device.type,
+            dtype=cluster.runtime.dtype_name,
+        )

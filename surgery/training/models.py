@@ -1,0 +1,114 @@
+"""Load the student and its teacher onto the device: fp32 for what trains, and one copy of what they share."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
+
+from surgery.checkpoint.loading import load_model
+from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.reader import TensorReader
+from surgery.checkpoint.source import Source
+from surgery.runtime import Runtime
+from surgery.training.cluster import Cluster
+from surgery.training.loss import Goal, TeacherLogits, summed_loss
+from surgery.training.packing import Windows
+from surgery.training.parts import choose_trained
+from surgery.training.plan import TrainingPlan
+
+
+@dataclass(frozen=True)
+class Teacher:
+    base: nn.Module
+    head: Tensor
+    runtime: Runtime
+    weights: dict[str, nn.Parameter]  # for the student to share; none when they are sharded
+
+    @torch.no_grad()
+    def logits(self, windows: Windows) -> TeacherLogits:
+        return TeacherLogits(_counted_states(self.base, windows, self.runtime), self.head)
+
+
+class Student(nn.Module):
+    """The loss is part of the forward pass, since FSDP holds the head whole only during that."""
+
+    def __init__(self, model: PreTrainedModel, runtime: Runtime) -> None:
+        super().__init__()
+        self.model, self._runtime = model, runtime
+
+    def forward(self, windows: Windows, *goals: Goal) -> Tensor:
+        """Each goal's loss, summed over the counted positions."""
+        hidden = _counted_states(self.model.base_model, windows, self._runtime)
+        head = self.model.get_output_embeddings().weight
+        with torch.autocast(hidden.device.type, enabled=False):
+            return torch.stack([summed_loss(hidden, head, goal, self._runtime.dtype) for goal in goals])
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+
+def load_teacher(source: Source, cluster: Cluster) -> Teacher:
+    model, runtime = _load_on_host(source), cluster.runtime
+    head = model.get_output_embeddings().weight
+    if cluster.sharded:
+        head = head.detach().to(runtime.device, runtime.dtype, copy=True)
+        for module in (*_blocks(model, source), model.base_model):
+            cluster.shard(module)
+        return Teacher(model.base_model, head, runtime, {})
+    _place(model, runtime, {})
+    return Teacher(model.base_model, head, runtime, dict(model.named_parameters()))
+
+
+def load_student(plan: TrainingPlan, teacher: Teacher | None, cluster: Cluster) -> Student:
+    model = _load_on_host(plan.model)
+    choose_trained(model, plan.model.architecture, plan.settings)
+    student, blocks = Student(model, cluster.runtime), _blocks(model, plan.model)
+    if plan.settings.gradient_checkpointing:
+        # transformers' own switch needs training mode, which would also turn dropout on.
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if cluster.sharded:
+        # FSDP wants one dtype in a block. One at a time, the host never holds the model in fp32.
+        for module in (*blocks, student):
+            for weight in module.parameters():
+                if weight.dtype != torch.float32:
+                    weight.data = weight.data.float()
+            cluster.shard(module)
+    else:
+        _place(model, cluster.runtime, teacher.weights if teacher else {})
+    return student
+
+
+def _load_on_host(source: Source) -> PreTrainedModel:
+    """In the stored dtype, so that the weights are mapped from disk and not copied."""
+    stored = TensorReader(source).read(next(iter(stored_shapes(source.architecture, 0)))).dtype
+    model = load_model(source, Runtime(torch.device("cpu"), stored))
+    for name, module in list(model.named_modules()):
+        # The same function in one kernel, which keeps one tensor for the backward pass and not five.
+        if isinstance(module, NewGELUActivation):
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
+    return model
+
+
+def _place(model: PreTrainedModel, runtime: Runtime, shareable: dict[str, nn.Parameter]) -> None:
+    for name, weight in model.named_parameters():
+        dtype = torch.float32 if weight.requires_grad else runtime.dtype
+        weight.data = weight.data.to(runtime.device, dtype, copy=True)
+        twin = shareable.get(name.replace(".base_layer.", "."))
+        if not weight.requires_grad and twin is not None and torch.equal(weight, twin):
+            weight.data = twin.data
+    model.to(runtime.device)  # its buffers
+
+
+def _blocks(model: PreTrainedModel, source: Source) -> nn.ModuleList:
+    return getattr(model.base_model, source.architecture.family.blocks)
+
+
+def _counted_states(base: nn.Module, windows: Windows, runtime: Runtime) -> Tensor:
+    with runtime.autocast():
+        states = base(windows.tokens, position_ids=windows.positions, use_cache=False).last_hidden_state
+    return states[windows.counted]

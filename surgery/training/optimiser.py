@@ -1,0 +1,101 @@
+"""Adam with a step size for each tensor, and clipping for each part. docs/uptrain.md gives the reasons."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from surgery.checkpoint.reader import TensorReader
+from surgery.choices import Part
+from surgery.training.cluster import Cluster, own_part, placed_like
+from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, part_of, stored_name
+from surgery.training.plan import TrainingPlan
+
+BETAS = 0.9, 0.95
+MOMENTS = "exp_avg", "exp_avg_sq"
+DEFAULT_CLIP = 1.0
+WARM_UP_SHARE, LONGEST_WARM_UP = 0.05, 200
+# A step, as a share of a tensor's RMS, is RATE x KL^KL_POWER / sqrt(hidden): the further to go, the longer.
+RATE, KL_POWER, LARGEST_RATE = 0.25, 0.75, 0.03
+ASSUMED_KL = 0.3  # with no teacher to measure against
+REST_SHARE = 0.1  # conversion left these weights near their best
+
+
+def relative_rate(kl: float | None, hidden: int) -> float:
+    distance = ASSUMED_KL if kl is None else max(kl, 0.0)
+    return min(LARGEST_RATE, RATE * distance**KL_POWER / math.sqrt(hidden))
+
+
+def schedule(step: int, steps: int, progress: float) -> float:
+    """A share of the peak rate: up in a line, then down in a line to 0 as `progress` reaches 1."""
+    warmed = max((step + 1) / min(LONGEST_WARM_UP, WARM_UP_SHARE * steps), progress / WARM_UP_SHARE)
+    return min(1.0, warmed) * (1 - progress)
+
+
+class Optimiser:
+    def __init__(
+        self, trained: dict[str, nn.Parameter], plan: TrainingPlan, rate: float, cluster: Cluster
+    ) -> None:
+        self.trained, self._cluster, settings = trained, cluster, plan.settings
+        self._parts: dict[Part, list[nn.Parameter]] = defaultdict(list)
+        reader, groups = TensorReader(plan.model), []
+        for name, weight in trained.items():
+            part = part_of(name, reader.architecture)
+            self._parts[part].append(weight)
+            peak = settings.lr.get(part, settings.lr.get("default"))
+            if peak is None:
+                peak = rate * (REST_SHARE if part == "rest" else 1) * _step_unit(name, weight, reader)
+            groups.append({"params": [weight], "peak": peak})
+        self._limits = {
+            part: settings.clip.get(part, settings.clip.get("default", DEFAULT_CLIP)) for part in self._parts
+        }
+        self._adam = torch.optim.Adam(groups, betas=BETAS, fused=not cluster.sharded)
+
+    def gradient_norms(self) -> dict[Part, float]:
+        squares = torch.stack([sum_of_squares(_gradients(weights)) for weights in self._parts.values()])
+        squares = self._cluster.summed(squares) if self._cluster.sharded else squares
+        return dict(zip(self._parts, squares.sqrt().tolist(), strict=True))
+
+    def step(self, norms: dict[Part, float], share_of_peak: float) -> None:
+        for part, limit in self._limits.items():
+            if 0 < limit < norms[part]:
+                for gradient in _gradients(self._parts[part]):
+                    gradient.mul_(limit / norms[part])
+        for group in self._adam.param_groups:
+            group["lr"] = share_of_peak * group["peak"]
+        self._adam.step()
+        self._adam.zero_grad()
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self.trained.items():
+            yield f"weight/{name}", weight
+            yield from ((f"{moment}/{name}", self._adam.state[weight][moment]) for moment in MOMENTS)
+
+    @torch.no_grad()
+    def restore(self, read: Callable[[str], Tensor], steps: int) -> None:
+        state = {}
+        for index, (name, weight) in enumerate(self.trained.items()):
+            weight.copy_(placed_like(read(f"weight/{name}"), weight))
+            state[index] = {moment: placed_like(read(f"{moment}/{name}"), weight) for moment in MOMENTS}
+            state[index]["step"] = torch.tensor(float(steps))
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
+
+
+def sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([tensor.square().sum() for tensor in tensors]).sum()
+
+
+def _gradients(weights: list[nn.Parameter]) -> list[Tensor]:
+    return [own_part(weight.grad) for weight in weights if weight.grad is not None]
+
+
+def _step_unit(name: str, weight: Tensor, reader: TensorReader) -> float:
+    """The RMS of the checkpoint's weight. A bias goes by its weight's, since its own may be 0."""
+    if name.endswith(LORA_DOWN):
+        return weight.shape[1] ** -0.5
+    stored = reader.read(stored_name(adapted_weight(name), reader.architecture))
+    rms = stored.float().square().mean().sqrt().item()
+    # An adapter's step passes through `rank` features where the weight's own would pass through all.
+    return rms * math.sqrt(reader.architecture.hidden / weight.shape[1]) if name.endswith(LORA_UP) else rms

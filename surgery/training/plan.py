@@ -1,0 +1,135 @@
+"""Settle a training run from configs and surgery.json alone. No torch."""
+
+import math
+import os
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from surgery import provenance
+from surgery.checkpoint.output import Output
+from surgery.checkpoint.source import Source
+from surgery.errors import SurgeryError
+from surgery.planning import default_window
+from surgery.settings import UptrainSettings
+
+DEFAULT_TOKENS = 2**20
+PAPER_SHARE = "5%"  # of the pre-training tokens (Ainslie et al., 2023)
+# The default batch grows as the root of the budget, from one window for a run of this many.
+WINDOWS_AT_BATCH_ONE = 256
+MICRO_BATCH_TOKENS = 2048
+# These change how a run is carried out, and not what it learns, so a resumed run may differ in them.
+OPERATIONAL_KEYS = {
+    "micro_batch_size",
+    "gradient_checkpointing",
+    "max_time",
+    "save_every",
+    "eval_every",
+    "tracker",
+    "device",
+    "dtype",
+}
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    model: Source
+    teacher: Source | None  # under `lm`, only to measure against
+    settings: UptrainSettings
+    seq_len: int
+    batch_size: int
+    micro_batch_size: int
+    steps: int
+    output: Output
+    recipe: dict[str, Any]
+    resume: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch_size * self.seq_len
+
+    @property
+    def distils(self) -> bool:
+        return self.settings.objective == "distill"
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings that decide the result, with defaults worked out."""
+        worked_out = {"tokens": self.tokens, "seq_len": self.seq_len, "batch_size": self.batch_size}
+        unused = {"pretraining_tokens", *["lora_rank"] * (self.settings.train != "lora")}
+        return self.settings.model_dump(exclude=OPERATIONAL_KEYS | unused) | worked_out
+
+
+def launched_processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def plan_training(
+    model: Source,
+    teacher: Source | None,
+    settings: UptrainSettings,
+    output: Output,
+    recipe: dict[str, Any],
+    resume: bool,
+) -> TrainingPlan:
+    if settings.objective == "distill" and teacher is None:
+        raise SurgeryError(
+            f"{model.name} does not record a model that it was converted from. "
+            "Name the one to match with --teacher, or use --objective lm."
+        )
+    if settings.data is None and (settings.objective == "lm" or settings.assistant_only):
+        needing = "--objective lm" if settings.objective == "lm" else "--assistant-only"
+        raise SurgeryError(f"{needing} needs text to train on. Give --data.")
+    if teacher is not None:
+        Output.choose(output.path, teacher.folder, output.overwrite)
+    tokens, processes = _budget(settings), launched_processes()
+    seq_len = min(
+        source.architecture.window_length(settings.seq_len, default_window(tokens))
+        for source in (model, teacher)
+        if source
+    )
+    windows = math.ceil(tokens / seq_len)
+    batch_size = settings.batch_size or _default_batch(windows, processes)
+    if batch_size % processes:
+        raise SurgeryError(
+            f"--batch-size {batch_size} counts the windows of a step over all processes, "
+            f"so it must be a multiple of the {processes} that were launched."
+        )
+    micro = min(settings.micro_batch_size or max(1, MICRO_BATCH_TOKENS // seq_len), batch_size // processes)
+    steps = math.ceil(windows / batch_size)
+    return TrainingPlan(model, teacher, settings, seq_len, batch_size, micro, steps, output, recipe, resume)
+
+
+def find_teacher(model: Source, settings: UptrainSettings) -> Source | None:
+    """The one that was named, or else the first model in this one's history."""
+    if settings.teacher:
+        return Source.locate(settings.teacher)
+    if not (history := provenance.earlier_stages(model)):
+        return None
+    origin = history[0]["source"]
+    try:
+        return Source.locate(origin["model"], origin["revision"])
+    except SurgeryError as error:
+        if settings.objective == "lm":
+            return None
+        raise SurgeryError(
+            f"{model.name} was made from {origin['model']}, which cannot be opened. "
+            f"Say where it is now with --teacher.\n{error}"
+        ) from error
+
+
+def _budget(settings: UptrainSettings) -> int:
+    whole = settings.pretraining_tokens
+    tokens = settings.tokens or (PAPER_SHARE if whole else DEFAULT_TOKENS)
+    if isinstance(tokens, int):
+        return tokens
+    if whole is None:
+        raise SurgeryError(
+            f"--tokens {tokens} is a share of the tokens that the model was pre-trained on. "
+            "Give their number with --pretraining-tokens, or give --tokens as a count."
+        )
+    return math.ceil(Fraction(tokens.removesuffix("%")) * whole / 100)
+
+
+def _default_batch(windows: int, processes: int) -> int:
+    wanted = 2 ** max(0, math.floor(math.log2(windows / WINDOWS_AT_BATCH_ONE) / 2))
+    return math.ceil(wanted / processes) * processes

@@ -1,0 +1,30 @@
+"""What a training run measured. No torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    perplexity: float
+    kl: float | None  # from the teacher, if there is one
+
+
+@dataclass(frozen=True)
+class Training:
+    data: str
+    data_sha256: str  # the first 16 digits, of the text as far as it was read
+    steps: int
+    tokens: int
+    repeats: float | None  # passes over the text, if its end was reached
+    resumed_from_step: int
+    held_out_tokens: int
+    before: HeldOut
+    after: HeldOut
+    teacher_perplexity: float | None
+    relative_rate: float  # the default peak step, as a share of each tensor's RMS
+    trained_parameters: int
+    tokens_per_second: float  # of the steps alone
+    processes: int
+    sharded: bool
+    device: str
+    dtype: str

@@ -1,0 +1,97 @@
+"""Save a run between steps, and take it up again. Tensors are whole: any number of processes can resume."""
+
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from surgery.checkpoint.output import sync
+from surgery.checkpoint.unfinished import StateFile
+from surgery.checkpoint.writer import ShardWriter
+from surgery.data import Corpus
+from surgery.progress import say
+from surgery.training.cluster import Cluster
+from surgery.training.optimiser import Optimiser
+from surgery.training.plan import TrainingPlan
+from surgery.training.report import HeldOut
+from surgery.training.stream import Position, WindowStream
+from surgery.training.watch import LOG
+
+FORMAT_VERSION = 1
+STATE = "training.json"
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    progress: float  # along the schedule, which --max-time can hurry
+    before: HeldOut
+    relative_rate: float
+    position: Position
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Saved":
+        return replace(
+            cls(**saved), before=HeldOut(**saved["before"]), position=Position(**saved["position"])
+        )
+
+
+class Saves:
+    def __init__(self, plan: TrainingPlan, stream: WindowStream, cluster: Cluster) -> None:
+        self._folder, self._cluster = plan.output.unfinished, cluster
+        identity = cluster.from_main(lambda: _identity(plan, stream))
+        self._state = StateFile(self._folder / STATE, FORMAT_VERSION, identity)
+        self.latest: Saved | None = None
+        if not cluster.from_main(self._state.path.is_file):
+            return
+        if not plan.resume:
+            say("Starting again. To go on from the last save, interrupt this run now and add --resume.")
+            return
+        try:
+            state = self._state.read()
+            self.latest, self._tensors = Saved.from_json(state["saved"]), self._folder / state["folder"]
+        except (KeyError, TypeError, FileNotFoundError) as error:
+            raise self._state.damaged(error) from error
+
+    def restore(self, optimiser: Optimiser) -> None:
+        assert self.latest is not None
+        try:
+            shards = [
+                safe_open(path, framework="pt", backend="pread")
+                for path in self._tensors.glob("*.safetensors")
+            ]
+            holders = {name: shard for shard in shards for name in shard.offset_keys()}
+            optimiser.restore(lambda name: holders[name].get_tensor(name), self.latest.step)
+            if self._cluster.is_main:
+                shutil.copyfile(self._tensors / LOG, self._folder / LOG)
+        except (SafetensorError, KeyError, FileNotFoundError) as error:
+            raise self._state.damaged(error) from error
+
+    def save(self, saved: Saved, optimiser: Optimiser) -> None:
+        tensors = self._cluster.gathered(optimiser.state())
+        if self._cluster.is_main:
+            # A fresh name, since a run that starts again may reach the step of the save that it replaces.
+            folder = Path(mkdtemp(prefix=f"step-{saved.step}-", dir=self._folder))
+            with ShardWriter(folder) as writer:
+                for name, tensor in tensors:
+                    writer.add(name, tensor)
+            sync(shutil.copyfile(self._folder / LOG, folder / LOG))
+            self._state.write(saved=asdict(saved), folder=folder.name)
+            for earlier in set(self._folder.glob("step-*")) - {folder}:
+                shutil.rmtree(earlier)
+        else:
+            list(tensors)
+        self.latest = saved
+
+
+def _identity(plan: TrainingPlan, stream: WindowStream) -> dict[str, Any]:
+    """Models and text go by their content, so they may move."""
+    return plan.recorded() | {
+        "model": plan.model.digest[:16],
+        "teacher": plan.teacher and plan.teacher.digest[:16],
+        "data": stream.opening_digest,
+        "data bytes": Corpus(plan.settings.data).size_on_disk(),
+    }

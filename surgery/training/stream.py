@@ -1,0 +1,107 @@
+"""Training windows in a shuffled order that a saved position can rejoin, one chunk in memory at a time."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+import torch
+
+from surgery.data import Corpus, Piece
+from surgery.errors import SurgeryError
+from surgery.training.packing import Packer, Windows
+
+HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
+
+
+@dataclass(frozen=True)
+class Chunk:
+    digest: str  # of all the text up to this chunk's end
+    windows: Callable[[], Windows]  # a call, so that resuming can skip a chunk without tokenising it
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Position:
+    digest: str
+    epoch: int = 0
+    chunk: int = 0
+    offset: int = 0
+    taken: int = 0
+    corpus_windows: int | None = None  # once its end has been seen
+
+
+def read_chunks(corpus: Corpus, packer: Packer, characters: int) -> Iterator[Chunk]:
+    digest, size = hashlib.sha256(), 0
+    pieces: list[Piece] = []
+    for piece in corpus.pieces(packer.tokenizer):
+        if size >= characters:
+            yield Chunk(digest.hexdigest()[:16], partial(packer.pack, pieces))
+            pieces, size = [], 0
+        pieces.append(piece)
+        digest.update(piece.text.encode())
+        size += len(piece.text)
+    yield Chunk(digest.hexdigest()[:16], partial(packer.pack, pieces), last=True)
+
+
+class WindowStream:
+    """The end of the first chunk is kept aside, in every epoch."""
+
+    def __init__(
+        self, name: str, chunks: Callable[[], Iterator[Chunk]], most_held_out: int, seed: int
+    ) -> None:
+        self.name, self._read, self._seed = name, chunks, seed
+        self._chunks = chunks()
+        self._chunk = next(self._chunks)
+        self.opening_digest = self._chunk.digest
+        self._windows = self._chunk.windows()
+        self._aside = min(most_held_out, max(1, int(HELD_OUT_SHARE * len(self._windows))))
+        self.held_out = self._windows[torch.arange(len(self._windows))[-self._aside :]]
+        self._windows = self._windows[: -self._aside]
+        known = len(self._windows) if self._chunk.last else None
+        self.position = Position(self._chunk.digest, corpus_windows=known)
+
+    def take(self, count: int) -> Windows:
+        parts = []
+        while count:
+            if self.position.offset == len(self._windows):
+                self._next_chunk()
+            here = self.position
+            order = torch.randperm(len(self._windows), generator=self._generator())
+            parts.append(self._windows[order[here.offset : here.offset + count]])
+            count -= (taken := len(parts[-1]))
+            self.position = replace(here, offset=here.offset + taken, taken=here.taken + taken)
+        return Windows.join(parts)
+
+    def seek(self, position: Position) -> None:
+        """From a fresh stream."""
+        if position.chunk:
+            chunk = next(islice(self._chunks, position.chunk - 1, None), None)
+            if chunk is None or chunk.digest != position.digest:
+                raise SurgeryError(
+                    f"{self.name} is not the text that the unfinished run read. "
+                    "Restore it, or leave out --resume to start again."
+                )
+            self._chunk, self._windows = chunk, chunk.windows()
+        self.position = position
+
+    def _next_chunk(self) -> None:
+        here = self.position
+        if not self._chunk.last:
+            self._chunk = next(self._chunks)
+            self._windows = self._chunk.windows()
+            here = replace(here, chunk=here.chunk + 1)
+        else:
+            if here.chunk:
+                self._chunks = self._read()
+                self._chunk = next(self._chunks)
+                self._windows = self._chunk.windows()[: -self._aside]
+            here = replace(
+                here, epoch=here.epoch + 1, chunk=0, corpus_windows=here.corpus_windows or here.taken
+            )
+        self.position = replace(here, offset=0, digest=self._chunk.digest)
+
+    def _generator(self) -> torch.Generator:
+        key = f"{self._seed} {self.position.epoch} {self.position.chunk}".encode()
+        return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:4]))

@@ -1,0 +1,84 @@
+"""Choose the text to train on: the user's, or what the teacher writes."""
+
+import math
+from functools import partial
+from itertools import islice
+
+from transformers import PreTrainedTokenizerBase
+
+from surgery.calibration.self_written import self_written_windows
+from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
+from surgery.data import Corpus, digest, with_bos
+from surgery.errors import SurgeryError
+from surgery.settings import ConvertSettings
+from surgery.training.cluster import Cluster
+from surgery.training.packing import Packer, Windows
+from surgery.training.plan import TrainingPlan
+from surgery.training.stream import Chunk, WindowStream, read_chunks
+
+# Windows are shuffled within a chunk. Between these limits, one holds several times what the run needs.
+SMALLEST_CHUNK, LARGEST_CHUNK = 2**21, 2**24
+CHUNK_CHARACTERS_A_TOKEN = 32
+MOST_WRITTEN_TOKENS = 2**23
+# Measuring often must cost little beside training.
+HELD_OUT_SHARE_OF_BUDGET, MOST_HELD_OUT_TOKENS = 1 / 64, 2**15
+ROWS_SEARCHED_FOR_CONVERSATIONS = 10_000
+
+
+def shared_tokenizer(plan: TrainingPlan) -> PreTrainedTokenizerBase:
+    if plan.teacher and not same_vocabulary(plan.model, plan.teacher):
+        raise SurgeryError(
+            f"{plan.model.name} and the teacher {plan.teacher.name} have different vocabularies, so their "
+            "predictions cannot be compared. Use the model that it was converted from as --teacher."
+        )
+    return load_tokenizer(plan.model)
+
+
+def held_out_windows(plan: TrainingPlan) -> int:
+    return max(2, math.ceil(min(MOST_HELD_OUT_TOKENS, HELD_OUT_SHARE_OF_BUDGET * plan.tokens) / plan.seq_len))
+
+
+def open_text(plan: TrainingPlan, cluster: Cluster) -> WindowStream:
+    tokenizer = shared_tokenizer(plan)
+    if plan.settings.data is not None:
+        return open_corpus(plan, tokenizer)
+    assert plan.teacher is not None
+    write = partial(self_written_windows, plan.teacher, tokenizer, writing_order(plan), cluster.runtime)
+    tokens = with_bos(cluster.from_main(write), tokenizer)
+    chunk = Chunk(digest(tokens)[:16], partial(Windows.of_text, tokens), last=True)
+    return WindowStream(
+        "text that the teacher wrote", lambda: iter([chunk]), held_out_windows(plan), plan.settings.seed
+    )
+
+
+def writing_order(plan: TrainingPlan) -> ConvertSettings:
+    """With a seed of its own: a fit has already learnt what the same seed writes."""
+    tokens = min(plan.tokens, MOST_WRITTEN_TOKENS) + held_out_windows(plan) * plan.seq_len
+    return ConvertSettings.build(
+        {"tokens": tokens, "seq_len": plan.seq_len, "seed": plan.settings.seed ^ 2**31}
+    )
+
+
+def open_corpus(plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase) -> WindowStream:
+    settings = plan.settings
+    corpus = Corpus(settings.data, settings.text_field)
+    rows = islice(corpus.pieces(tokenizer), ROWS_SEARCHED_FOR_CONVERSATIONS)
+    if settings.assistant_only and not any(
+        message["role"] == "assistant" for piece in rows for message in piece.messages or []
+    ):
+        raise SurgeryError(
+            f"--assistant-only needs rows of `messages` in which an assistant speaks, and {corpus.name} "
+            "starts with none. Leave the flag out, or give conversations."
+        )
+    characters = min(LARGEST_CHUNK, max(SMALLEST_CHUNK, CHUNK_CHARACTERS_A_TOKEN * plan.tokens))
+    chunks = partial(
+        read_chunks, corpus, Packer(tokenizer, plan.seq_len, settings.assistant_only), characters
+    )
+    stream = WindowStream(corpus.name, chunks, held_out_windows(plan), settings.seed)
+    if stream.position.corpus_windows == 0 or not len(stream.held_out):
+        raise SurgeryError(
+            f"{corpus.name} has {len(corpus.tokens(tokenizer, characters)):,} tokens, which do not fill two "
+            f"windows of {plan.seq_len:,}: one to train on and one to keep aside. "
+            "Give more text, or lower --seq-len."
+        )
+    return stream
