@@ -50,6 +50,7 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
 @click.option("--seq-len", default=1024, help="Of the 8 windows of --score.")
 @click.option("--other-windows", default=4, help="Of the Python manual and of code.")
 @click.option("--baseline/--no-baseline", default=True, help="Run the source on --score too, for KL.")
+@click.option("--tune/--no-tune", default=True)
 @click.option("--mean", is_flag=True, help="Score --method mean too.")
 @click.option("--keep-in", type=click.Path(path_type=Path), help="A folder to keep the models in.")
 def main(
@@ -61,6 +62,7 @@ def main(
     seq_len: int,
     other_windows: int,
     baseline: bool,
+    tune: bool,
     mean: bool,
     keep_in: Path | None,
 ) -> None:
@@ -74,6 +76,7 @@ def main(
             tokens,
             "-o",
             folder / "fit",
+            "--tune" if tune else "--no-tune",
             *["--data", data] * bool(data),
         ]
         run = measure(SURGERY, "convert", model, "--method", "fit", *options, "--json", quiet=False)

@@ -56,6 +56,7 @@ def convert(
     text_field: str = "text",
     tokens: int | str | None = None,
     seq_len: int | None = None,
+    tune: bool = True,
     device: str = "auto",
     dtype: Dtype = "auto",
     output: str | Path | None = None,

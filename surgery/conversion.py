@@ -1,7 +1,6 @@
 """The convert stage: from a source checkpoint to a finished folder with fewer K/V heads."""
 
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +23,7 @@ from surgery.planning import Plan
 from surgery.progress import track
 
 if TYPE_CHECKING:
+    from surgery.calibration.driver import NewTensors
     from surgery.estimation import Estimate
 
 RUINED = (
@@ -109,10 +109,7 @@ def _describe(
     )
 
 
-NewTensors = Callable[[int], dict[str, torch.Tensor]]
-
-
-def _fit(plan: Plan, folder: Path) -> tuple[NewTensors, Calibration]:
+def _fit(plan: Plan, folder: Path) -> tuple["NewTensors", Calibration]:
     # Here, so that pooling never waits for transformers to be imported.
     from surgery.calibration.driver import calibrate
     from surgery.estimation import require_disk
@@ -120,17 +117,16 @@ def _fit(plan: Plan, folder: Path) -> tuple[NewTensors, Calibration]:
 
     require_disk(plan)
     with TemporaryDirectory(dir=folder) as scratch:
-        journal, calibration = calibrate(
-            plan, partial(fit_heads, groups=plan.converted.kv_heads), Path(scratch)
-        )
-    return journal.tensors, calibration
+        return calibrate(plan, partial(fit_heads, groups=plan.converted.kv_heads), Path(scratch))
 
 
-def _pooled_attention(reader: TensorReader, plan: Plan) -> NewTensors:
+def _pooled_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
     architecture, pool = reader.architecture, POOLING[plan.settings.method]
     generator = torch.Generator().manual_seed(plan.settings.seed)
 
-    def new_tensors(layer: int) -> dict[str, torch.Tensor]:
+    def new_tensors(layer: int | None) -> dict[str, torch.Tensor]:
+        if layer is None:
+            return {}
         weights = unpack(reader.read_all(stored_shapes(architecture, layer)), architecture, layer)
         pooled = pack(pool(weights, plan.converted.kv_heads, generator), architecture.attention_prefix(layer))
         return {name: rounded(name, tensor, weights.k.dtype) for name, tensor in pooled.items()}
@@ -138,12 +134,13 @@ def _pooled_attention(reader: TensorReader, plan: Plan) -> NewTensors:
     return new_tensors
 
 
-def _write_weights(reader: TensorReader, folder: Path, new_tensors: NewTensors) -> None:
+def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors") -> None:
     """Copy the source's tensors, but for each layer's attention and whatever else `new_tensors` replaces."""
     architecture = reader.architecture
     with ShardWriter(folder) as writer:
+        new = new_tensors(None)
         for name in reader.names(None):
-            writer.add(name, reader.read(name))
+            writer.add(name, new[name] if name in new else reader.read(name))
         for layer in track(range(architecture.layers), "Writing layers"):
             new = new_tensors(layer)
             replaced = {*new, *stored_shapes(architecture, layer)}

@@ -9,6 +9,7 @@ from surgery.architecture import DTYPE_BYTES
 from surgery.calibration.driver import activation_budget
 from surgery.calibration.self_written import Workload, require_room
 from surgery.calibration.text import read_windows
+from surgery.calibration.tuning import tuning_cost
 from surgery.calibration.windows import BATCH_TOKENS, OPENING_SHARES
 from surgery.checkpoint.loading import count_parameters, load_tokenizer
 from surgery.checkpoint.packing import stored_shapes
@@ -21,6 +22,7 @@ DISK_BYTES_A_SECOND = 2**30
 # Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on CPUs.
 FIT_COST = 3
 SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
+TUNING_COST = 5
 WRITING_COST = 3
 
 
@@ -43,7 +45,7 @@ def estimate(plan: Plan) -> Estimate:
 
     runtime = Runtime.choose(settings.device, settings.dtype)
     host, device = min(sizes.activations, activation_budget()), sizes.working_set(runtime)
-    work = FIT_COST * sizes.forward_flops
+    work: float = FIT_COST * sizes.forward_flops
     on_cpu = runtime.device.type == "cpu"
     if on_cpu:
         device += host
@@ -55,6 +57,12 @@ def estimate(plan: Plan) -> Estimate:
     else:
         read_windows(source, load_tokenizer(source), settings)  # a bad text is refused now
     solving = SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
+    if settings.tune:
+        work += (
+            TUNING_COST
+            * sizes.forward_flops
+            * tuning_cost(sizes.tokens, text_shape(source.architecture, settings)[1])
+        )
     written = sizes.output + source.architecture.layers * 2 * sizes.stream
     return Estimate(
         download_bytes=download,

@@ -37,7 +37,7 @@ ByPart = Annotated[
     BeforeValidator(lambda given: given if isinstance(given, Mapping) else {"default": given}),
 ]
 # The settings of `convert` that only a method which reads text has a use for.
-CALIBRATION_KEYS = {"data", "text_field", "tokens", "seq_len", "device", "dtype"}
+CALIBRATION_KEYS = {"data", "text_field", "tokens", "seq_len", "tune", "device", "dtype"}
 
 
 class Settings(BaseModel):
@@ -101,6 +101,7 @@ class ConvertSettings(Settings):
     text_field: str = "text"
     tokens: Tokens | None = None
     seq_len: Length | None = None
+    tune: bool = True
     device: str = "auto"
     dtype: Dtype = "auto"
 

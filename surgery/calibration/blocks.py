@@ -118,6 +118,12 @@ class Block:
             result = self._run(hidden)
         return seen[0], result
 
+    def gradients(self, hidden: Tensor, by_result: Tensor, weights: list[str]) -> tuple[Tensor, ...]:
+        """From the gradient by the block's result: those by `hidden` and by each named weight."""
+        inputs = [hidden.detach(), *map(self._module.get_parameter, weights)]
+        inputs = [tensor.requires_grad_() for tensor in inputs]
+        return torch.autograd.grad(self._run(inputs[0]), inputs, by_result)
+
     def attention_inputs(self, hidden: Tensor) -> Tensor:
         return self._module.get_submodule(self._family.attention_norm)(hidden)
 

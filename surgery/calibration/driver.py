@@ -1,17 +1,21 @@
 """Take a model through the pass, from its first layer or its last saved one, and score the result."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from surgery.calibration.activations import Activations
+from surgery.calibration.blocks import Skeleton
 from surgery.calibration.journal import Journal
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass, Method
-from surgery.calibration.report import Calibration, LayerReport
+from surgery.calibration.report import Calibration, LayerReport, Tuning
 from surgery.calibration.text import choose_text
+from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
 from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.reader import TensorReader
 from surgery.evaluation.quality import Quality, Readout, score
@@ -19,6 +23,9 @@ from surgery.planning import Plan
 from surgery.progress import say, track
 from surgery.runtime import Runtime, memory_advice
 from surgery.units import format_duration
+
+# What differs from the source in a block, or with None, outside the blocks.
+NewTensors = Callable[[int | None], dict[str, Tensor]]
 
 ACTIVATION_SHARE_OF_RAM = 1 / 3
 
@@ -29,8 +36,8 @@ def activation_budget() -> int:
 
 @torch.no_grad()
 @memory_advice("Lower --seq-len or choose another --device. Finished layers are kept for --resume.")
-def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[Journal, Calibration]:
-    """The journal holds every layer's new tensors. Activations that outgrow memory go to `scratch`."""
+def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[NewTensors, Calibration]:
+    """Activations that outgrow memory go to `scratch`."""
     settings, layers = plan.settings, plan.converted.layers
     runtime = Runtime.choose(settings.device, settings.dtype)
     text = choose_text(plan.source, settings, runtime)
@@ -47,11 +54,11 @@ def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[Journal, Calib
         tensors, report = layerwise.convert_layer(layer, method)
         journal.record(tensors, asdict(report), activations, streams)
         pace = (time.perf_counter() - started) / (layer + 1 - first)
-        say(_describe(report, layers, pace))
+        say(_describe(report, layers, pace, settings.tune * layers * tuning_cost(text.tokens, text.seq_len)))
 
-    quality = _held_out_quality(reader, layerwise, text, runtime)
+    new_tensors, quality, tuning = _finish(plan, journal, layerwise, reader, text, runtime)
     assert quality.kl is not None and quality.worst_window_kl is not None and quality.baseline_perplexity
-    return journal, Calibration(
+    return new_tensors, Calibration(
         data=text.name,
         data_sha256=text.digest,
         tokens=text.tokens,
@@ -65,6 +72,7 @@ def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[Journal, Calib
         perplexity=quality.perplexity,
         source_perplexity=quality.baseline_perplexity,
         layers=[LayerReport.from_json(report) for report in journal.reports],
+        tuning=tuning,
     )
 
 
@@ -87,22 +95,49 @@ def _open_journal(plan: Plan, text: CalibrationText) -> Journal:
     return journal
 
 
-def _describe(report: LayerReport, layers: int, seconds_a_layer: float) -> str:
+def _describe(report: LayerReport, layers: int, seconds_a_layer: float, tuning_in_layers: float) -> str:
     dropped = "".join(f", dropped the {step.name} step" for step in report.steps if not step.kept)
-    left = layers - report.layer - 1
+    left = layers - report.layer - 1 + tuning_in_layers
     errors = f"held-out error {report.error:.3f}, worst window {report.worst_window_error:.3f}"
     time_left = f"; {format_duration(left * seconds_a_layer)} left" if left else ""
     return f"Layer {report.layer}: {errors}{dropped}{time_left}"
 
 
-def _held_out_quality(
-    reader: TensorReader, layerwise: LayerwisePass, text: CalibrationText, runtime: Runtime
-) -> Quality:
-    norm = layerwise.source.final_norm(reader)
+def _finish(
+    plan: Plan,
+    journal: Journal,
+    layerwise: LayerwisePass,
+    reader: TensorReader,
+    text: CalibrationText,
+    runtime: Runtime,
+) -> tuple[NewTensors, Quality, Tuning | None]:
+    """Score the fit on held-out text, and tune its gains if that text agrees."""
+    norm, activations = layerwise.source.final_norm(reader), layerwise.activations
     head = reader.read(reader.architecture.head_weight).to(runtime.device, torch.float32)
+    held_out = text.indices("held_out")
+    theirs, ours = (
+        [window for index in held_out for window in norm(activations[stream, index])]
+        for stream in (SOURCE, CONVERTED)
+    )
 
-    def readout(stream: str) -> Readout:
-        batches = (norm(layerwise.activations[stream, index]) for index in text.indices("held_out"))
-        return Readout(f"The {stream} model", [window for batch in batches for window in batch], head)
+    def scored(states: list[Tensor]) -> tuple[Quality, float]:
+        readouts = Readout("The converted model", states, head), Readout("The source model", theirs, head)
+        quality = score(text.windows("held_out"), *readouts)
+        assert quality.kl is not None
+        return quality, quality.kl
 
-    return score(text.windows("held_out"), readout(CONVERTED), readout(SOURCE))
+    def untuned(layer: int | None) -> dict[str, Tensor]:
+        return {} if layer is None else journal.tensors(layer)
+
+    quality, kl = scored(ours)
+    if not plan.settings.tune:
+        return untuned, quality, None
+    precise = [report["attention_in_fp32"] for report in journal.reports]
+    model = FittedModel(reader, Skeleton(plan.converted, runtime), journal.tensors, precise)
+    tuner = GainTuner(model, norm, head, activations, runtime)
+    steps = tuner.tune(text, kl)
+    tuned_quality, tuned_kl = scored(tuner.final_states([text.batches[index].tokens for index in held_out]))
+    tuning = Tuning(steps, kl, tuned_kl, kept=tuned_kl < kl)
+    verdict = "" if tuning.kept else ", so it is dropped"
+    say(f"Tuning the gains took held-out KL from {kl:.3f} to {tuned_kl:.3f}{verdict}.")
+    return (tuner.tensors, tuned_quality, tuning) if tuning.kept else (untuned, quality, tuning)

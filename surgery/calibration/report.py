@@ -31,6 +31,14 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    steps: int
+    kl_before: float
+    kl_after: float
+    kept: bool
+
+
+@dataclass(frozen=True)
 class Calibration:
     data: str
     data_sha256: str  # of the token ids
@@ -45,3 +53,4 @@ class Calibration:
     perplexity: float
     source_perplexity: float
     layers: list[LayerReport]
+    tuning: Tuning | None

@@ -19,7 +19,6 @@ from surgery.cli.options import (
     method_options,
     output_options,
     text_options,
-    tokens_option,
     windows_option,
 )
 from surgery.cli.tuning import tuned_process
@@ -72,7 +71,8 @@ def inspect(**arguments: Any) -> None:
 @click.argument("model", default=".")
 @method_options
 @text_options("Text to fit on: {}.  [default: the model writes its own]", "up to 2048")
-@tokens_option
+@click.option("--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]")
+@click.option("--tune/--no-tune", default=True, help="End a fit by tuning its gains on KL.  [default: tune]")
 @compute_options()
 @output_options
 @json_option

@@ -34,9 +34,6 @@ output_options = options(
     click.option("--resume", is_flag=True, help="Go on from what a killed run had saved."),
     click.option("--dry-run", is_flag=True, help="Only estimate the download, disk, memory and time."),
 )
-tokens_option = click.option(
-    "--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]"
-)
 windows_option = click.option(
     "--windows", type=int, metavar="N", help="Windows to score.  [default: up to 8]"
 )

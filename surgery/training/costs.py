@@ -7,9 +7,9 @@ from surgery.calibration.self_written import Workload, require_room
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.packing import stored_shapes
 from surgery.estimation import INTERPRETER_BYTES, WRITING_COST, Estimate
+from surgery.loss import chunk_logits
 from surgery.runtime import Runtime
 from surgery.training.cluster import sharding_wanted
-from surgery.training.loss import chunk_logits
 from surgery.training.plan import TrainingPlan, launched_processes
 from surgery.training.text import open_corpus, shared_tokenizer, writing_order
 

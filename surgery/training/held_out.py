@@ -4,8 +4,8 @@ import torch
 
 from surgery.errors import SurgeryError
 from surgery.evaluation.quality import perplexity
+from surgery.loss import Goal, NextTokens, summed_loss
 from surgery.runtime import Runtime
-from surgery.training.loss import Goal, NextTokens, summed_loss
 from surgery.training.models import Student, Teacher
 from surgery.training.packing import Windows
 from surgery.training.report import HeldOut

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from surgery.errors import SurgeryError
+from surgery.loss import NextTokens
 from surgery.progress import say
 from surgery.training.cluster import Cluster
 from surgery.training.held_out import HeldOutText
-from surgery.training.loss import NextTokens
 from surgery.training.models import load_student, load_teacher
 from surgery.training.optimiser import Optimiser, relative_rate, schedule
 from surgery.training.pace import Pace

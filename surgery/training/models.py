@@ -13,9 +13,9 @@ from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.packing import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
+from surgery.loss import Goal, TeacherLogits, summed_loss
 from surgery.runtime import Runtime
 from surgery.training.cluster import Cluster
-from surgery.training.loss import Goal, TeacherLogits, summed_loss
 from surgery.training.packing import Windows
 from surgery.training.parts import choose_trained
 from surgery.training.plan import TrainingPlan

@@ -42,7 +42,7 @@ def test_each_layers_error_is_shown_and_recorded(llama, text, out, capsys):
 def test_a_step_that_does_not_help_is_dropped(llama, text, out, monkeypatch):
     solve = Regression.solve
     monkeypatch.setattr(Regression, "solve", lambda *a: [replace(c, weight=c.weight + 1) for c in solve(*a)])
-    calibration = surgery.convert(llama, data=text, output=out, **FIT).calibration
+    calibration = surgery.convert(llama, data=text, output=out, tune=False, **FIT).calibration
     assert not any(step.kept for report in calibration.layers for step in report.steps)
     name = "model.layers.1.mlp.down_proj.weight"
     assert tiny.tensors(out)[name].equal(tiny.tensors(llama)[name])

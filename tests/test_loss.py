@@ -4,7 +4,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surgery.training.loss import NextTokens, TeacherLogits, summed_loss
+from surgery.loss import NextTokens, TeacherLogits, summed_loss
 
 TOKENS, HIDDEN, VOCABULARY = 50, 4, 30
 
@@ -20,7 +20,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("objective", ["lm", "distill"])
 def test_the_chunked_loss_equals_the_whole_one_and_never_holds_its_logits(objective, monkeypatch):
-    monkeypatch.setattr("surgery.training.loss.CPU_CHUNK_LOGITS", 7 * VOCABULARY)
+    monkeypatch.setattr("surgery.loss.CPU_CHUNK_LOGITS", 7 * VOCABULARY)
     torch.manual_seed(0)
     inputs = [torch.randn(rows, HIDDEN, requires_grad=True) for rows in (TOKENS, VOCABULARY)]
     logits = F.linear(*inputs)

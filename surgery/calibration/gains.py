@@ -1,0 +1,67 @@
+"""A few thousand factors on each layer's fitted weights, which fold back into them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from surgery.architecture import Architecture
+
+# How far a factor moves for each unit of its parameter. One that acts on more of the model moves less.
+QUERY_REACH, OUTPUT_REACH, NORM_REACH, STREAM_REACH, REFIT_REACH = 1.0, 1.0, 0.5, 0.3, 4.0
+
+
+class Gains:
+    """Every parameter starts at 0, which changes nothing. Results are fp32 and differentiable."""
+
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        self._architecture, self._device = architecture, device
+        self.parameters: dict[str, Tensor] = {}
+
+    def block(
+        self, layer: int, fitted: Mapping[str, Tensor], source: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Those of a block's tensors that change. `source` has the MLP's output from before its refit."""
+        architecture, family = self._architecture, self._architecture.family
+        block, attention = architecture.block_prefix(layer), architecture.attention_prefix(layer)
+        hidden, heads = architecture.hidden, (architecture.query_heads, architecture.head_dim)
+        changed: dict[str, Tensor] = {}
+
+        def given(name: str, among: Mapping[str, Tensor] = fitted) -> Tensor:
+            return among[name].to(self._device, torch.float32)
+
+        for norm in (family.attention_norm, family.mlp_norm):
+            name = f"{block}{norm}.weight"
+            changed[name] = given(name) * (1 + NORM_REACH * self._parameter(name, hidden))
+
+        query, output = f"{attention}q_proj", f"{attention}o_proj.weight"
+        sharpness = self._whole_and_each(query, QUERY_REACH, *heads).flatten()
+        for name in fitted.keys() & {f"{query}.weight", f"{query}.bias"}:
+            changed[name] = _by_output(given(name), sharpness, transposed=False)
+        changed[output] = given(output) * self._whole_and_each(output, OUTPUT_REACH, *heads).flatten()
+
+        mlp = block + family.mlp_output
+        strength = 1 + STREAM_REACH * self._parameter(mlp, hidden)
+        further = REFIT_REACH * self._parameter(f"{mlp} refit", 1)
+        for name in sorted(fitted.keys() & {f"{mlp}.weight", f"{mlp}.bias"}):
+            refitted = given(name).lerp(given(name, source), -further)
+            changed[name] = _by_output(refitted, strength, family.packing.transposed)
+        return changed
+
+    def final_norm(self, weight: Tensor) -> Tensor:
+        return weight.to(self._device, torch.float32) * self._whole_and_each(
+            "final", STREAM_REACH, len(weight)
+        )
+
+    def _whole_and_each(self, name: str, reach: float, *shape: int) -> Tensor:
+        """A factor for each vector as a whole, which few steps can find, and one for each of its elements."""
+        return 1 + reach * (self._parameter(f"{name} whole", *shape[:-1], 1) + self._parameter(name, *shape))
+
+    def _parameter(self, name: str, *shape: int) -> Tensor:
+        if name not in self.parameters:
+            self.parameters[name] = torch.zeros(shape, device=self._device, requires_grad=True)
+        return self.parameters[name]
+
+
+def _by_output(tensor: Tensor, factors: Tensor, transposed: bool) -> Tensor:
+    return tensor * (factors if tensor.ndim == 1 or transposed else factors[:, None])

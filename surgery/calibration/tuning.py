@@ -1,0 +1,171 @@
+"""Tune a fit's gains on its KL from the source, still holding one block at a time.
+
+Least squares minimises the error of hidden states, which shrinks whatever it cannot predict and is blind
+to what the logits need. A step goes forward through the blocks, keeping only their inputs, and then
+back through them, loading and running each again.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from surgery.calibration.activations import Activations
+from surgery.calibration.blocks import Block, Skeleton
+from surgery.calibration.gains import Gains
+from surgery.calibration.layerwise import SOURCE
+from surgery.calibration.windows import CalibrationText
+from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.reader import TensorReader
+from surgery.checkpoint.writer import rounded
+from surgery.loss import TeacherLogits, summed_loss
+from surgery.progress import track
+from surgery.runtime import Runtime
+
+MOST_STEPS, STEP_TOKENS = 24, 1024
+# The first step's length is RATE x the root of each layer's share of the KL: how far off its gains can be.
+RATE = 0.12
+BETAS = 0.8, 0.95
+STEEP = 10  # times the median gradient. Some gains, such as those on a sink's dimensions, bear no noise
+
+
+def tuning_cost(tokens: int, seq_len: int) -> float:
+    """As a share of the pass before it. A token costs about the same in both."""
+    return min(MOST_STEPS * STEP_TOKENS / tokens, STEP_TOKENS / seq_len, 1.0)
+
+
+@dataclass(frozen=True)
+class FittedModel:
+    """The converted model, as the source's tensors and those that each layer's fit replaced."""
+
+    reader: TensorReader
+    skeleton: Skeleton
+    replaced: Callable[[int], dict[str, Tensor]]
+    attention_in_fp32: list[bool]
+
+
+class GainTuner:
+    def __init__(
+        self, model: FittedModel, norm: nn.Module, head: Tensor, activations: Activations, runtime: Runtime
+    ) -> None:
+        """`norm` and `head` are the source's, and so is the SOURCE stream, from after the last block."""
+        self._model, self._norm, self._head = model, norm, head
+        self._activations, self._runtime = activations, runtime
+        self._layers = range(model.skeleton.architecture.layers)
+        self._gains = Gains(model.skeleton.architecture, runtime.device)
+
+    def tune(self, text: CalibrationText, kl: float) -> int:
+        """Returns the number of steps. Attention is causal, so a window's start needs nothing recomputed."""
+        length = min(text.seq_len, STEP_TOKENS)
+        rows = STEP_TOKENS // length
+        crops = [
+            (index, (slice(row, row + rows), slice(length)))
+            for index in text.indices("fit")
+            for row in range(0, len(text.batches[index].tokens), rows)
+        ][:MOST_STEPS]
+        tokens = [text.batches[index].tokens[crop] for index, crop in crops]
+        for step, hidden in enumerate(self._model.skeleton.embed(self._model.reader, tokens)):
+            self._activations["embedded", step] = hidden
+        descent, rate = _Descent(), RATE * (max(kl, 0) / len(self._layers)) ** 0.5
+        for step in track(range(len(crops)), "Tuning the gains"):
+            index, crop = crops[step]
+            self._differentiate(
+                self._activations.pop(("embedded", step)), self._activations[SOURCE, index][crop]
+            )
+            descent.step(self._gains.parameters, rate * (1 - step / len(crops)))
+        return len(crops)
+
+    def final_states(self, batches: list[Tensor]) -> list[Tensor]:
+        """Each window's, after the final norm, from the weights as they will be stored."""
+        for index, hidden in enumerate(self._model.skeleton.embed(self._model.reader, batches)):
+            self._activations["tuned", index] = hidden
+        for layer in self._layers:
+            block = self._block(layer, self._read(layer)[0] | self.tensors(layer))
+            for index in range(len(batches)):
+                self._activations["tuned", index] = block(self._activations["tuned", index])[1]
+        (weight,) = self.tensors(None).values()
+        states = (self._activations.pop(("tuned", index)) for index in range(len(batches)))
+        return [window for batch in states for window in self._normed(batch, weight.to(batch))]
+
+    @torch.no_grad()
+    def tensors(self, layer: int | None) -> dict[str, Tensor]:
+        """All that differs from the source in a block, or with None, outside the blocks."""
+        if layer is None:
+            family = self._model.reader.architecture.family
+            name = f"{family.base}.{family.final_norm}.weight"
+            fitted, replaced = self._model.reader.read_all([name]), {}
+            changed = {name: self._gains.final_norm(fitted[name])}
+        else:
+            (fitted, source), replaced = self._read(layer), self._model.replaced(layer)
+            changed = self._gains.block(layer, fitted, source)
+        return replaced | {name: rounded(name, t.cpu(), fitted[name].dtype) for name, t in changed.items()}
+
+    def _differentiate(self, hidden: Tensor, wanted: Tensor) -> None:
+        for layer in self._layers:
+            self._activations["block_input", layer] = hidden
+            fitted, source = self._read(layer)
+            hidden = self._block(layer, fitted | self._gains.block(layer, fitted, source))(hidden)[1]
+        goal = TeacherLogits(self._norm(wanted).flatten(0, 1), self._head)
+        with torch.enable_grad():
+            states = self._normed(
+                hidden.requires_grad_(), self._gains.final_norm(self._norm.get_parameter("weight"))
+            )
+            (
+                summed_loss(states.flatten(0, 1), self._head, goal, self._head.dtype) / len(goal.hidden)
+            ).backward()
+            gradient = hidden.grad
+            assert gradient is not None
+            for layer in reversed(self._layers):
+                fitted, source = self._read(layer)
+                changed = self._gains.block(layer, fitted, source)
+                block = self._block(layer, fitted | {name: t.detach() for name, t in changed.items()})
+                prefix = self._model.skeleton.architecture.block_prefix(layer)
+                gradient, *by_weights = block.gradients(
+                    self._activations.pop(("block_input", layer)),
+                    gradient,
+                    [name.removeprefix(prefix) for name in changed],
+                )
+                torch.autograd.backward(list(changed.values()), [each.float() for each in by_weights])
+
+    def _read(self, layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """A block's tensors after the fit, and the source's but for its attention."""
+        reader = self._model.reader
+        attention = stored_shapes(reader.architecture, layer)
+        source = reader.read_all(name for name in reader.names(layer) if name not in attention)
+        return source | self._model.replaced(layer), source
+
+    def _block(self, layer: int, tensors: dict[str, Tensor]) -> Block:
+        return self._model.skeleton.block(layer, tensors, self._model.attention_in_fp32[layer])
+
+    def _normed(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return functional_call(self._norm, {"weight": weight}, hidden)
+
+
+class _Descent:
+    """Adam, but a gain with a far steeper gradient than most takes a shorter step."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._mean: Any = 0.0
+        self._square: Any = 0.0
+
+    def step(self, parameters: dict[str, Tensor], rate: float) -> None:
+        tensors = list(parameters.values())
+        gradient = torch.cat([tensor.grad.flatten() for tensor in tensors if tensor.grad is not None])
+        for tensor in tensors:
+            tensor.grad = None
+        if not gradient.isfinite().all():
+            return
+        self._steps += 1
+        self._mean = BETAS[0] * self._mean + (1 - BETAS[0]) * gradient
+        self._square = BETAS[1] * self._square + (1 - BETAS[1]) * gradient.square()
+        mean, square = (
+            m / (1 - beta**self._steps) for m, beta in zip((self._mean, self._square), BETAS, strict=True)
+        )
+        size = square.sqrt() + 1e-12
+        change = rate * mean / size * (STEEP * size.median() / size).clamp(max=1)
+        for tensor, part in zip(tensors, change.split([t.numel() for t in tensors]), strict=True):
+            tensor -= part.view_as(tensor)

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import pytest
+from torch.func import functional_call
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import surgery
+from surgery.calibration import tuning
+from tests import tiny
+
+FIT = {"groups": 2, "method": "fit", "tokens": 4096, "dtype": "float32"}
+
+
+def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypatch):
+    tuners, batches, gradients = [], [], []
+    tune = tuning.GainTuner.tune
+
+    def watched(tuner, calibration_text, kl):
+        tuners.append(tuner)
+        batches.append(calibration_text.batches[0].tokens[: 1024 // tiny.POSITIONS])
+        return tune(tuner, calibration_text, kl)
+
+    def stand_still(_, parameters, rate):
+        gradients.append({name: parameter.grad for name, parameter in parameters.items()})
+        for parameter in parameters.values():
+            parameter.grad = None
+
+    monkeypatch.setattr(tuning.GainTuner, "tune", watched)
+    monkeypatch.setattr(tuning._Descent, "step", stand_still)
+    surgery.convert(source, data=text, output="still", **FIT)
+
+    gains, model, original = tuners[0]._gains, tiny.load(Path("still")), tiny.load(source)
+    family = tuners[0]._model.reader.architecture.family
+    final_norm = f"{family.base}.{family.final_norm}.weight"
+    weights = {final_norm: gains.final_norm(model.get_parameter(final_norm))}
+    for layer in range(tiny.LAYERS):
+        weights |= gains.block(layer, model.state_dict(), original.state_dict())
+    ours, theirs = functional_call(model, weights, batches[0]).logits, original(batches[0]).logits
+    F.kl_div(
+        ours.flatten(0, 1).log_softmax(-1), theirs.flatten(0, 1).softmax(-1), reduction="batchmean"
+    ).backward()
+    assert_close(
+        gradients[0], {name: each.grad for name, each in gains.parameters.items()}, atol=1e-6, rtol=1e-3
+    )
+
+
+def test_tuning_lowers_kl_on_other_text(llama, text):
+    Path("other.txt").write_text(tiny.prose(seed=1), encoding="utf-8")
+    kl = {}
+    for tune in (False, True):
+        result = surgery.convert(
+            llama, data=text, tune=tune, overwrite=True, **FIT | {"groups": 1, "tokens": "16k"}
+        )
+        kl[tune] = surgery.eval(
+            result.output, baseline=llama, data="other.txt", windows=64, speed=False, dtype="float32"
+        ).kl
+    assert result.calibration.tuning.kept
+    assert kl[True] < kl[False]
+
+
+def test_tuning_that_does_not_help_is_dropped(llama, text, monkeypatch, capsys):
+    monkeypatch.setattr(tuning, "RATE", 20)
+    tuned = surgery.convert(llama, data=text, output="tuned", **FIT).calibration
+    assert "so it is dropped" in capsys.readouterr().err
+    plain = surgery.convert(llama, data=text, output="plain", tune=False, **FIT).calibration
+    assert (tuned.tuning.kept, plain.tuning, tuned.kl) == (False, None, pytest.approx(plain.kl))
+    assert_close(tiny.tensors(Path("tuned")), tiny.tensors(Path("plain")), atol=0, rtol=0)
