@@ -18,7 +18,7 @@ from surgery.training.plan import TrainingPlan, find_teacher, launched_processes
 
 if TYPE_CHECKING:
     from surgery.conversion import Conversion
-    from surgery.evaluation.comparison import Evaluation
+    from surgery.evaluation.comparison import Evaluation, Exam
     from surgery.uptraining import Uptraining
 
 
@@ -45,13 +45,13 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
     if launched_processes() > 1:
         raise SurgeryError("A recipe runs in one process. Convert first, then launch `surgery uptrain`.")
     plans = _plan_stages(recipe, overwrite, resume)
-    first, final = plans[0], str(plans[max(plans)].output.path)
+    first = plans[0]
     source = first.source if isinstance(first, Plan) else first.model
     origin = source if isinstance(first, Plan) else first.teacher or source
 
-    from surgery.conversion import RUINED, convert_checkpoint, estimate_conversion
+    from surgery.conversion import estimate_conversion
     from surgery.evaluation.comparison import Exam
-    from surgery.uptraining import estimate_uptraining, uptrain_checkpoint
+    from surgery.uptraining import estimate_uptraining
 
     # Every output has the source's tokenizer and positions, so a bad later stage can be refused now.
     exams = {
@@ -62,10 +62,21 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
     estimates = [
         estimate_uptraining(plan, started) for plan in plans.values() if isinstance(plan, TrainingPlan)
     ]
-    conversion, uptrainings, evaluations, model = None, [], [], source
     if dry_run:
-        conversion, uptrainings = estimate_conversion(first) if isinstance(first, Plan) else None, estimates
-    for index in range(0 if dry_run else len(recipe.stages)):
+        run = Run(estimate_conversion(first) if isinstance(first, Plan) else None, estimates, [])
+    else:
+        run = _run_stages(source, plans, exams, resume)
+    return _as_one_output(run, str(plans[max(plans)].output.path))
+
+
+def _run_stages(
+    model: Source, plans: dict[int, Plan | TrainingPlan], exams: dict[int, "Exam"], resume: bool
+) -> Run:
+    from surgery.conversion import convert_checkpoint
+    from surgery.uptraining import uptrain_checkpoint
+
+    conversion, uptrainings, evaluations = None, [], []
+    for index in sorted({*plans, *exams}):
         if index in exams:
             evaluations.append(exams[index].sit(model))
             continue
@@ -77,11 +88,18 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
         else:
             uptrainings.append(uptrain_checkpoint(replace(plan, model=model), time.perf_counter()))
         model = Source.locate(plan.output.path)
-    if conversion and len(plans) > 1:
-        conversion = replace(
-            conversion, output=final, warnings=[w for w in conversion.warnings if w != RUINED]
-        )
-    return Run(conversion, [replace(each, output=final) for each in uptrainings], evaluations)
+    return Run(conversion, uptrainings, evaluations)
+
+
+def _as_one_output(run: Run, output: str) -> Run:
+    """The models on the way are gone, and so is the need for a warning to train."""
+    from surgery.conversion import RUINED
+
+    conversion = run.conversion
+    if conversion and run.uptrainings:
+        warnings = [warning for warning in conversion.warnings if warning != RUINED]
+        conversion = replace(conversion, output=output, warnings=warnings)
+    return Run(conversion, [replace(each, output=output) for each in run.uptrainings], run.evaluations)
 
 
 def _plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Plan | TrainingPlan]:

@@ -63,8 +63,9 @@ def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
     ):
         history = provenance.earlier_stages(plan.model)
         cluster.from_main(lambda: require_disk(plan))
-        loop = Loop(plan, open_text(plan, cluster), cluster)
-        training = loop.run(deadline=started + (plan.settings.max_time or math.inf))
+        deadline = started + (plan.settings.max_time or math.inf)
+        loop = Loop(plan, open_text(plan, cluster, deadline), cluster)
+        training = loop.run(deadline)
         trained = cluster.gathered(loop.optimiser.trained.items())
         if folder is None:
             list(trained)

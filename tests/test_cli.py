@@ -41,6 +41,8 @@ def test_eval_json_has_the_promised_keys(llama, text):
         (["inspect", "llama", "--tensor-parallel", 3], "will not load", "options"),
         (["eval", "llama", "--prompt", "[/red]"], "'[/red]'", "model"),
         (["run", "mqa", "llama", "--overwrite"], "Top-1 agreement", "evaluations"),
+        (["uptrain", "llama", "--teacher", "llama", "--tokens", 64, "--overwrite"], "Teacher", "training"),
+        (["run", "gqa-distill", "llama", "--dry-run"], "(distill, 2,048 steps", "uptrainings"),
         (["recipes"], "mqa", "recipes"),
     ],
 )

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import random
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,8 +60,13 @@ class Workload:
 
 
 def self_written_windows(
-    source: Source, tokenizer: PreTrainedTokenizerBase, settings: ConvertSettings, runtime: Runtime
+    source: Source,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: ConvertSettings,
+    runtime: Runtime,
+    deadline: float = math.inf,
 ) -> Tensor:
+    """Past `deadline`, by `time.perf_counter`, it settles for the windows that it has, if it has two."""
     count, length = text_shape(source.architecture, settings)
     work = Workload.of(source.architecture, settings, runtime)
     if not source.download_bytes() and (path := _cache_path(source, tokenizer, settings)).is_file():
@@ -70,11 +76,16 @@ def self_written_windows(
             return windows
     require_room(source, work, runtime)
     path, script = _cache_path(source, tokenizer, settings), Script.read(source, tokenizer)
+    pieces = work.samples // count
     with memory_advice("Writing text needs the whole model. Give --data, and one layer at a time is enough."):
-        written = _write_samples(load_model(source, runtime), script, work, settings.seed)
-    windows, templated = (by_sample.view(count, -1)[:, :length] for by_sample in written)
+        written = _write_samples(
+            load_model(source, runtime), script, work, settings.seed, deadline, 2 * pieces
+        )
+    whole = len(written[0]) // pieces
+    windows, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
     windows = with_quotes(windows, templated, settings.seed)
-    _keep(windows, path)
+    if whole == count:
+        _keep(windows, path)
     return windows
 
 
@@ -125,7 +136,7 @@ def _keep(windows: Tensor, path: Path) -> None:
 
 
 def _write_samples(
-    model: PreTrainedModel, script: Script, work: Workload, seed: int
+    model: PreTrainedModel, script: Script, work: Workload, seed: int, deadline: float, fewest: int
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and which of them the chat template put there: both [samples, length]."""
     generator = torch.Generator().manual_seed(seed)
@@ -134,9 +145,12 @@ def _write_samples(
     steps = [
         (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)
     ]
-    for start, position in track(steps, f"Writing {written.numel():,} tokens to calibrate on"):
+    for start, position in track(steps, f"Writing {written.numel():,} tokens to learn from"):
         rows = slice(start, start + work.batch)
         if position == 0:
+            if start >= fewest and time.perf_counter() > deadline:
+                written, samples = written[:start], samples[:start]
+                break
             cache = reserved_cache(model.config.num_hidden_layers, work.length)
             sampled = [0] * len(samples[rows])
         else:

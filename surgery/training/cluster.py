@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, parse_flag_from_env
 from torch import Tensor, nn
+from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -31,6 +32,7 @@ class Cluster:
         self.rank: int = accelerator.process_index
         self.size: int = accelerator.num_processes
         self.is_main = self.rank == 0
+        self._mesh = init_device_mesh(runtime.device.type, (self.size,)) if sharded else None
 
     @classmethod
     @contextmanager
@@ -71,8 +73,7 @@ class Cluster:
     def shard(self, module: nn.Module) -> None:
         """Move what is not yet sharded in `module` to the device, a slice for each process."""
         policy = MixedPrecisionPolicy(param_dtype=self.runtime.dtype, reduce_dtype=torch.float32)
-        mesh = torch.distributed.init_device_mesh(self.runtime.device.type, (self.size,))
-        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        fully_shard(module, mesh=self._mesh, mp_policy=policy, reshard_after_forward=True)
 
     def replicate(self, module: nn.Module) -> nn.Module:
         return module if self.sharded or self.size == 1 else self.accelerator.prepare_model(module)

@@ -1,25 +1,34 @@
 """Choose the text to train on: the user's, or what the teacher writes."""
 
 import math
+import time
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 
+from safetensors import SafetensorError
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from surgery.calibration.activations import load_tensors
 from surgery.calibration.self_written import self_written_windows
 from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
+from surgery.checkpoint.writer import save_tensors
 from surgery.data import Corpus, digest, with_bos
 from surgery.errors import SurgeryError
+from surgery.runtime import Runtime
 from surgery.settings import ConvertSettings
 from surgery.training.cluster import Cluster
 from surgery.training.packing import Packer, Windows
 from surgery.training.plan import TrainingPlan
+from surgery.training.state import STATE
 from surgery.training.stream import Chunk, WindowStream, read_chunks
 
 # Windows are shuffled within a chunk. Between these limits, one holds several times what the run needs.
 SMALLEST_CHUNK, LARGEST_CHUNK = 2**21, 2**24
 CHUNK_CHARACTERS_A_TOKEN = 32
 MOST_WRITTEN_TOKENS = 2**23
+WRITTEN = "text.safetensors"
 # Measuring often must cost little beside training.
 HELD_OUT_SHARE_OF_BUDGET, MOST_HELD_OUT_TOKENS = 1 / 64, 2**15
 ROWS_SEARCHED_FOR_CONVERSATIONS = 10_000
@@ -38,17 +47,33 @@ def held_out_windows(plan: TrainingPlan) -> int:
     return max(2, math.ceil(min(MOST_HELD_OUT_TOKENS, HELD_OUT_SHARE_OF_BUDGET * plan.tokens) / plan.seq_len))
 
 
-def open_text(plan: TrainingPlan, cluster: Cluster) -> WindowStream:
+def open_text(plan: TrainingPlan, cluster: Cluster, deadline: float) -> WindowStream:
     tokenizer = shared_tokenizer(plan)
     if plan.settings.data is not None:
         return open_corpus(plan, tokenizer)
-    assert plan.teacher is not None
-    write = partial(self_written_windows, plan.teacher, tokenizer, writing_order(plan), cluster.runtime)
-    tokens = with_bos(cluster.from_main(write), tokenizer)
+    tokens = with_bos(
+        cluster.from_main(partial(_written_text, plan, tokenizer, cluster.runtime, deadline)), tokenizer
+    )
     chunk = Chunk(digest(tokens)[:16], partial(Windows.of_text, tokens), last=True)
     return WindowStream(
         "text that the teacher wrote", lambda: iter([chunk]), held_out_windows(plan), plan.settings.seed
     )
+
+
+def _written_text(
+    plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase, runtime: Runtime, deadline: float
+) -> Tensor:
+    """Kept with the run's saves, since another device or another deadline would write other text."""
+    assert plan.teacher is not None
+    folder = plan.output.unfinished
+    if plan.resume and (folder / STATE).is_file() and (folder / WRITTEN).is_file():
+        with suppress(SafetensorError):
+            return load_tensors(folder / WRITTEN)["windows"]
+    halfway = (time.perf_counter() + deadline) / 2
+    windows = self_written_windows(plan.teacher, tokenizer, writing_order(plan), runtime, halfway)
+    folder.mkdir(exist_ok=True)
+    save_tensors({"windows": windows}, folder / WRITTEN)
+    return windows
 
 
 def writing_order(plan: TrainingPlan) -> ConvertSettings:

@@ -64,7 +64,9 @@ def test_resuming_in_a_later_epoch_is_exact(job, out, more, interrupt):
     Path("short.txt").write_text(tiny.prose(lines=8))
     job |= {"data": "short.txt", "save_every": 2} | more
     interrupt(surgery.uptrain, 5, **job)
+    shutil.rmtree("cache", ignore_errors=True)
     assert surgery.uptrain(**job, resume=True).resumed_from_step == 4
+    assert not Path("cache").exists()  # the teacher wrote nothing again
     surgery.uptrain(**job | {"output": "unbroken"})
     assert outcome(out) == outcome("unbroken")
 

@@ -169,6 +169,13 @@ def test_max_time_hurries_the_schedule_and_ends_with_a_model(job, out, monkeypat
     assert tiny.logits(out).isfinite().all()
 
 
+def test_max_time_also_bounds_the_teachers_writing(job, tmp_path):
+    result = surgery.uptrain(**job | {"data": None, "tokens": "1M"}, max_time=1e-6)
+    assert result.steps == 1
+    assert result.training.repeats == 4 / (128 - 8)  # one batch of samples, less those kept aside
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
 def test_a_dry_run_writes_nothing_and_follows_the_settings(job, tmp_path):
     present = set(tmp_path.iterdir())
     plain, frugal, whole = (

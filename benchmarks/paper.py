@@ -1,0 +1,99 @@
+"""The GQA paper's two experiments, small: how a start matters, and quality against uptraining tokens.
+
+python benchmarks/paper.py openai-community/gpt2 --groups 4 --data wiki.valid.raw --score wiki.test.raw
+
+Every point is a whole run with its own schedule. Finished points are kept, so a killed run goes on.
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import click
+from matplotlib.figure import Figure
+
+import surgery
+from surgery.units import parse_count
+
+METHODS = "mean", "first", "random", "fit"
+
+
+class Points:
+    def __init__(self, model: str, data: str, score: str, objective: str, seq_len: int, folder: Path) -> None:
+        self._model, self._data, self._score, self._folder = model, data, score, folder
+        self._objective, self._seq_len = objective, seq_len
+        self._path = folder / "points.json"
+        self._setup = [model, data, score, objective, seq_len]
+        saved = json.loads(self._path.read_text()) if self._path.exists() else {}
+        if saved and saved["setup"] != self._setup:
+            raise click.ClickException(f"{folder} holds another experiment. Choose another --folder.")
+        self._points: dict[str, dict[str, float]] = saved.get("points", {})
+
+    def kl(self, method: str, groups: int, tokens: int) -> float:
+        name = f"{method}, {groups} K/V heads, {tokens} tokens"
+        if name not in self._points:
+            self._points[name] = self._measure(method, groups, tokens)
+            self._path.write_text(json.dumps({"setup": self._setup, "points": self._points}, indent=2))
+        point = self._points[name]
+        print(f"{name}: KL {point['kl']:.3f}, perplexity {point['perplexity']:,.1f}", flush=True)
+        return point["kl"]
+
+    def _measure(self, method: str, groups: int, tokens: int) -> dict[str, float]:
+        model, trained = self._folder / f"{method}-{groups}", self._folder / "trained"
+        if not model.exists():
+            data = self._data if method == "fit" else None
+            surgery.convert(self._model, groups=groups, method=method, data=data, output=model, resume=True)
+        if tokens:
+            shape = {"tokens": tokens, "seq_len": self._seq_len, "eval_every": tokens}
+            surgery.uptrain(
+                model, objective=self._objective, data=self._data, output=trained, overwrite=True, **shape
+            )
+        scored = trained if tokens else model
+        result = surgery.eval(
+            scored, baseline=self._model, data=self._score, seq_len=self._seq_len, speed=False
+        )
+        shutil.rmtree(trained, ignore_errors=True)
+        return {"kl": result.kl, "perplexity": result.model.perplexity}
+
+
+@click.command(help=__doc__)
+@click.argument("model")
+@click.option("--groups", type=int, required=True, help="For GQA. MQA is run beside it.")
+@click.option("--data", required=True)
+@click.option("--score", required=True, help="Text to score, which must not be --data.")
+@click.option("--objective", type=click.Choice(["lm", "distill"]), default="lm", help="The paper's is lm.")
+@click.option("--budgets", default="32k,64k,192k", help="Starts are compared at the middle one.")
+@click.option("--seq-len", default=1024)
+@click.option("--folder", default="out/paper", type=click.Path(path_type=Path))
+def main(
+    model: str, groups: int, data: str, score: str, objective: str, budgets: str, seq_len: int, folder: Path
+) -> None:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    points, tokens = (
+        Points(model, data, score, objective, seq_len, folder),
+        [0, *map(parse_count, budgets.split(","))],
+    )
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    starts, curves = figure.subplots(1, 2)
+
+    middle = tokens[len(tokens) // 2]
+    for offset, budget in ((-0.2, 0), (0.2, middle)):
+        heights = [points.kl(method, 1, budget) for method in METHODS]  # the paper compares starts on MQA
+        bars = starts.bar(
+            [place + offset for place in range(len(METHODS))], heights, 0.4, label=f"{budget:,} tokens"
+        )
+        starts.bar_label(bars, fmt="%.2f")
+    starts.set(title="MQA from each start", xticks=range(len(METHODS)), xticklabels=METHODS)
+
+    for heads, label in ((groups, f"GQA-{groups}"), (1, "MQA")):
+        curves.plot(tokens, [points.kl("mean", heads, budget) for budget in tokens], "o-", label=label)
+    curves.set(title="Uptraining from mean", xlabel="Tokens")
+    for axes in (starts, curves):
+        axes.set(ylabel="KL from the source, nats a token", ylim=(0, None))
+        axes.legend()
+    figure.savefig(folder / "paper.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
