@@ -54,6 +54,9 @@ class Cluster:
                 f"WORLD_SIZE is {launched_processes()}, but accelerate sees {accelerator.num_processes} "
                 "process(es). Start the run with `accelerate launch`, or unset WORLD_SIZE."
             )
+        if sharded:
+            # A launch turns it on, and transformers may then leave the other processes' weights empty.
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         if several and runtime.device.type != "cpu":
             runtime = replace(runtime, device=accelerator.device)
         if not accelerator.is_main_process:

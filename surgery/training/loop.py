@@ -107,7 +107,7 @@ class Loop:
 
     def _fresh_start(self) -> Saved:
         before = self._measure(0)
-        rate = relative_rate(before.kl, self._plan.model.architecture.hidden)
+        rate = relative_rate(before.kl, self._plan.model.architecture.hidden, self._plan.distils)
         # Devices can differ in their last digits, and replicas must take exactly the same steps.
         return self._cluster.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.position))
 

@@ -20,11 +20,12 @@ WARM_UP_SHARE, LONGEST_WARM_UP = 0.05, 200
 # A step, as a share of a tensor's RMS, is RATE x KL^KL_POWER / sqrt(hidden): the further to go, the longer.
 RATE, KL_POWER, LARGEST_RATE = 0.25, 0.75, 0.03
 ASSUMED_KL = 0.3  # with no teacher to measure against
+LEAST_KL_FOR_LM = 0.05  # a model that equals its teacher still has the text to learn
 REST_SHARE = 0.1  # conversion left these weights near their best
 
 
-def relative_rate(kl: float | None, hidden: int) -> float:
-    distance = ASSUMED_KL if kl is None else max(kl, 0.0)
+def relative_rate(kl: float | None, hidden: int, distils: bool) -> float:
+    distance = ASSUMED_KL if kl is None else max(kl, 0.0 if distils else LEAST_KL_FOR_LM)
     return min(LARGEST_RATE, RATE * distance**KL_POWER / math.sqrt(hidden))
 
 

@@ -1,6 +1,7 @@
 """Show a run as it goes: on stderr, in a JSON Lines log, in a tracker, and at the end in a plot."""
 
 import json
+import math
 import shutil
 import time
 from pathlib import Path
@@ -60,10 +61,10 @@ class Watcher:
 
 def publish_log(plan: TrainingPlan, folder: Path) -> None:
     log = shutil.copyfile(plan.output.unfinished / LOG, folder / LOG)
-    _plot([json.loads(line) for line in log.read_bytes().splitlines()], folder / PLOT)
+    _plot([json.loads(line) for line in log.read_bytes().splitlines()], folder / PLOT, plan.distils)
 
 
-def _plot(rows: list[dict[str, Any]], path: Path) -> None:
+def _plot(rows: list[dict[str, Any]], path: Path, distils: bool) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), layout="constrained")
@@ -74,6 +75,8 @@ def _plot(rows: list[dict[str, Any]], path: Path) -> None:
             losses.plot(tokens, values, linewidth=0.8, label="training loss")
         elif key == "held_out_kl":
             losses.plot(tokens, values, "o-", label="held-out KL", zorder=3)
+        elif key == "held_out_perplexity" and not distils:
+            losses.plot(tokens, list(map(math.log, values)), "s-", label="held-out loss", zorder=3)
         elif key.startswith("grad_norm_"):
             gradients.plot(tokens, values, linewidth=0.8, label=key.removeprefix("grad_norm_"))
     for axes, label in ((losses, "Nats a token"), (gradients, "Gradient norm, before clipping")):

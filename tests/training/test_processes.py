@@ -46,16 +46,16 @@ def same_model(first, second):
 
 def test_two_processes_replicated_or_sharded_equal_one_and_resume_exactly(job):
     jobs = []
-    for kind, sharded in (("ddp", False), ("fsdp", True)):
+    for kind, sharded in (("fsdp", True), ("ddp", False)):
         jobs += [
             job | more | {"sharded": sharded, "output": f"{kind}-{name}"} for name, more in VARIANTS.items()
         ]
         broken = job | VARIANTS["all"] | {"sharded": sharded, "output": f"{kind}-resumed", "save_every": 3}
         jobs += [broken | {"stop_at": 5}, broken | {"resume": True}]
-    jobs.append(broken | {"stop_at": 5, "output": "handed-over"})
+    jobs.append(broken | {"sharded": True, "stop_at": 5, "output": "handed-over"})
     jobs.append(job | {"sharded": True, "dtype": "bfloat16", "output": "fsdp-bf16"})
-    worker = Path(__file__).with_name("worker.py")
-    finished = run("accelerate", "launch", "--multi_gpu", *two_processes(), worker, json.dumps(jobs))
+    worker, config = Path(__file__).with_name("worker.py"), ["--config_file", EXAMPLES / "fsdp.yaml"]
+    finished = run("accelerate", "launch", *config, *two_processes(), worker, json.dumps(jobs))
     assert finished.returncode == 0, finished.stderr[-5000:]
 
     for name, more in VARIANTS.items():

@@ -92,6 +92,11 @@ def test_lm_learns_the_text_with_or_without_a_teacher(job, llama, loops):
         assert loops[-1]._teacher is None
 
 
+def test_lm_trains_a_model_that_equals_its_teacher(job, llama):
+    training = surgery.uptrain(**job | {"model": llama}, teacher=llama, objective="lm").training
+    assert training.after.perplexity < 0.99 * training.before.perplexity
+
+
 def test_with_no_data_the_teacher_writes_it(job, tmp_path):
     training = surgery.uptrain(**job | {"data": None}).training
     assert (training.data, training.repeats) == ("text that the teacher wrote", 1)
