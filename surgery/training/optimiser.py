@@ -13,12 +13,12 @@ from surgery.training.cluster import Cluster, own_part, placed_like
 from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, part_of, stored_name
 from surgery.training.plan import TrainingPlan
 
-BETAS = 0.9, 0.95
+BETAS = 0.6, 0.95  # the usual momentum of 0.9 overshoots in a short run
 MOMENTS = "exp_avg", "exp_avg_sq"
 DEFAULT_CLIP = 1.0
 WARM_UP_SHARE, LONGEST_WARM_UP = 0.05, 200
-# A step, as a share of a tensor's RMS, is RATE x KL^KL_POWER / sqrt(hidden): the further to go, the longer.
-RATE, KL_POWER, LARGEST_RATE = 0.25, 0.75, 0.03
+# A step, as a share of a tensor's RMS, is RATE x KL / sqrt(hidden): the further to go, the longer.
+RATE, LARGEST_RATE = 0.2, 0.03
 ASSUMED_KL = 0.3  # with no teacher to measure against
 LEAST_KL_FOR_LM = 0.05  # a model that equals its teacher still has the text to learn
 REST_SHARE = 0.1  # conversion left these weights near their best
@@ -26,7 +26,7 @@ REST_SHARE = 0.1  # conversion left these weights near their best
 
 def relative_rate(kl: float | None, hidden: int, distils: bool) -> float:
     distance = ASSUMED_KL if kl is None else max(kl, 0.0 if distils else LEAST_KL_FOR_LM)
-    return min(LARGEST_RATE, RATE * distance**KL_POWER / math.sqrt(hidden))
+    return min(LARGEST_RATE, RATE * distance / math.sqrt(hidden))
 
 
 def schedule(step: int, steps: int, progress: float) -> float:
