@@ -13,7 +13,7 @@ from surgery.progress import say
 from surgery.training.cluster import Cluster
 from surgery.training.held_out import HeldOutText
 from surgery.training.models import load_student, load_teacher
-from surgery.training.optimiser import Optimiser, relative_rate, schedule
+from surgery.training.optimiser import Optimiser, part_rates, relative_rate, schedule
 from surgery.training.pace import Pace
 from surgery.training.packing import Windows
 from surgery.training.plan import TrainingPlan
@@ -41,7 +41,8 @@ class Loop:
 
         self._watcher = Watcher(plan, cluster, fresh=not resumed)
         self._start = resumed or self._fresh_start()
-        self.optimiser = Optimiser(self._student.trained(), plan, self._start.relative_rate, cluster)
+        rates = part_rates(self._start.relative_rate, self._start.before.kl)
+        self.optimiser = Optimiser(self._student.trained(), plan, rates, cluster)
         if resumed:
             self._saves.restore(self.optimiser)
             say(f"Resuming after step {resumed.step:,} of {plan.steps:,}.")

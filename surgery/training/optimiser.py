@@ -17,8 +17,10 @@ BETAS = 0.6, 0.95  # the usual momentum of 0.9 overshoots in a short run
 MOMENTS = "exp_avg", "exp_avg_sq"
 DEFAULT_CLIP = 1.0
 WARM_UP_SHARE, LONGEST_WARM_UP = 0.05, 200
-# A step, as a share of a tensor's RMS, is RATE x KL / sqrt(hidden): the further to go, the longer.
-RATE, LARGEST_RATE = 0.2, 0.03
+# A step, as a share of a tensor's RMS, is RATE x KL^KL_POWER / sqrt(hidden): the further to go, the longer.
+RATE, KL_POWER, LARGEST_RATE = 0.095, 0.75, 0.01
+# Attention that looks in the wrong places has further to go: Q and K take this x sqrt(KL) times as much.
+LOGIT_BOOST, LARGEST_BOOST = 2.2, 4.0
 ASSUMED_KL = 0.3  # with no teacher to measure against
 LEAST_KL_FOR_LM = 0.05  # a model that equals its teacher still has the text to learn
 REST_SHARE = 0.1  # conversion left these weights near their best
@@ -26,7 +28,13 @@ REST_SHARE = 0.1  # conversion left these weights near their best
 
 def relative_rate(kl: float | None, hidden: int, distils: bool) -> float:
     distance = ASSUMED_KL if kl is None else max(kl, 0.0 if distils else LEAST_KL_FOR_LM)
-    return min(LARGEST_RATE, RATE * distance / math.sqrt(hidden))
+    return min(LARGEST_RATE, RATE * distance**KL_POWER / math.sqrt(hidden))
+
+
+def part_rates(rate: float, kl: float | None) -> dict[Part, float]:
+    boost = min(LARGEST_BOOST, LOGIT_BOOST * math.sqrt(max(ASSUMED_KL if kl is None else kl, 0.0)))
+    logits = rate * max(1.0, boost)
+    return {"q": logits, "k": logits, "v": rate, "o": rate, "rest": REST_SHARE * rate}
 
 
 def schedule(step: int, steps: int, progress: float) -> float:
@@ -37,7 +45,7 @@ def schedule(step: int, steps: int, progress: float) -> float:
 
 class Optimiser:
     def __init__(
-        self, trained: dict[str, nn.Parameter], plan: TrainingPlan, rate: float, cluster: Cluster
+        self, trained: dict[str, nn.Parameter], plan: TrainingPlan, rates: dict[Part, float], cluster: Cluster
     ) -> None:
         self.trained, self._cluster, settings = trained, cluster, plan.settings
         self._parts: dict[Part, list[nn.Parameter]] = defaultdict(list)
@@ -47,7 +55,7 @@ class Optimiser:
             self._parts[part].append(weight)
             peak = settings.lr.get(part, settings.lr.get("default"))
             if peak is None:
-                peak = rate * (REST_SHARE if part == "rest" else 1) * _step_unit(name, weight, reader)
+                peak = rates[part] * _step_unit(name, weight, reader)
             groups.append({"params": [weight], "peak": peak})
         self._limits = {
             part: settings.clip.get(part, settings.clip.get("default", DEFAULT_CLIP)) for part in self._parts

@@ -21,7 +21,7 @@ class Training:
     before: HeldOut
     after: HeldOut
     teacher_perplexity: float | None
-    relative_rate: float  # the default peak step, as a share of each tensor's RMS
+    relative_rate: float  # the default peak step of V and O, as a share of each tensor's RMS
     trained_parameters: int
     tokens_per_second: float  # of the steps alone
     processes: int
