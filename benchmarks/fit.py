@@ -97,7 +97,14 @@ def report(
     model: Path, baseline: str | None, name: str, text: str | None, seq_len: int, windows: int
 ) -> None:
     result = surgery.eval(
-        model, baseline=baseline, data=text, seq_len=seq_len, windows=windows, dtype="float32", speed=False
+        model,
+        baseline=baseline,
+        data=text,
+        seq_len=seq_len,
+        windows=windows,
+        dtype="float32",
+        speed=False,
+        recall=False,
     )
     beside = f" (source {result.baseline.perplexity:.2f}), KL {result.kl:.3f}" if result.baseline else ""
     print(f"{model.name} on {name}: perplexity {result.model.perplexity:.2f}{beside}", flush=True)

@@ -51,7 +51,7 @@ class Points:
             )
         scored = trained if tokens else model
         result = surgery.eval(
-            scored, baseline=self._model, data=self._score, seq_len=self._seq_len, speed=False
+            scored, baseline=self._model, data=self._score, seq_len=self._seq_len, speed=False, recall=False
         )
         shutil.rmtree(trained, ignore_errors=True)
         return {"kl": result.kl, "perplexity": result.model.perplexity}
@@ -63,7 +63,7 @@ class Points:
 @click.option("--data", required=True)
 @click.option("--score", required=True, help="Text to score, which must not be --data.")
 @click.option("--objective", type=click.Choice(["lm", "distill"]), default="lm", help="The paper's is lm.")
-@click.option("--budgets", default="32k,64k,192k", help="Starts are compared at the middle one.")
+@click.option("--budgets", default="16k,32k,128k", help="Starts are compared at the middle one.")
 @click.option("--seq-len", default=1024)
 @click.option("--folder", default="out/paper", type=click.Path(path_type=Path))
 def main(

@@ -21,7 +21,7 @@ def main(model: str, tokens: str, folder: Path) -> None:
     for method in ("mean", "fit"):
         output = folder / f"demo-{method}"
         surgery.convert(model, keep=0.34, method=method, tokens=tokens, output=output, overwrite=True)
-        results[method] = surgery.eval(output, baseline=model, windows=2, prompt=PROMPT)
+        results[method] = surgery.eval(output, baseline=model, windows=2, recall=False, prompt=PROMPT)
     mean, fit = results.values()
     columns = {"source": fit.baseline, "mean": mean.model, "fit": fit.model}
 

@@ -1,13 +1,13 @@
 """The verbs. Each checks what it can from the config before it imports torch."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surgery.checkpoint.source import Source
-from surgery.choices import Dtype, Method, Objective, StoredDtype, Tracker, Trained, TrainingDtype
+from surgery.choices import Dtype, Method, Mixer, Objective, StoredDtype, Tracker, Trained, TrainingDtype
 from surgery.inspection import Inspection, inspect_architecture
 from surgery.pipeline import Run, plan_uptraining, run_recipe
 from surgery.planning import plan_conversion
@@ -50,7 +50,15 @@ def convert(
     *,
     groups: int | None = None,
     keep: float | None = None,
-    method: Method = "mean",
+    method: Method | None = None,
+    linear_layers: str | Sequence[int] | None = None,
+    mixer: Mixer | None = None,
+    query_heads: int | None = None,
+    key_heads: int | None = None,
+    key_dim: int | None = None,
+    value_dim: int | None = None,
+    value_heads: int | None = None,
+    value_ratio: str | int | Sequence[str | int] | None = None,
     seed: int = 0,
     data: str | Path | None = None,
     text_field: str = "text",
@@ -66,7 +74,10 @@ def convert(
 ) -> "Conversion":
     """Write a copy of `model` that keeps `groups` K/V heads, or at most the share `keep` of them.
 
-    The method "fit" calibrates on `data`, or on text that the model writes. `dry_run` only estimates.
+    `linear_layers`, a share such as "50%" or indices, are swapped to linear attention. That and the method
+    "fit" calibrate on `data`, or on text that the model writes. The default method is "fit" beside linear
+    layers, and otherwise "mean". `value_heads` or `value_ratio` alone widens a model's linear layers.
+    `dry_run` only estimates.
     """
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
@@ -92,6 +103,9 @@ def uptrain(
     lora_rank: int | None = None,
     lr: float | Mapping[str, float] | None = None,
     clip: float | Mapping[str, float] | None = None,
+    scale_value_lr: bool = False,
+    value_dropout: float = 0.0,
+    orthogonality: float = 0.0,
     seed: int = 0,
     micro_batch_size: int | None = None,
     gradient_checkpointing: bool = False,
@@ -128,11 +142,13 @@ def eval(
     windows: int | None = None,
     batch_size: int = 1,
     speed: bool = True,
+    recall: bool = True,
+    recall_lengths: str | Sequence[int] | None = None,
     prompt: str | None = None,
     device: str = "auto",
     dtype: Dtype = "auto",
 ) -> "Evaluation":
-    """Measure quality, cache and speed, beside `baseline` if there is one."""
+    """Measure quality, recall, cache and speed, beside `baseline` if there is one."""
     settings = EvalSettings.from_arguments(locals())
     source = Source.locate(model)
     from surgery.evaluation.comparison import Exam
@@ -147,6 +163,14 @@ def run(
     groups: int | None = None,
     keep: float | None = None,
     method: Method | None = None,
+    linear_layers: str | Sequence[int] | None = None,
+    mixer: Mixer | None = None,
+    query_heads: int | None = None,
+    key_heads: int | None = None,
+    key_dim: int | None = None,
+    value_dim: int | None = None,
+    value_heads: int | None = None,
+    value_ratio: str | int | Sequence[str | int] | None = None,
     seed: int | None = None,
     data: str | Path | None = None,
     eval_data: str | Path | None = None,

@@ -1,11 +1,13 @@
-"""A model's attention as its config.json describes it, and the config after grouping. No torch."""
+"""A model's attention as its config.json describes it, and the config after a conversion. No torch."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from surgery.errors import SurgeryError
 from surgery.modeling.families import BUNDLED_PREFIX, FAMILIES, FORMAT_VERSION, Family, Packing
+from surgery.modeling.linear_shape import LinearShape
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -14,6 +16,13 @@ def attention_kind(query_heads: int, kv_heads: int) -> str:
     if kv_heads == query_heads:
         return "MHA"
     return "MQA" if kv_heads == 1 else "GQA"
+
+
+def break_even(growth: int, state: int, baseline_growth: int, baseline_state: int) -> int | None:
+    """The context past which a larger fixed state is repaid by less growth a token, if both are so."""
+    if state <= baseline_state or growth >= baseline_growth:
+        return None
+    return (state - baseline_state) // (baseline_growth - growth)
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Architecture:
     kv_heads: int
     head_dim: int
     positions: int
+    linear: Mapping[int, LinearShape]  # by layer. The head counts above are the other layers'
 
     @classmethod
     def read(cls, name: str, config: dict[str, Any]) -> "Architecture":
@@ -44,17 +54,19 @@ class Architecture:
 
         hidden, query_heads = size("hidden_size"), size("num_attention_heads")
         kv_heads, head_dim = query_heads, hidden // query_heads
-        if config["model_type"] == family.bundled_type:
-            kv_heads, head_dim = _bundled_shape(name, config)
-        elif family.native_groups:
+        layers, positions = size("num_hidden_layers"), size("max_position_embeddings")
+        if family.native_groups:
             kv_heads, head_dim = size("num_key_value_heads", kv_heads), size("head_dim", head_dim)
+        linear: dict[int, LinearShape] = {}
+        if config["model_type"] == family.bundled_type:
+            grouped, linear = _bundled_shapes(name, config, layers)
+            kv_heads, head_dim = grouped or (kv_heads, head_dim)
         if query_heads % kv_heads:
             raise SurgeryError(
                 f"{name}: config.json gives {query_heads} query heads and {kv_heads} K/V heads, "
                 "which do not divide. Correct num_key_value_heads."
             )
-        layers, positions = size("num_hidden_layers"), size("max_position_embeddings")
-        return cls(name, config, family, layers, hidden, query_heads, kv_heads, head_dim, positions)
+        return cls(name, config, family, layers, hidden, query_heads, kv_heads, head_dim, positions, linear)
 
     @property
     def bundled(self) -> bool:
@@ -82,14 +94,15 @@ class Architecture:
 
     @property
     def sliding_windows(self) -> list[int | None]:
-        """Each layer's window, or None where it attends to everything."""
+        """Each softmax layer's window, or None where it attends to everything."""
+        layers = [layer for layer in range(self.layers) if layer not in self.linear]
         window = self.setting("sliding_window") if "sliding_window" in self.family.defaults else None
         if self.setting("use_sliding_window") is False:
             window = None
         if kinds := self.setting("layer_types"):
-            return [window if kind == "sliding_attention" else None for kind in kinds]
+            return [window if kinds[layer] == "sliding_attention" else None for layer in layers]
         first = self.setting("max_window_layers") or 0
-        return [window if layer >= first else None for layer in range(self.layers)]
+        return [window if layer >= first else None for layer in layers]
 
     @property
     def mlp_width(self) -> int:
@@ -97,7 +110,7 @@ class Architecture:
 
     @property
     def valid_groups(self) -> list[int]:
-        return [groups for groups in range(1, self.kv_heads) if self.kv_heads % groups == 0]
+        return [g for g in range(1, self.kv_heads) if self.kv_heads % g == 0 and not self.linear]
 
     def setting(self, key: str) -> Any:
         return self.family.setting(self.config, key)
@@ -119,6 +132,10 @@ class Architecture:
         """The keys and values that one sequence needs in order to attend over `tokens` tokens."""
         held = sum(min(tokens, window or tokens) for window in self.sliding_windows)
         return held * 2 * self.kv_heads * self.head_dim * DTYPE_BYTES[dtype]
+
+    def state_bytes(self, dtype: str) -> int:
+        """What one sequence's linear layers hold, at any length."""
+        return sum(shape.state_bytes(DTYPE_BYTES[dtype]) for shape in self.linear.values())
 
     @property
     def kv_parameters(self) -> int:
@@ -150,13 +167,26 @@ class Architecture:
         """The same model with `groups` K/V heads, in its stock architecture if that can hold them."""
         if self.family.native_groups:
             return self.read(self.name, self.config | {"num_key_value_heads": groups})
-        layer = {
-            "kind": "grouped",
-            "query_heads": self.query_heads,
-            "kv_heads": groups,
-            "head_dim": self.head_dim,
-            "bias": bool(self.biases),
-        }
+        return self._bundled(groups, {})
+
+    def with_linear(self, linear: Mapping[int, LinearShape]) -> "Architecture":
+        """The same model with these linear layers, and softmax in the rest."""
+        return self._bundled(self.kv_heads, linear)
+
+    def _bundled(self, groups: int, linear: Mapping[int, LinearShape]) -> "Architecture":
+        softmax: dict[str, Any] = {"kind": "stock"}
+        if not self.family.native_groups:
+            softmax = {
+                "kind": "grouped",
+                "query_heads": self.query_heads,
+                "kv_heads": groups,
+                "head_dim": self.head_dim,
+                "bias": bool(self.biases),
+            }
+        layers = [
+            {"kind": "linear", **asdict(linear[layer])} if layer in linear else softmax
+            for layer in range(self.layers)
+        ]
         model_class = "Surgery" + self.family.architecture
         config_class = re.sub("(ForCausalLM|LMHeadModel)$", "Config", model_class)
         changes = {
@@ -166,7 +196,7 @@ class Architecture:
                 "AutoConfig": f"modeling_surgery.{config_class}",
                 "AutoModelForCausalLM": f"modeling_surgery.{model_class}",
             },
-            "surgery": {"format_version": FORMAT_VERSION, "layers": [layer] * self.layers},
+            "surgery": {"format_version": 2 if linear else 1, "layers": layers},
         }
         return self.read(self.name, self.config | changes)
 
@@ -193,7 +223,10 @@ def _family_of(name: str, config: dict[str, Any]) -> Family:
     return family
 
 
-def _bundled_shape(name: str, config: dict[str, Any]) -> tuple[int, int]:
+def _bundled_shapes(
+    name: str, config: dict[str, Any], count: int
+) -> tuple[tuple[int, int] | None, dict[int, LinearShape]]:
+    """The K/V heads and head size of the grouped layers, if there are any, and each linear layer's shape."""
     try:
         version = config["surgery"]["format_version"]
         if version > FORMAT_VERSION:
@@ -201,9 +234,18 @@ def _bundled_shape(name: str, config: dict[str, Any]) -> tuple[int, int]:
                 f"{name} has checkpoint format {version}, and this version reads up to {FORMAT_VERSION}. "
                 "Upgrade surgery."
             )
-        (shape,) = {(layer["kv_heads"], layer["head_dim"]) for layer in config["surgery"]["layers"]}
+        layers = dict(zip(range(count), config["surgery"]["layers"], strict=True))
+        grouped = {
+            (each["kv_heads"], each["head_dim"]) for each in layers.values() if each["kind"] == "grouped"
+        }
+        (shape,) = [*grouped] or [None]
+        linear = {
+            index: LinearShape(**{key: value for key, value in each.items() if key != "kind"})
+            for index, each in layers.items()
+            if each["kind"] not in ("stock", "grouped")
+        }
     except (KeyError, TypeError, ValueError) as error:
         raise SurgeryError(
             f"{name}: the `surgery` key of config.json is damaged. Convert it again."
         ) from error
-    return shape
+    return shape, linear

@@ -3,6 +3,7 @@
 from typing import Literal
 
 Method = Literal["mean", "first", "random", "fit"]
+Mixer = Literal["gated-delta", "plain"]
 Objective = Literal["distill", "lm"]
 Trained = Literal["attention", "all", "lora"]
 Part = Literal["q", "k", "v", "o", "rest"]

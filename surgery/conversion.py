@@ -1,8 +1,7 @@
-"""The convert stage: from a source checkpoint to a finished folder with fewer K/V heads."""
+"""The convert stage: from a source checkpoint to a finished folder with a smaller cache."""
 
 import time
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -10,15 +9,17 @@ from typing import TYPE_CHECKING
 import torch
 
 from surgery import provenance
-from surgery.architecture import Architecture, attention_kind
+from surgery.architecture import Architecture, attention_kind, break_even
 from surgery.calibration.report import Calibration
-from surgery.checkpoint.packing import pack, stored_shapes, unpack
+from surgery.checkpoint.packing import attention_parameters, pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import CONFIG, write_json
 from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.inspection import parallel_warning
+from surgery.methods.linear.widening import widen
 from surgery.methods.pooling import POOLING
+from surgery.modeling.linear_shape import LinearShape
 from surgery.planning import Plan
 from surgery.progress import track
 
@@ -37,6 +38,8 @@ class CacheShape:
     attention: str
     kv_heads: int
     cache_bytes_per_token: int
+    state_bytes: int
+    linear_layers: dict[int, LinearShape]
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Conversion:
     dtype: str  # of the cache figures
     before: CacheShape
     after: CacheShape
-    parameters_saved: int
+    break_even_tokens: int | None  # the context past which linear layers save memory
+    parameters_saved: int  # linear layers add some
     trust_remote_code: bool  # whether loading the output with transformers needs it
     seconds: float
     calibration: Calibration | None  # of a method that reads text
@@ -58,13 +62,16 @@ class Conversion:
 
 def convert_checkpoint(plan: Plan) -> Conversion:
     started = time.perf_counter()
-    source, settings, converted = plan.source, plan.settings, plan.converted
+    source, settings = plan.source, plan.settings
     with plan.output.writing() as folder:
         history = provenance.earlier_stages(source)
         new_tensors, calibration = _fit(plan, folder) if settings.calibrates else (None, None)
-        reader = TensorReader(source)
+        if calibration and calibration.ranking:
+            plan = plan.ranked(calibration.ranking)
+        reader, converted = TensorReader(source), plan.converted
         plan.output.require_space(reader.total_bytes)
-        _write_weights(reader, folder, new_tensors or _pooled_attention(reader, plan))
+        streamed = _widened_attention if settings.widens else _pooled_attention
+        _write_weights(reader, folder, new_tensors or streamed(reader, plan))
         write_side_files(source, converted, folder)
         details = {"calibration": asdict(calibration)} if calibration else {}
         stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
@@ -86,21 +93,39 @@ def _describe(
     plan: Plan, seconds: float, calibration: Calibration | None = None, estimate: "Estimate | None" = None
 ) -> Conversion:
     source, settings, converted = plan.source, plan.settings, plan.converted
-    warnings = [parallel_warning(source.architecture, converted.kv_heads)]
-    if not settings.calibrates:
+    method, before, after = (
+        settings.method or "widen",
+        _cache_shape(source.architecture),
+        _cache_shape(converted),
+    )
+    warnings: list[str | None] = []
+    if settings.groups:
         warnings += [
-            RUINED,
-            settings.data and f"--method {settings.method} reads no text, so --data is unused.",
+            parallel_warning(source.architecture, converted.kv_heads),
+            None if method == "fit" else RUINED,
         ]
+    if settings.data and not settings.calibrates:
+        warnings.append(
+            f"{'Widening' if settings.widens else f'--method {method}'} reads no text, so --data is unused."
+        )
+    repaid = break_even(
+        after.cache_bytes_per_token, after.state_bytes, before.cache_bytes_per_token, before.state_bytes
+    )
+    if repaid and repaid >= converted.positions:
+        warnings.append(
+            f"The state outweighs the cache that it replaces at every length up to the model's "
+            f"{converted.positions:,} positions. Lower --value-heads, --key-dim or --value-dim."
+        )
     return Conversion(
         model=source.name,
         output=str(plan.output.path),
-        method=settings.method,
+        method=method,
         groups=converted.kv_heads,
         dtype=converted.dtype,
-        before=_cache_shape(source.architecture),
-        after=_cache_shape(converted),
-        parameters_saved=source.architecture.kv_parameters - converted.kv_parameters,
+        before=before,
+        after=after,
+        break_even_tokens=repaid,
+        parameters_saved=attention_parameters(source.architecture) - attention_parameters(converted),
         trust_remote_code=converted.bundled,
         seconds=seconds,
         calibration=calibration,
@@ -113,15 +138,15 @@ def _fit(plan: Plan, folder: Path) -> tuple["NewTensors", Calibration]:
     # Here, so that pooling never waits for transformers to be imported.
     from surgery.calibration.driver import calibrate
     from surgery.estimation import require_disk
-    from surgery.methods.fit import fit_heads
+    from surgery.methods.calibrated import method_for
 
     require_disk(plan)
     with TemporaryDirectory(dir=folder) as scratch:
-        return calibrate(plan, partial(fit_heads, groups=plan.converted.kv_heads), Path(scratch))
+        return calibrate(plan, method_for(plan.settings.method, plan.converted.kv_heads), Path(scratch))
 
 
 def _pooled_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
-    architecture, pool = reader.architecture, POOLING[plan.settings.method]
+    architecture, pool = reader.architecture, POOLING[str(plan.settings.method)]
     generator = torch.Generator().manual_seed(plan.settings.seed)
 
     def new_tensors(layer: int | None) -> dict[str, torch.Tensor]:
@@ -130,6 +155,25 @@ def _pooled_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
         weights = unpack(reader.read_all(stored_shapes(architecture, layer)), architecture, layer)
         pooled = pack(pool(weights, plan.converted.kv_heads, generator), architecture.attention_prefix(layer))
         return {name: rounded(name, tensor, weights.k.dtype) for name, tensor in pooled.items()}
+
+    return new_tensors
+
+
+def _widened_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
+    architecture, generator = reader.architecture, torch.Generator().manual_seed(plan.settings.seed)
+
+    def new_tensors(layer: int | None) -> dict[str, torch.Tensor]:
+        if layer is None:
+            return {}
+        tensors, prefix = (
+            reader.read_all(stored_shapes(architecture, layer)),
+            architecture.attention_prefix(layer),
+        )
+        if layer not in architecture.linear:
+            return tensors
+        tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        wider = widen(tensors, architecture.linear[layer], plan.converted.linear[layer], generator)
+        return {prefix + name: tensor for name, tensor in wider.items()}
 
     return new_tensors
 
@@ -153,4 +197,8 @@ def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors"
 
 def _cache_shape(architecture: Architecture) -> CacheShape:
     kind = attention_kind(architecture.query_heads, architecture.kv_heads)
-    return CacheShape(kind, architecture.kv_heads, architecture.cache_bytes(1, architecture.dtype))
+    growth, state = (
+        architecture.cache_bytes(1, architecture.dtype),
+        architecture.state_bytes(architecture.dtype),
+    )
+    return CacheShape(kind, architecture.kv_heads, growth, state, dict(architecture.linear))

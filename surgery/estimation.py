@@ -7,13 +7,15 @@ import torch
 
 from surgery.architecture import DTYPE_BYTES
 from surgery.calibration.driver import activation_budget
+from surgery.calibration.ranking import ranking_cost
 from surgery.calibration.self_written import Workload, require_room
 from surgery.calibration.text import read_windows
 from surgery.calibration.tuning import tuning_cost
 from surgery.calibration.windows import BATCH_TOKENS, OPENING_SHARES
 from surgery.checkpoint.loading import count_parameters, load_tokenizer
-from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.packing import attention_parameters
 from surgery.checkpoint.writer import SHARD_BYTES
+from surgery.methods.linear.fitting import EPOCHS
 from surgery.planning import Plan, text_shape
 from surgery.runtime import Runtime
 
@@ -24,6 +26,8 @@ FIT_COST = 3
 SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
 TUNING_COST = 5
 WRITING_COST = 3
+DESCENT_COST = 8
+RANKING_COST = 2
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ def estimate(plan: Plan) -> Estimate:
         work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
     else:
         read_windows(source, load_tokenizer(source), settings)  # a bad text is refused now
+    work += _linear_flops(plan, sizes)
     solving = SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
     if settings.tune:
         work += (
@@ -74,6 +79,21 @@ def estimate(plan: Plan) -> Estimate:
     )
 
 
+def _linear_flops(plan: Plan, sizes: "_Sizes") -> float:
+    """Of descent on each swapped layer, and of choosing them."""
+    architecture = plan.converted
+    shapes = (shape.tensor_shapes(architecture.hidden) for shape in architecture.linear.values())
+    weights = sum(prod(size) for tensors in shapes for size in tensors.values())
+    work = DESCENT_COST * EPOCHS * 2 * sizes.tokens * weights
+    if plan.linear and plan.linear.by_measurement:
+        length = text_shape(architecture, plan.settings)[1]
+        return (
+            work
+            + RANKING_COST * ranking_cost(architecture.layers, sizes.tokens, length) * sizes.forward_flops
+        )
+    return work
+
+
 def require_disk(plan: Plan) -> None:
     """Refuse now what would fill the disk hours later. Layers that are already saved count as free."""
     saved = sum(path.stat().st_size for path in plan.output.unfinished.rglob("*"))
@@ -87,9 +107,10 @@ class _Sizes:
         self.in_blocks, outside = count_parameters(architecture)
         self.embedding = architecture.setting("vocab_size") * self._hidden
         self.stored = DTYPE_BYTES[architecture.dtype]
-        self.output = (self.in_blocks + outside) * self.stored
+        added = max(0, attention_parameters(plan.converted) - attention_parameters(architecture))
+        self.output = (self.in_blocks + outside + added) * self.stored
         self._block = self.in_blocks // architecture.layers
-        self._attention = sum(map(prod, stored_shapes(architecture, 0).values()))
+        self._attention = attention_parameters(plan.converted) // architecture.layers
         self._mlp_width = architecture.mlp_width
 
     @property

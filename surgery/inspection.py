@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from surgery.architecture import Architecture, attention_kind
+from surgery.modeling.linear_shape import LinearShape
 from surgery.settings import InspectSettings
 
 DEFAULT_CONTEXT = 8192
@@ -37,6 +38,8 @@ class Inspection:
     valid_groups: list[int]
     current: GroupOption
     options: list[GroupOption]
+    linear_layers: dict[int, LinearShape]
+    state_bytes: int  # of one sequence, beside its cache
 
 
 def loads_in_parallel(architecture: Architecture, gpus: int) -> bool:
@@ -88,7 +91,7 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         kv_heads=architecture.kv_heads,
         head_dim=architecture.head_dim,
         sliding_window=next(filter(None, architecture.sliding_windows), None),
-        stock_output=architecture.family.native_groups,
+        stock_output=architecture.family.native_groups and not architecture.linear,
         dtype=dtype,
         context=context,
         batch_size=settings.batch_size,
@@ -96,4 +99,6 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         valid_groups=architecture.valid_groups,
         current=current,
         options=[option(architecture.grouped(groups)) for groups in reversed(architecture.valid_groups)],
+        linear_layers=dict(architecture.linear),
+        state_bytes=architecture.state_bytes(dtype),
     )

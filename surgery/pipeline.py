@@ -1,7 +1,7 @@
 """Run a recipe's stages in order, having first refused whatever can be refused. No torch until then."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,10 +10,10 @@ from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import RECORD, Source
 from surgery.checkpoint.unfinished import require_same
 from surgery.errors import SurgeryError
-from surgery.planning import Plan, plan_conversion
+from surgery.planning import Plan, plan_conversion, settle_shape
 from surgery.progress import say
 from surgery.recipe import Recipe
-from surgery.settings import UptrainSettings
+from surgery.settings import ConvertSettings, UptrainSettings
 from surgery.training.plan import TrainingPlan, find_teacher, launched_processes, plan_training
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Run:
     conversion: "Conversion | None"
     uptrainings: list["Uptraining"]
     evaluations: list["Evaluation"]
+    widenings: list["Conversion"] = field(default_factory=list)  # the converts after the first stage
 
 
 def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingPlan:
@@ -75,7 +76,7 @@ def _run_stages(
     from surgery.conversion import convert_checkpoint
     from surgery.uptraining import uptrain_checkpoint
 
-    conversion, uptrainings, evaluations = None, [], []
+    conversion, uptrainings, evaluations, widenings = None, [], [], []
     for index in sorted({*plans, *exams}):
         if index in exams:
             evaluations.append(exams[index].sit(model))
@@ -83,12 +84,19 @@ def _run_stages(
         plan = plans[index]
         if resume and index < max(plans) and _finished(plan):
             say(f"Stage {index + 1} had finished.")
+        elif isinstance(plan, Plan) and index:
+            widenings.append(convert_checkpoint(_widening(model, plan.settings, plan)))
         elif isinstance(plan, Plan):
             conversion = convert_checkpoint(plan)
         else:
             uptrainings.append(uptrain_checkpoint(replace(plan, model=model), time.perf_counter()))
         model = Source.locate(plan.output.path)
-    return Run(conversion, uptrainings, evaluations)
+    return Run(conversion, uptrainings, evaluations, widenings)
+
+
+def _widening(model: Source, settings: ConvertSettings, like: Plan | TrainingPlan) -> Plan:
+    settings, converted, linear = settle_shape(model.architecture, settings)
+    return Plan(model, converted, linear, settings, like.output, like.recipe, like.resume)
 
 
 def _as_one_output(run: Run, output: str) -> Run:
@@ -98,14 +106,15 @@ def _as_one_output(run: Run, output: str) -> Run:
     conversion = run.conversion
     if conversion and run.uptrainings:
         warnings = [warning for warning in conversion.warnings if warning != RUINED]
-        conversion = replace(conversion, output=output, warnings=warnings)
-    return Run(conversion, [replace(each, output=output) for each in run.uptrainings], run.evaluations)
+        conversion = replace(conversion, warnings=warnings)
+    uptrainings = [replace(each, output=output) for each in run.uptrainings]
+    widenings = [replace(each, output=output) for each in run.widenings]
+    return Run(conversion and replace(conversion, output=output), uptrainings, run.evaluations, widenings)
 
 
 def _plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Plan | TrainingPlan]:
     """By their place in the recipe. A later stage's `model` stands in, with the shape that it will have."""
     first: Plan | TrainingPlan
-    trainings = {index: stage.uptrain for index, stage in enumerate(recipe.stages) if index and stage.uptrain}
     if recipe.stages[0].convert:
         first = plan_conversion(recipe, overwrite, resume)
         model = replace(first.source, architecture=first.converted)
@@ -117,8 +126,14 @@ def _plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Pla
         return find_teacher(model, settings) or (first.source if isinstance(first, Plan) else None)
 
     plans: dict[int, Plan | TrainingPlan] = {0: first}
-    for index, settings in trainings.items():
-        plans[index] = plan_training(model, teacher(settings), settings, first.output, first.recipe, resume)
+    for index, stage in enumerate(recipe.stages[1:], start=1):
+        if settings := stage.uptrain:
+            plans[index] = plan_training(
+                model, teacher(settings), settings, first.output, first.recipe, resume
+            )
+        elif stage.convert:
+            plans[index] = widening = _widening(model, stage.convert, first)
+            model = replace(model, architecture=widening.converted)
     # Models on the way are kept with the last stage's unfinished work, and go when that does.
     for index in list(plans)[:-1]:
         plans[index] = replace(
@@ -135,7 +150,7 @@ def _finished(plan: Plan | TrainingPlan) -> bool:
         stage["settings"],
         plan.recorded() if isinstance(plan, TrainingPlan) else plan.settings.recorded(),
     )
-    if isinstance(plan, Plan):
+    if isinstance(plan, Plan) and not plan.settings.widens:
         saved, wanted = saved | stage["source"], wanted | provenance.describe_source(plan.source)
-    require_same(dict.fromkeys(wanted) | saved, wanted, plan.output.path.parent)
+    require_same(saved, wanted, plan.output.path.parent)
     return True

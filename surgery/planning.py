@@ -1,15 +1,17 @@
 """Settle a conversion from the config alone, so that a refusal precedes any download. No torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from surgery.architecture import Architecture
+from surgery.calibration.report import LayerRank
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
+from surgery.linear_plan import LinearPlan, plan_swap, plan_widening
 from surgery.recipe import Recipe
-from surgery.settings import ConvertSettings
+from surgery.settings import LINEAR_KEYS, ConvertSettings
 
 DEFAULT_TOKENS = 65_536
 DEFAULT_SEQ_LEN = 2048
@@ -22,26 +24,76 @@ SHORTEST_WINDOW = 16
 class Plan:
     source: Source
     converted: Architecture
-    settings: ConvertSettings  # with `groups` worked out
+    linear: LinearPlan | None
+    settings: ConvertSettings  # with `groups` and `method` worked out
     output: Output
     recipe: dict[str, Any]  # resolved, as surgery.json records it
     resume: bool
 
+    def ranked(self, ranking: list[LayerRank]) -> "Plan":
+        """With the first layers of `ranking` as its linear ones."""
+        assert self.linear is not None
+        chosen = [rank.layer for rank in ranking[: len(self.linear.layers)]]
+        return replace(self, converted=self.converted.with_linear(self.linear.placed(chosen)))
+
 
 def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Plan:
+    """Of a recipe's first stage."""
     source, settings = Source.locate(recipe.model or "."), recipe.stages[0].convert
     assert settings is not None
-    groups = _choose_groups(source.architecture, settings)
-    settings = settings.override(groups=groups)
-    if settings.calibrates:
-        text_shape(source.architecture, settings)
-    name = "-".join([Path(source.name).name, "mqa" if groups == 1 else f"gqa{groups}"])
-    name += "" if settings.method == "mean" else f"-{settings.method}"
+    settings, converted, linear = settle_shape(source.architecture, settings)
+    name = "-".join([Path(source.name).name, *_name_parts(settings, converted)])
     name += "-uptrained" if any(stage.uptrain for stage in recipe.stages) else ""
     output = Output.choose(recipe.output or default_output(source.folder, name), source.folder, overwrite)
     resolved = recipe.recorded()
     resolved["stages"][0] = {"convert": settings.recorded()}
-    return Plan(source, source.architecture.grouped(groups), settings, output, resolved, resume)
+    return Plan(source, converted, linear, settings, output, resolved, resume)
+
+
+def settle_shape(
+    source: Architecture, settings: ConvertSettings
+) -> tuple[ConvertSettings, Architecture, LinearPlan | None]:
+    """The settings with their defaults worked out, the converted architecture, and its linear layers."""
+    _refuse_unused(source, settings)
+    if source.linear:
+        widened = plan_widening(source, settings)
+        return settings, source.with_linear(widened.placed()), widened
+    linear, converted = plan_swap(source, settings) if settings.linear_layers else None, source
+    settings = settings.override(method=settings.method or ("fit" if linear else "mean"))
+    if not linear or settings.groups is not None or settings.keep is not None:
+        if linear and len(linear.layers) == source.layers:
+            raise SurgeryError(
+                "With every layer linear, there are no K/V heads to group. Leave out --groups."
+            )
+        groups = _choose_groups(source, settings)
+        settings, converted = settings.override(groups=groups), source.grouped(groups)
+    if settings.calibrates:
+        text_shape(source, settings)
+    return settings, converted.with_linear(linear.placed()) if linear else converted, linear
+
+
+def _refuse_unused(source: Architecture, settings: ConvertSettings) -> None:
+    given = [key for key in ("groups", "keep", "method", *LINEAR_KEYS) if getattr(settings, key) is not None]
+    if source.linear:
+        if not given or not {"value_heads", "value_ratio"}.issuperset(given):
+            raise SurgeryError(
+                f"{source.name} already has linear layers, so it can only be widened, with --value-heads or "
+                "--value-ratio alone. For any other change, convert its source again."
+            )
+    elif settings.linear_layers is None and (stray := [key for key in given if key in LINEAR_KEYS]):
+        raise SurgeryError(
+            f"--{stray[0].replace('_', '-')} describes linear layers, and {source.name} has none. "
+            "Say which layers to swap, as in --linear-layers 50%."
+        )
+
+
+def _name_parts(settings: ConvertSettings, converted: Architecture) -> list[str]:
+    if settings.widens:
+        return ["widened"]
+    parts = [f"linear{len(converted.linear)}"] * bool(converted.linear)
+    if settings.groups:
+        parts.append("mqa" if settings.groups == 1 else f"gqa{settings.groups}")
+    return parts + [str(settings.method)] * (settings.method != ("fit" if converted.linear else "mean"))
 
 
 def default_window(tokens: int) -> int:

@@ -55,8 +55,13 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _converts_first(self) -> Self:
-        if self.stages[0].eval or any(stage.convert for stage in self.stages[1:]):
-            raise ValueError("stages must be one convert or uptrain, then any number of uptrains and evals.")
+        if self.stages[0].eval or any(
+            stage.convert and not stage.convert.widens for stage in self.stages[1:]
+        ):
+            raise ValueError(
+                "stages must be one convert or uptrain, then any number of uptrains, evals, "
+                "and converts that only widen."
+            )
         return self
 
     def recorded(self) -> dict[str, Any]:
@@ -65,7 +70,7 @@ class Recipe(Settings):
     def with_flags(self, flags: dict[str, Any]) -> Self:
         """Each flag goes to every stage with a use for it, but text that is learnt from is never scored."""
         convert, trains = self.stages[0].convert, any(stage.uptrain for stage in self.stages)
-        calibrates = convert is not None and convert.calibrates
+        calibrates = convert is not None and convert.override(**flags).calibrates
         # A budget for training would be far too much to calibrate on.
         withheld = {"tokens"} if calibrates and trains else set() if calibrates else CALIBRATION_KEYS
         scored = flags.get("eval_data") or (None if calibrates or trains else flags.get("data"))
@@ -74,8 +79,22 @@ class Recipe(Settings):
             "uptrain": flags,
             "eval": flags | {"data": scored, "batch_size": None},
         }
-        stages = [{stage.verb: stage.settings.override(**by_verb[stage.verb])} for stage in self.stages]
+        stages = [
+            # The shape flags describe the first conversion, and not a later widening.
+            stage if index and stage.convert else {stage.verb: stage.settings.override(**by_verb[stage.verb])}
+            for index, stage in enumerate(self.stages)
+        ]
         return self.override(**flags, stages=stages)
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """YAML 1.1 would read the ratio 2:1 in base 60, as 121."""
+
+    def integer_or_ratio(self, node: Any) -> int | str:
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_RecipeLoader.add_constructor("tag:yaml.org,2002:int", _RecipeLoader.integer_or_ratio)
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -95,7 +114,7 @@ def load_recipe(name: str | Path) -> Recipe:
             )
         path = shipped[str(name)]
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = yaml.load(path.read_bytes(), _RecipeLoader)
     except yaml.YAMLError as error:
         raise SurgeryError(f"Recipe {name} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

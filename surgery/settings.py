@@ -16,8 +16,19 @@ from pydantic import (
     model_validator,
 )
 
-from surgery.choices import Dtype, Method, Objective, Part, StoredDtype, Tracker, Trained, TrainingDtype
+from surgery.choices import (
+    Dtype,
+    Method,
+    Mixer,
+    Objective,
+    Part,
+    StoredDtype,
+    Tracker,
+    Trained,
+    TrainingDtype,
+)
 from surgery.errors import SurgeryError
+from surgery.linear_specs import GROWING, parse_layers, parse_ratios
 from surgery.units import parse_count, parse_duration
 
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -36,14 +47,36 @@ ByPart = Annotated[
     dict[Literal[Part, "default"], Amount],
     BeforeValidator(lambda given: given if isinstance(given, Mapping) else {"default": given}),
 ]
+# Entries between commas, which a recipe or a program may also give as a list or a lone number.
+Listed = Annotated[
+    str,
+    BeforeValidator(
+        lambda given: ",".join(map(str, given)) if isinstance(given, list | tuple | range) else str(given)
+    ),
+]
 # The settings of `convert` that only a method which reads text has a use for.
 CALIBRATION_KEYS = {"data", "text_field", "tokens", "seq_len", "tune", "device", "dtype"}
+# Those that describe linear layers. The last two also widen a model that has some.
+LINEAR_KEYS = (
+    "linear_layers",
+    "mixer",
+    "query_heads",
+    "key_heads",
+    "key_dim",
+    "value_dim",
+    "value_heads",
+    "value_ratio",
+)
+
+
+def _split_commas(given: Any) -> Any:
+    return given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     # Keys that say one thing in different ways, so overriding one clears the others.
-    alternatives: ClassVar[frozenset[str]] = frozenset()
+    alternatives: ClassVar[list[set[str]]] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -79,7 +112,7 @@ class Settings(BaseModel):
     def override(self, **changes: Any) -> Self:
         """Apply those of `changes` that are settings of this kind, and not None."""
         changes = {key: changes[key] for key in type(self).model_fields if changes.get(key) is not None}
-        cleared = dict.fromkeys(self.alternatives) if self.alternatives & changes.keys() else {}
+        cleared = dict.fromkeys(key for keys in self.alternatives if keys & changes.keys() for key in keys)
         return self.build(dict(self) | cleared | changes)
 
 
@@ -91,11 +124,19 @@ class InspectSettings(Settings):
 
 
 class ConvertSettings(Settings):
-    alternatives = frozenset({"groups", "keep"})
+    alternatives: ClassVar = [{"groups", "keep"}, {"value_heads", "value_ratio"}]
 
     groups: int | None = Field(None, strict=True)
     keep: float | None = Field(None, gt=0, lt=1)
-    method: Method = "mean"
+    method: Method | None = None  # "fit" beside linear layers, and otherwise "mean"
+    linear_layers: Listed | None = None
+    mixer: Mixer | None = None
+    query_heads: Count | None = None
+    key_heads: Count | None = None
+    key_dim: Count | None = None
+    value_dim: Count | None = None
+    value_heads: Count | None = None
+    value_ratio: Listed | None = None
     seed: int = Field(0, ge=0, lt=2**32)
     data: str | None = None
     text_field: str = "text"
@@ -107,7 +148,11 @@ class ConvertSettings(Settings):
 
     @property
     def calibrates(self) -> bool:
-        return self.method == "fit"
+        return self.method == "fit" or self.linear_layers is not None
+
+    @property
+    def widens(self) -> bool:
+        return self.linear_layers is None and bool(self.value_heads or self.value_ratio)
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide the result."""
@@ -118,7 +163,23 @@ class ConvertSettings(Settings):
     def _one_size(self) -> Self:
         if self.groups is not None and self.keep is not None:
             raise ValueError("give groups or keep, not both.")
+        if self.value_heads and self.value_ratio:
+            raise ValueError("give value_heads or value_ratio, not both.")
         return self
+
+    @field_validator("linear_layers")
+    @classmethod
+    def _names_layers(cls, given: str | None) -> str | None:
+        if given is not None:
+            parse_layers(given)
+        return given
+
+    @field_validator("value_ratio")
+    @classmethod
+    def _is_a_ratio(cls, given: str | None) -> str | None:
+        if given is not None and given != GROWING:
+            parse_ratios(given)
+        return given
 
 
 class UptrainSettings(Settings):
@@ -135,6 +196,9 @@ class UptrainSettings(Settings):
     lora_rank: Count = 32
     lr: ByPart = Field(default_factory=dict)
     clip: ByPart = Field(default_factory=dict)
+    scale_value_lr: bool = False
+    value_dropout: float = Field(0.0, ge=0, lt=1)
+    orthogonality: Amount = 0.0
     seed: int = Field(0, ge=0, lt=2**32, strict=True)
     micro_batch_size: Count | None = None
     gradient_checkpointing: bool = False
@@ -164,6 +228,8 @@ class EvalSettings(Settings):
     windows: Count | None = None
     batch_size: Count = 1
     speed: bool = True
+    recall: bool = True
+    recall_lengths: Annotated[list[Tokens], BeforeValidator(_split_commas)] | None = None
     prompt: str | None = None
     device: str = "auto"
     dtype: Dtype = "auto"

@@ -80,13 +80,15 @@ for folder, bundled, tokens, expected in torch.load("cases.pt"):
 """
 
 
-def test_outputs_load_in_a_fresh_process_without_this_package(tmp_path):
+def test_outputs_load_in_a_fresh_process_without_this_package(tmp_path, text):
     cases = []
     for name, family in FAMILIES.items():
         result = surgery.convert(tiny.save(tiny.build(name), tmp_path / name), groups=2)
         assert result.trust_remote_code == (not family.native_groups)
         expected = tiny.logits(tmp_path / result.output)
         cases.append((result.output, result.trust_remote_code, tiny.tokens(), expected))
+        hybrid = surgery.convert(name, linear_layers="0", data=text, tokens=256, tune=False).output
+        cases.append((hybrid, True, tiny.tokens(), tiny.logits(tmp_path / hybrid)))
     torch.save(cases, "cases.pt")
     finished = subprocess.run([sys.executable, "-c", FRESH_PROCESS], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr

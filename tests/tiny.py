@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
 
-from surgery.checkpoint.loading import load_model
+from surgery.checkpoint.loading import load_model, model_class, model_config
+from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import Source
+from surgery.modeling.linear_shape import LinearShape
 from surgery.runtime import Runtime
 
 HEADS, HEAD_DIM, LAYERS, POSITIONS = 4, 8, 2, 64
@@ -39,17 +41,34 @@ CONFIGS = {
     "gpt2": {"n_inner": 48, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
 }
+LINEAR = {
+    "mixer": "gated-delta",
+    "query_heads": 2,
+    "key_heads": 2,
+    "value_heads": 4,
+    "key_dim": 8,
+    "value_dim": 6,
+    "output_bias": False,
+}
+# Query, key and value heads: ratios of 1:1, 2:1, 4:1 and 1:2, then three counts that all differ.
+HEAD_COUNTS = [(2, 2, 2), (2, 2, 4), (2, 2, 8), (4, 4, 2), (8, 2, 4), (1, 4, 2)]
+
+
+def heads(counts):
+    return dict(zip(("query_heads", "key_heads", "value_heads"), counts, strict=True))
 
 
 def build(family, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **COMMON | CONFIGS[family] | changes)
-    )
+    config = AutoConfig.for_model(family, **COMMON | CONFIGS[family] | changes)
+    return randomised(AutoModelForCausalLM.from_config(config))
+
+
+def randomised(model):
     with torch.no_grad():
         # Default biases of 0 and gains of 1 would hide faults.
         for name, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            is_gain = parameter.ndim == 1 and name.endswith(("weight", "gain"))
             parameter.normal_(mean=float(is_gain), std=0.15)
     return model.eval()
 
@@ -59,6 +78,18 @@ def save(model, folder, chat=False):
     tokenizer = GPT2Tokenizer(vocab=VOCABULARY, merges=[])
     tokenizer.chat_template = CHAT_TEMPLATE if chat else None
     tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def hybrid(family, shapes, folder, **changes):
+    """A checkpoint with random linear layers. `shapes` gives each one's departures from LINEAR."""
+    source = Source.locate(save(build(family, **changes), f"{folder}-source"))
+    linear = {layer: LinearShape(**LINEAR | shape) for layer, shape in shapes.items()}
+    architecture = source.architecture.with_linear(linear)
+    Path(folder).mkdir()
+    model = randomised(model_class(architecture)(model_config(architecture)))
+    model.save_pretrained(folder)
+    write_side_files(source, architecture, Path(folder))
     return Path(folder)
 
 

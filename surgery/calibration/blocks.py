@@ -19,6 +19,8 @@ from surgery.runtime import Runtime
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what a block is called with, after its hidden states
 INTERCEPT = "surgery_intercept"
+# Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
+ROUNDING_TOLERANCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Block:
         self._module, self._family, self._arguments = module, architecture.family, arguments
         self._runtime = runtime
         self._attention: Any = module.get_submodule(self._family.attention)
-        self._attention_output = self._attention.get_submodule(architecture.packing.output)
+        self._attention_output: Any = self._attention.get_submodule(architecture.packing.output)
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden states after attention, and after the whole block."""
@@ -123,6 +125,9 @@ class Block:
         inputs = [hidden.detach(), *map(self._module.get_parameter, weights)]
         inputs = [tensor.requires_grad_() for tensor in inputs]
         return torch.autograd.grad(self._run(inputs[0]), inputs, by_result)
+
+    def attention_output(self, heads: Tensor) -> Tensor:
+        return self._attention_output(heads.to(self._attention_output.weight.dtype))
 
     def attention_inputs(self, hidden: Tensor) -> Tensor:
         return self._module.get_submodule(self._family.attention_norm)(hidden)
@@ -212,6 +217,21 @@ class Skeleton:
         return Block(
             module.to(self._runtime.device), self.architecture, self._arguments[layer], self._runtime
         )
+
+    def needs_fp32(self, layer: int, tensors: Mapping[str, Tensor], window: Tensor) -> bool:
+        """Some models have logits so large that 16 bits leave only noise of them."""
+        if self._runtime.dtype == torch.float32:
+            return False
+        rough, exact = (self.block(layer, tensors, p).attend(window)[0].float() for p in (False, True))
+        return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
+
+    def finite(self, hidden: Tensor, layer: int) -> Tensor:
+        if not hidden.sum().isfinite():
+            raise SurgeryError(
+                f"Layer {layer} of {self.architecture.name} gives non-finite activations in "
+                f"{self._runtime.dtype_name}. If they stay with --dtype float32, its weights are broken."
+            )
+        return hidden
 
     def _set_autocast(self, enabled: bool) -> None:
         torch.set_autocast_enabled(self._runtime.device.type, enabled)

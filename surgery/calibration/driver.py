@@ -12,8 +12,10 @@ from torch import Tensor
 from surgery.calibration.activations import Activations
 from surgery.calibration.blocks import Skeleton
 from surgery.calibration.journal import Journal
-from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass, Method
-from surgery.calibration.report import Calibration, LayerReport, Tuning
+from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
+from surgery.calibration.method import Method
+from surgery.calibration.ranking import rank_layers
+from surgery.calibration.report import Calibration, LayerRank, LayerReport, Tuning
 from surgery.calibration.text import choose_text
 from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
 from surgery.calibration.windows import CalibrationText
@@ -22,6 +24,7 @@ from surgery.evaluation.quality import Quality, Readout, score
 from surgery.planning import Plan
 from surgery.progress import say, track
 from surgery.runtime import Runtime, memory_advice
+from surgery.settings import LINEAR_KEYS
 from surgery.units import format_duration
 
 # What differs from the source in a block, or with None, outside the blocks.
@@ -44,6 +47,12 @@ def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[NewTensors, Ca
     reader = TensorReader(plan.source)
     journal = _open_journal(plan, text)
     activations = Activations(scratch, activation_budget(), runtime.device)
+    if plan.linear and plan.linear.by_measurement and journal.ranking is None:
+        journal.ranking = list(map(asdict, rank_layers(reader, text, activations, runtime, settings.seed)))
+    ranking = [LayerRank(**rank) for rank in journal.ranking or []]
+    if ranking:
+        plan = plan.ranked(ranking)
+        say(f"Swapping layers {', '.join(map(str, plan.converted.linear))}.")
     layerwise = LayerwisePass(reader, plan.converted, text, activations, runtime, settings.seed)
     streams = [(stream, index) for stream in (SOURCE, CONVERTED) for index in range(len(text.batches))]
     if first := len(journal.reports):
@@ -73,6 +82,7 @@ def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[NewTensors, Ca
         source_perplexity=quality.baseline_perplexity,
         layers=[LayerReport.from_json(report) for report in journal.reports],
         tuning=tuning,
+        ranking=ranking or None,
     )
 
 
@@ -85,6 +95,7 @@ def _open_journal(plan: Plan, text: CalibrationText) -> Journal:
         "tokens": text.tokens,
         "seq_len": text.seq_len,
         "text": text.digest[:16],
+        **{key: getattr(plan.settings, key) for key in LINEAR_KEYS},
     }
     journal = Journal(plan.output.unfinished, identity)
     if journal.has_saved_layers and plan.resume:

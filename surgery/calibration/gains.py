@@ -9,6 +9,7 @@ from surgery.architecture import Architecture
 
 # How far a factor moves for each unit of its parameter. One that acts on more of the model moves less.
 QUERY_REACH, OUTPUT_REACH, NORM_REACH, STREAM_REACH, REFIT_REACH = 1.0, 1.0, 0.5, 0.3, 4.0
+DECAY_REACH = 2.0
 
 
 class Gains:
@@ -24,7 +25,7 @@ class Gains:
         """Those of a block's tensors that change. `source` has the MLP's output from before its refit."""
         architecture, family = self._architecture, self._architecture.family
         block, attention = architecture.block_prefix(layer), architecture.attention_prefix(layer)
-        hidden, heads = architecture.hidden, (architecture.query_heads, architecture.head_dim)
+        hidden, linear = architecture.hidden, architecture.linear.get(layer)
         changed: dict[str, Tensor] = {}
 
         def given(name: str, among: Mapping[str, Tensor] = fitted) -> Tensor:
@@ -35,9 +36,16 @@ class Gains:
             changed[name] = given(name) * (1 + NORM_REACH * self._parameter(name, hidden))
 
         query, output = f"{attention}q_proj", f"{attention}o_proj.weight"
-        sharpness = self._whole_and_each(query, QUERY_REACH, *heads).flatten()
-        for name in fitted.keys() & {f"{query}.weight", f"{query}.bias"}:
-            changed[name] = _by_output(given(name), sharpness, transposed=False)
+        if linear:
+            heads = linear.output_heads, linear.value_dim
+            if linear.gated:
+                name = f"{attention}A_log"
+                changed[name] = given(name) + DECAY_REACH * self._parameter(name, linear.states)
+        else:
+            heads = architecture.query_heads, architecture.head_dim
+            sharpness = self._whole_and_each(query, QUERY_REACH, *heads).flatten()
+            for name in fitted.keys() & {f"{query}.weight", f"{query}.bias"}:
+                changed[name] = _by_output(given(name), sharpness, transposed=False)
         changed[output] = given(output) * self._whole_and_each(output, OUTPUT_REACH, *heads).flatten()
 
         mlp = block + family.mlp_output

@@ -23,13 +23,15 @@ class Journal:
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         self._folder, self._state = folder, StateFile(folder / STATE, FORMAT_VERSION, identity)
         self.reports: list[dict[str, Any]] = []
+        self.ranking: list[dict[str, Any]] | None = None
 
     @property
     def has_saved_layers(self) -> bool:
         return self._state.path.is_file()
 
     def resume(self) -> None:
-        self.reports = self._state.read()["reports"]
+        state = self._state.read()
+        self.reports, self.ranking = state["reports"], state.get("ranking")
 
     def restore(self, activations: Activations, keys: Iterable[Key]) -> None:
         try:
@@ -51,7 +53,7 @@ class Journal:
         for key in keys:
             self._save({"activations": activations[key].cpu()}, self._stream(layer + 1, key))
         self.reports.append(report)
-        self._state.write(reports=self.reports)
+        self._state.write(reports=self.reports, ranking=self.ranking)
         for folder in self._folder.glob("hidden-*"):
             if folder.name != f"hidden-{layer + 1}":
                 shutil.rmtree(folder)

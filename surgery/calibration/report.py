@@ -31,6 +31,15 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class LayerRank:
+    """KL from the source when this layer alone loses its far attention."""
+
+    layer: int
+    kl: float
+    recall_kl: float  # on a window that repeats itself
+
+
+@dataclass(frozen=True)
 class Tuning:
     steps: int
     kl_before: float
@@ -54,3 +63,4 @@ class Calibration:
     source_perplexity: float
     layers: list[LayerReport]
     tuning: Tuning | None
+    ranking: list[LayerRank] | None  # if layers were chosen by measurement; the cheapest to swap first

@@ -1,6 +1,7 @@
 """Translate between a family's attention tensors and the one layout."""
 
 from collections.abc import Mapping
+from math import prod
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from surgery.attention import AttentionWeights
 def stored_shapes(architecture: Architecture, layer: int) -> dict[str, tuple[int, ...]]:
     """The name and shape of every attention tensor that the config calls for."""
     packing, hidden = architecture.packing, architecture.hidden
+    if linear := architecture.linear.get(layer):
+        prefix = architecture.attention_prefix(layer)
+        return {prefix + name: shape for name, shape in linear.tensor_shapes(hidden).items()}
     widths = [heads * architecture.head_dim for heads in _head_counts(architecture)]
     qkv_widths = widths if len(packing.qkv) == 3 else [sum(widths)]
     modules = [
@@ -26,6 +30,11 @@ def stored_shapes(architecture: Architecture, layer: int) -> dict[str, tuple[int
         if has_bias:
             shapes[f"{name}.bias"] = (outputs,)
     return shapes
+
+
+def attention_parameters(architecture: Architecture) -> int:
+    layers = range(architecture.layers)
+    return sum(prod(shape) for layer in layers for shape in stored_shapes(architecture, layer).values())
 
 
 def unpack(tensors: Mapping[str, Tensor], architecture: Architecture, layer: int) -> AttentionWeights:

@@ -77,7 +77,10 @@ class TensorReader:
         self._locate(architecture.head_weight)
         prefixes = list(map(architecture.block_prefix, range(architecture.layers)))
         in_any_block = {
-            name.removeprefix(prefix) for layer, prefix in enumerate(prefixes) for name in self.names(layer)
+            name.removeprefix(prefix)
+            for layer, prefix in enumerate(prefixes)
+            for name in self.names(layer)
+            if not name.startswith(architecture.attention_prefix(layer))
         }
         for layer, prefix in enumerate(prefixes):
             for suffix in sorted(in_any_block):

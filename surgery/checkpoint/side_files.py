@@ -16,11 +16,19 @@ def write_side_files(source: Source, converted: Architecture, folder: Path) -> N
     if converted.bundled:
         for path in Path(modeling.__file__).parent.glob("[!_]*.py"):
             shutil.copyfile(path, folder / path.name)
-        _name_tokenizer_class(converted, folder / "tokenizer_config.json")
+    if converted.bundled and not source.architecture.bundled:
+        _name_tokenizer_class(source, folder / "tokenizer_config.json")
 
 
-def _name_tokenizer_class(converted: Architecture, path: Path) -> None:
-    """An unnamed class is inferred from model_type. Ours would give a generic one, with no BOS or EOS."""
-    settings = read_json(path) if path.exists() else {}
-    if not settings.get("tokenizer_class") and not converted.config.get("tokenizer_class"):
-        write_json(path, settings | {"tokenizer_class": converted.family.tokenizer_class})
+def _name_tokenizer_class(source: Source, path: Path) -> None:
+    """transformers chooses the class by model_type too. With ours, it could give other ids, or no EOS."""
+    settings, architecture = read_json(path) if path.exists() else {}, source.architecture
+    named = settings.get("tokenizer_class") or architecture.config.get("tokenizer_class")
+    if architecture.family.tokenizer_class:
+        chosen = named or architecture.family.tokenizer_class
+    else:
+        from surgery.checkpoint.loading import load_tokenizer  # slow, and pooling never gets here
+
+        chosen = type(load_tokenizer(source)).__name__
+    if chosen != named:
+        write_json(path, settings | {"tokenizer_class": chosen})

@@ -39,7 +39,9 @@ class StateFile:
 
 def require_same(saved: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
     differences = [
-        f"{key} (was {was}, is {current.get(key)})" for key, was in saved.items() if was != current.get(key)
+        f"{key} (was {saved.get(key)}, is {current.get(key)})"
+        for key in saved | current
+        if saved.get(key) != current.get(key)
     ]
     if differences:
         raise SurgeryError(

@@ -16,6 +16,7 @@ from surgery.cli.options import (
     by_part_option,
     compute_options,
     json_option,
+    linear_options,
     method_options,
     output_options,
     text_options,
@@ -27,7 +28,7 @@ from surgery.cli.tuning import tuned_process
 def call(verb: str, as_json: bool, **arguments: Any) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    streaming = verb == "convert" and arguments["method"] != "fit"
+    streaming = verb == "convert" and arguments["method"] != "fit" and not arguments["linear_layers"]
     try:
         # Whatever a library prints is not a result.
         with tuned_process(streaming), redirect_stdout(sys.stderr):
@@ -70,6 +71,7 @@ def inspect(**arguments: Any) -> None:
 @main.command()
 @click.argument("model", default=".")
 @method_options
+@linear_options
 @text_options("Text to fit on: {}.  [default: the model writes its own]", "up to 2048")
 @click.option("--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]")
 @click.option("--tune/--no-tune", default=True, help="End a fit by tuning its gains on KL.  [default: tune]")
@@ -77,7 +79,7 @@ def inspect(**arguments: Any) -> None:
 @output_options
 @json_option
 def convert(**arguments: Any) -> None:
-    """Convert a model to GQA or MQA. MODEL defaults to the current folder."""
+    """Convert a model to GQA, MQA or linear attention. MODEL defaults to the current folder."""
     call("convert", **arguments)
 
 
@@ -97,6 +99,20 @@ def convert(**arguments: Any) -> None:
 @click.option("--lora-rank", type=int, metavar="R", help="[default: 32]")
 @by_part_option("--lr", "RATE", "Peak learning rate, for all or for q, k, v, o or rest.  [default: measured]")
 @by_part_option("--clip", "NORM", "Largest gradient norm of each part; 0 is no limit.  [default: 1]")
+@click.option(
+    "--scale-value-lr",
+    is_flag=True,
+    help="In linear layers, multiply v's rate by the root of the value ratio.",
+)
+@click.option(
+    "--value-dropout", type=float, metavar="P", help="Of a linear layer's value heads.  [default: 0]"
+)
+@click.option(
+    "--orthogonality",
+    type=float,
+    metavar="WEIGHT",
+    help="A penalty on value heads that share a key and overlap.  [default: 0]",
+)
 @click.option("--seed", type=int, help="[default: 0]")
 @click.option("--eval-every", type=int, metavar="STEPS", help="On held-out text.  [default: up to 250]")
 @click.option("--tracker", type=click.Choice(get_args(Tracker)), help="Also log to this.")
@@ -115,11 +131,13 @@ def uptrain(**arguments: Any) -> None:
 @windows_option
 @click.option("--batch-size", type=int, metavar="B", help="Windows a step, timing included.  [default: 1]")
 @click.option("--speed/--no-speed", default=True, help="Time prefill and decoding.  [default: speed]")
+@click.option("--recall/--no-recall", default=True, help="Run passkey and copy probes.  [default: recall]")
+@click.option("--recall-lengths", metavar="L,L", help="As 1k,4k.  [default: 1/8, 1/2 and all of --seq-len]")
 @click.option("--prompt", help="Also show how each model continues this text.")
 @compute_options()
 @json_option
 def eval(**arguments: Any) -> None:
-    """Measure quality, cache and speed, beside a baseline."""
+    """Measure quality, recall, cache and speed, beside a baseline."""
     call("eval", **arguments)
 
 
@@ -127,6 +145,7 @@ def eval(**arguments: Any) -> None:
 @click.argument("recipe")
 @click.argument("model", required=False)
 @method_options
+@linear_options
 @text_options("Text to fit and train on, or to score if the recipe does neither: {}.", "each stage's")
 @click.option("--tokens", metavar="N", help="Tokens to train on, or if the recipe does not train, to fit on.")
 @budget_options

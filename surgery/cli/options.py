@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from surgery.choices import Dtype, Method
+from surgery.choices import Dtype, Method, Mixer
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -24,9 +24,31 @@ method_options = options(
     click.option(
         "--method",
         type=click.Choice(get_args(Method)),
-        help="How to share heads. Only fit gives a usable model without training.  [default: mean]",
+        help="How to share heads. Only fit gives a usable model without training.  "
+        "[default: mean, or fit beside linear layers]",
     ),
     click.option("--seed", type=int, help="[default: 0]"),
+)
+linear_options = options(
+    click.option(
+        "--linear-layers",
+        metavar="SPEC",
+        help="Layers to swap to linear attention: a share to choose by measurement, as 50%, or 1,3,5-9.",
+    ),
+    click.option("--mixer", type=click.Choice(get_args(Mixer)), help="[default: gated-delta]"),
+    click.option(
+        "--key-heads", type=int, metavar="H", help="Of a linear layer.  [default: the source's query heads]"
+    ),
+    click.option(
+        "--value-heads",
+        type=int,
+        metavar="N",
+        help="Alone, it widens a model's linear layers.  [default: 2 x H]",
+    ),
+    click.option("--value-ratio", metavar="RATIO", help="Or N to H: 2:1, 1:2, one for each layer, or grow."),
+    click.option("--query-heads", type=int, metavar="Q", help="[default: H]"),
+    click.option("--key-dim", type=int, metavar="D", help="[default: the source's head size]"),
+    click.option("--value-dim", type=int, metavar="D", help="[default: the source's head size]"),
 )
 output_options = options(
     click.option("-o", "--output", metavar="DIR", help="[default: MODEL, followed by what was done to it]"),

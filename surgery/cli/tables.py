@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from surgery.estimation import Estimate
     from surgery.evaluation.comparison import Evaluation
     from surgery.inspection import Inspection
+    from surgery.modeling.linear_shape import LinearShape
     from surgery.pipeline import Run
     from surgery.uptraining import Uptraining
 
@@ -73,6 +74,23 @@ def _inspection(result: "Inspection") -> None:
     _table(headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel, rows)
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
     _line(f"Cache in {result.dtype}. A converted model {kind}.")
+    if result.linear_layers:
+        _linear_layers(result.linear_layers)
+        _line(f"Beside that cache, each sequence has a fixed state of {format_bytes(result.state_bytes)}.")
+
+
+def _linear_layers(shapes: "dict[int, LinearShape]") -> None:
+    for shape in dict.fromkeys(shapes.values()):
+        layers = ", ".join(str(layer) for layer in shapes if shapes[layer] == shape)
+        _line(
+            f"Linear layers {layers}: {shape.mixer}, {shape.query_heads} query and {shape.key_heads} key "
+            f"heads of size {shape.key_dim}, {shape.value_heads} value heads of size {shape.value_dim}."
+        )
+
+
+def _break_even(tokens: int | None) -> None:
+    if tokens is not None:
+        _line(f"The linear layers save memory past {tokens:,} tokens of context.")
 
 
 def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
@@ -80,7 +98,7 @@ def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
         _line(f"Would write {result.output} ({result.method})")
     else:
         _line(f"Wrote {result.output} ({result.method}, {format_duration(result.seconds)})")
-    shapes = result.before, result.after
+    shapes, linear = (result.before, result.after), result.after.linear_layers
     _table(
         ["", "Before", "After"],
         [
@@ -89,13 +107,32 @@ def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
                 f"Cache a token, {result.dtype}",
                 *(format_bytes(shape.cache_bytes_per_token) for shape in shapes),
             ],
+            *[["Fixed state", *(format_bytes(shape.state_bytes) for shape in shapes)]] * bool(linear),
         ],
     )
-    ratio = result.before.cache_bytes_per_token / result.after.cache_bytes_per_token
+    before, after = (shape.cache_bytes_per_token for shape in shapes)
+    cache = (
+        "does not grow"
+        if not after
+        else "is the same"
+        if before == after
+        else f"is {before / after:.3g}x smaller"
+    )
+    parameters = f"{abs(result.parameters_saved):,} {'more' if result.parameters_saved < 0 else 'fewer'}"
     loading = (
         "Load it with trust_remote_code=True." if result.trust_remote_code else "It is a stock checkpoint."
     )
-    _line(f"The cache is {ratio:g}x smaller, with {result.parameters_saved:,} fewer parameters. {loading}")
+    _line(f"The cache {cache}, with {parameters} parameters. {loading}")
+    _linear_layers(linear)
+    _break_even(result.break_even_tokens)
+    if result.calibration and (ranking := result.calibration.ranking):
+        _table(
+            ["Layer", "KL without its far attention", "On recall", "Swapped"],
+            [
+                [str(r.layer), f"{r.kl:.4f}", f"{r.recall_kl:.4f}", "yes" * (r.layer in linear)]
+                for r in ranking
+            ],
+        )
     if result.calibration:
         _calibration(result.calibration)
     if result.estimate:
@@ -167,12 +204,18 @@ def _evaluation(result: "Evaluation") -> None:
         rows.append(["KL, nats a token", f"{result.kl:.4f}"])
         rows.append(["KL, worst window", f"{result.worst_window_kl:.4f}"])
         rows.append(["Top-1 agreement", f"{result.top1_agreement:.1%}"])
+    for place, probed in enumerate(result.model.recall or []):
+        for probe in ("passkey", "copy"):
+            if getattr(probed, probe) is not None:
+                found = [getattr((measured.recall or [])[place], probe) for measured in models.values()]
+                rows.append([f"{probe.title()} at {probed.length:,}", *map("{:.0%}".format, found)])
     rows += row("Parameters", "parameters", "{:,}".format)
     rows += row("Cache a token", "cache_bytes_per_token", format_bytes)
     rows += row("Fixed state", "state_bytes", format_bytes)
     rows += row("Prefill, tokens/s", "prefill_tokens_per_second", "{:,.0f}".format)
     rows += row("Decode, tokens/s", "decode_tokens_per_second", "{:,.1f}".format)
     _table(["", *models, *["Ratio"] * bool(result.baseline)], rows)
+    _break_even(result.break_even_tokens)
     if result.prompt:
         _line(f"Prompt: {result.prompt!r}")
         for role, measured in models.items():
@@ -182,6 +225,9 @@ def _evaluation(result: "Evaluation") -> None:
 def _run(result: "Run") -> None:
     if result.conversion:
         _conversion(result.conversion, suggest_eval=not (result.evaluations or result.uptrainings))
+    for widening in result.widenings:
+        _line("")
+        _conversion(widening, suggest_eval=False)
     for uptraining in result.uptrainings:
         _line("")
         _uptraining(uptraining, suggest_eval=not result.evaluations)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from surgery.architecture import break_even
 from surgery.checkpoint.loading import load_model, load_tokenizer, same_vocabulary
 from surgery.checkpoint.source import Source
 from surgery.data import Corpus, cut_windows
 from surgery.errors import SurgeryError
 from surgery.evaluation.quality import Readout, score
+from surgery.evaluation.recall import Probes, Recall, make_probes
 from surgery.evaluation.serving import advance, measure_cache, measure_speed
 from surgery.progress import say, track
 from surgery.runtime import Runtime, memory_advice
@@ -33,6 +35,7 @@ class Measurements:
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
     sample: str | None = None
+    recall: list[Recall] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Evaluation:
     kl: float | None
     worst_window_kl: float | None
     top1_agreement: float | None
+    break_even_tokens: int | None  # the context past which the model's larger state saves memory
     data: str
     seq_len: int
     windows: int
@@ -61,6 +65,7 @@ class Exam:
     tokenizer: PreTrainedTokenizerBase
     corpus: Corpus
     windows: Tensor
+    probes: list[Probes]
 
     @classmethod
     def prepare(cls, source: Source, settings: EvalSettings) -> "Exam":
@@ -82,22 +87,28 @@ class Exam:
                 f"{corpus.name} has {len(tokens):,} tokens, and {needed:,} are needed "
                 f"({settings.windows or 1} x {length:,}). Give more text, or lower --windows or --seq-len."
             )
-        return cls(settings, runtime, baseline, tokenizer, corpus, cut_windows(tokens, length))
+        for each in sources:
+            each.architecture.window_length(max(settings.recall_lengths or [0]), length, "--recall-lengths")
+        probes = make_probes(tokenizer, tokens, settings.recall_lengths, length) if settings.recall else []
+        return cls(settings, runtime, baseline, tokenizer, corpus, cut_windows(tokens, length), probes)
 
     def sit(self, source: Source) -> Evaluation:
         with memory_advice("Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --device."):
             readout, costs = self._run(source)
             baseline_readout, baseline_costs = self._run(self.baseline) if self.baseline else (None, {})
             quality = score(self.windows, readout, baseline_readout)
-        baseline = None
+        baseline = repaid = None
         if quality.baseline_perplexity is not None:
             baseline = Measurements(perplexity=quality.baseline_perplexity, **baseline_costs)
+            sizes = "cache_bytes_per_token", "state_bytes"
+            repaid = break_even(*(each[size] for each in (costs, baseline_costs) for size in sizes))
         return Evaluation(
             model=Measurements(perplexity=quality.perplexity, **costs),
             baseline=baseline,
             kl=quality.kl,
             worst_window_kl=quality.worst_window_kl,
             top1_agreement=quality.top1_agreement,
+            break_even_tokens=repaid,
             data=self.corpus.name,
             seq_len=self.windows.shape[1],
             windows=len(self.windows),
@@ -115,12 +126,14 @@ class Exam:
         for batch in track(self.windows.split(self.settings.batch_size), f"Running {source.name}"):
             hidden += model.base_model(batch.to(model.device), use_cache=False).last_hidden_state.cpu()
         growth, state = measure_cache(model)
-        costs = {
+        costs: dict[str, Any] = {
             "name": source.name,
             "parameters": model.num_parameters(),
             "cache_bytes_per_token": growth,
             "state_bytes": state,
         }
+        if self.probes:
+            costs["recall"] = [probes.score(model) for probes in track(self.probes, "Probing recall")]
         if self.settings.speed:
             say(f"Timing {source.name}...")
             costs |= asdict(

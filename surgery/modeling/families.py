@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds linear layers. A checkpoint states the lowest that can hold it
 BUNDLED_PREFIX = "surgery_"
 
 

@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from transformers import GPT2Config, GPT2LMHeadModel, GPTNeoXConfig, GPTNeoXForCausalLM, PreTrainedConfig
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    GPTNeoXConfig,
+    GPTNeoXForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    MistralConfig,
+    MistralForCausalLM,
+    PreTrainedConfig,
+    Qwen2Config,
+    Qwen2ForCausalLM,
+)
 from transformers.conversion_mapping import (
     get_checkpoint_conversion_mapping,
     register_checkpoint_conversion_mapping,
@@ -10,8 +22,9 @@ from transformers.conversion_mapping import (
 
 from .families import BUNDLED_PREFIX, FAMILIES, FORMAT_VERSION
 from .grouped_attention import GroupedAttention
-
-ATTENTION_KINDS = {"grouped": GroupedAttention}
+from .linear_attention import LinearAttention
+from .linear_masks import keep_padding_mask, supply_masks
+from .linear_shape import LinearShape
 
 
 class SurgeryMixin:
@@ -39,17 +52,26 @@ class SurgeryMixin:
         settings = config.to_dict()
         blocks = getattr(self.base_model, family.blocks)
         for index, (block, layer) in enumerate(zip(blocks, config.surgery["layers"], strict=True)):
-            if layer["kind"] == "stock":
-                continue
-            attention = ATTENTION_KINDS[layer["kind"]](
-                config,
-                index,
-                scaling=getattr(block, family.attention).scaling,
-                attention_dropout=family.setting(settings, "attention_dropout") or 0.0,
-                output_dropout=family.setting(settings, "output_dropout") or 0.0,
-                **{key: value for key, value in layer.items() if key != "kind"},
+            attention, shape = (
+                getattr(block, family.attention),
+                {k: v for k, v in layer.items() if k != "kind"},
             )
+            if layer["kind"] == "linear":
+                attention = LinearAttention(config.hidden_size, index, LinearShape(**shape))
+            elif layer["kind"] == "grouped":
+                attention = GroupedAttention(
+                    config,
+                    index,
+                    scaling=attention.scaling,
+                    attention_dropout=family.setting(settings, "attention_dropout") or 0.0,
+                    output_dropout=family.setting(settings, "output_dropout") or 0.0,
+                    **shape,
+                )
             setattr(block, family.attention, attention)
+        if any(layer["kind"] == "linear" for layer in config.surgery["layers"]):
+            self.base_model.register_forward_pre_hook(supply_masks, with_kwargs=True)
+            self.create_masks_for_generate = keep_padding_mask
+            self._is_stateful = True  # so `generate` refuses what would have to take tokens back
         self.post_init()
 
 
@@ -67,3 +89,27 @@ class SurgeryGPTNeoXConfig(GPTNeoXConfig):
 
 class SurgeryGPTNeoXForCausalLM(SurgeryMixin, GPTNeoXForCausalLM):
     config_class = SurgeryGPTNeoXConfig
+
+
+class SurgeryLlamaConfig(LlamaConfig):
+    model_type = "surgery_llama"
+
+
+class SurgeryLlamaForCausalLM(SurgeryMixin, LlamaForCausalLM):
+    config_class = SurgeryLlamaConfig
+
+
+class SurgeryMistralConfig(MistralConfig):
+    model_type = "surgery_mistral"
+
+
+class SurgeryMistralForCausalLM(SurgeryMixin, MistralForCausalLM):
+    config_class = SurgeryMistralConfig
+
+
+class SurgeryQwen2Config(Qwen2Config):
+    model_type = "surgery_qwen2"
+
+
+class SurgeryQwen2ForCausalLM(SurgeryMixin, Qwen2ForCausalLM):
+    config_class = SurgeryQwen2Config

@@ -88,10 +88,9 @@ class Cluster:
     def gathered(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Whole, one at a time, on the first process. All must iterate, though the others get nothing."""
         for name, tensor in tensors:
-            tensor = tensor.detach()
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            tensor = whole(tensor)
             if self.is_main:
-                yield name, whole.cpu()
+                yield name, tensor.cpu()
 
 
 def sharding_wanted(runtime: Runtime) -> bool:
@@ -116,12 +115,18 @@ def sharding_wanted(runtime: Runtime) -> bool:
     return True
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """Detached. If it is sharded, every process must ask."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def own_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def placed_like(whole: Tensor, parameter: Tensor) -> Tensor:
-    whole = whole.to(parameter.device)
+def placed_like(tensor: Tensor, parameter: Tensor) -> Tensor:
+    tensor = tensor.to(parameter.device)
     if not isinstance(parameter, DTensor):
-        return whole
-    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        return tensor
+    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)

@@ -1,15 +1,14 @@
 """What a training run will cost, from configs and a moment's timing of the device. No weights are read."""
 
-from math import prod
-
 from surgery.architecture import DTYPE_BYTES, Architecture
 from surgery.calibration.self_written import Workload, require_room
 from surgery.checkpoint.loading import count_parameters
-from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.packing import attention_parameters
 from surgery.estimation import INTERPRETER_BYTES, WRITING_COST, Estimate
 from surgery.loss import chunk_logits
 from surgery.runtime import Runtime
 from surgery.training.cluster import sharding_wanted
+from surgery.training.parts import projections
 from surgery.training.plan import TrainingPlan, launched_processes
 from surgery.training.text import open_corpus, shared_tokenizer, writing_order
 
@@ -65,7 +64,7 @@ def _memory(plan: TrainingPlan, runtime: Runtime, shards: int) -> int:
     elif teacher:
         # A conversion may have changed attention and the MLP's output. The rest is the teacher's.
         changed = architecture.layers * architecture.hidden * architecture.mlp_width
-        changed += _attention_parameters(architecture) if settings.train == "lora" else 0
+        changed += attention_parameters(architecture) if settings.train == "lora" else 0
         weights = teacher + width * min(frozen, changed) + 16 * trained
     else:
         weights = width * frozen + 16 * trained
@@ -89,13 +88,8 @@ def _flops_a_token(plan: TrainingPlan) -> int:
 def _trained_parameters(plan: TrainingPlan) -> int:
     architecture = plan.model.architecture
     if plan.settings.train == "lora":
-        sides = sum(sum(shape) for shape in stored_shapes(architecture, 0).values() if len(shape) == 2)
-        return architecture.layers * plan.settings.lora_rank * sides
-    return _parameters(architecture) if plan.settings.train == "all" else _attention_parameters(architecture)
-
-
-def _attention_parameters(architecture: Architecture) -> int:
-    return architecture.layers * sum(map(prod, stored_shapes(architecture, 0).values()))
+        return plan.settings.lora_rank * sum(map(sum, projections(architecture).values()))
+    return _parameters(architecture) if plan.settings.train == "all" else attention_parameters(architecture)
 
 
 def _parameters(architecture: Architecture) -> int:

@@ -1,4 +1,4 @@
-"""The training loop. It draws no random numbers, so a position in the text is all the history it needs."""
+"""The training loop. Its random draws follow from the step, so a save needs no random state."""
 
 import gc
 import math
@@ -20,6 +20,7 @@ from surgery.training.plan import TrainingPlan
 from surgery.training.report import HeldOut, Training
 from surgery.training.state import Saved, Saves
 from surgery.training.stream import WindowStream
+from surgery.training.value_heads import ValueDropout, penalise_overlap
 from surgery.training.watch import Watcher
 
 
@@ -46,6 +47,7 @@ class Loop:
         if resumed:
             self._saves.restore(self.optimiser)
             say(f"Resuming after step {resumed.step:,} of {plan.steps:,}.")
+        self._dropout = ValueDropout(self._student.model, plan.settings)
         self._replica = cluster.replicate(self._student)
 
     def run(self, deadline: float) -> Training:
@@ -73,7 +75,10 @@ class Loop:
         return self._report(step, latest, busy)
 
     def _step(self, step: int, share_of_peak: float) -> dict[str, float]:
-        loss = self._accumulate(self._stream.take(self._plan.batch_size))
+        loss = self._accumulate(self._stream.take(self._plan.batch_size), step)
+        penalties = {}
+        if weight := self._plan.settings.orthogonality:
+            penalties["value_overlap"] = penalise_overlap(self._student.model, weight)
         norms = self.optimiser.gradient_norms()
         if not math.isfinite(loss + sum(norms.values())):
             saved = self._saves.latest
@@ -87,20 +92,24 @@ class Loop:
                 "Try --resume with --dtype float32, or start again with a lower --lr."
             )
         self.optimiser.step(norms, share_of_peak)
-        return {"loss": loss, "schedule": share_of_peak} | {
+        return {"loss": loss, "schedule": share_of_peak, **penalties} | {
             f"grad_norm_{part}": norm for part, norm in norms.items()
         }
 
-    def _accumulate(self, batch: Windows) -> float:
+    def _accumulate(self, batch: Windows, step: int) -> float:
         """The gradient of the mean loss over the whole batch's counted tokens, however it is divided."""
         cluster, counted = self._cluster, int(batch.counted.sum())
         mine = (
             batch[cluster.rank :: cluster.size].to(cluster.runtime.device).split(self._plan.micro_batch_size)
         )
         total = torch.zeros((), device=cluster.runtime.device)
-        for windows in mine:
+        places = torch.arange(len(batch))[cluster.rank :: cluster.size].split(self._plan.micro_batch_size)
+        for windows, among_all in zip(mine, places, strict=True):
             goal = self._teacher.logits(windows) if self._teacher else NextTokens(windows.targets)
-            with cluster.accumulating(self._replica, last=windows is mine[-1]):
+            with (
+                cluster.accumulating(self._replica, last=windows is mine[-1]),
+                self._dropout.applied(step, among_all.tolist()),
+            ):
                 loss = self._replica(windows, goal)[0] / counted
                 (loss * cluster.size).backward()  # the processes' gradients are averaged
             total += loss.detach()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surgery.checkpoint.reader import TensorReader
 from surgery.choices import Part
 from surgery.training.cluster import Cluster, own_part, placed_like
-from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, part_of, stored_name
+from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, linear_shape_of, part_of, stored_name
 from surgery.training.plan import TrainingPlan
 
 BETAS = 0.6, 0.95  # the usual momentum of 0.9 overshoots in a short run
@@ -56,6 +56,12 @@ class Optimiser:
             peak = settings.lr.get(part, settings.lr.get("default"))
             if peak is None:
                 peak = rates[part] * _step_unit(name, weight, reader)
+            if (
+                settings.scale_value_lr
+                and part == "v"
+                and (shape := linear_shape_of(name, reader.architecture))
+            ):
+                peak *= math.sqrt(shape.value_heads / shape.key_heads)
             groups.append({"params": [weight], "peak": peak})
         self._limits = {
             part: settings.clip.get(part, settings.clip.get("default", DEFAULT_CLIP)) for part in self._parts
@@ -104,6 +110,8 @@ def _step_unit(name: str, weight: Tensor, reader: TensorReader) -> float:
     """The RMS of the checkpoint's weight. A bias goes by its weight's, since its own may be 0."""
     if name.endswith(LORA_DOWN):
         return weight.shape[1] ** -0.5
+    if name.endswith(("A_log", "dt_bias")):
+        return 1.0  # logarithms, whose size says nothing of how far they should move
     stored = reader.read(stored_name(adapted_weight(name), reader.architecture))
     rms = stored.float().square().mean().sqrt().item()
     # An adapter's step passes through `rank` features where the weight's own would pass through all.

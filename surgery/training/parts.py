@@ -10,9 +10,11 @@ from surgery.architecture import Architecture
 from surgery.checkpoint.packing import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.choices import Part
+from surgery.modeling.linear_shape import LinearShape
 from surgery.settings import UptrainSettings
 
 LORA_DOWN, LORA_UP = ".lora_A.default.weight", ".lora_B.default.weight"
+LINEAR_PARTS: dict[str, Part] = {"q_": "q", "k_": "k", "o_": "o"}
 
 
 def choose_trained(model: PreTrainedModel, architecture: Architecture, settings: UptrainSettings) -> None:
@@ -26,13 +28,36 @@ def choose_trained(model: PreTrainedModel, architecture: Architecture, settings:
 
 
 def part_of(name: str, architecture: Architecture) -> Part:
-    """Where a stock model fuses Q, K and V in one tensor, that counts as Q."""
+    """Where a stock model fuses Q, K and V in one tensor, that counts as Q.
+
+    A linear layer's gates and norm belong to its value heads.
+    """
+    if linear_shape_of(name, architecture):
+        member = name.partition(f".{architecture.family.attention}.")[2]
+        return LINEAR_PARTS.get(member[:2], "v")
     packing = architecture.packing
     parts: tuple[Part, ...] = "o", "q", "k", "v"
     for part, module in zip(parts, (packing.output, *packing.qkv), strict=False):
         if f".{architecture.family.attention}.{module}." in name:
             return part
     return "rest"
+
+
+def projections(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """Every linear map in attention, by its module's name, with its stored shape."""
+    return {
+        name.removesuffix(".weight"): shape
+        for layer in range(architecture.layers)
+        for name, shape in stored_shapes(architecture, layer).items()
+        if name.endswith(".weight") and len(shape) == 2
+    }
+
+
+def linear_shape_of(name: str, architecture: Architecture) -> LinearShape | None:
+    inside = (
+        s for layer, s in architecture.linear.items() if name.startswith(architecture.attention_prefix(layer))
+    )
+    return next(inside, None)
 
 
 def adapted_weight(name: str) -> str:
@@ -71,16 +96,10 @@ def checkpoint_tensors(
 def _add_adapters(model: PreTrainedModel, architecture: Architecture, settings: UptrainSettings) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    projections = [
-        name.removesuffix(".weight")
-        for layer in range(architecture.layers)
-        for name, shape in stored_shapes(architecture, layer).items()
-        if len(shape) == 2
-    ]
     config = LoraConfig(
         r=settings.lora_rank,
         lora_alpha=settings.lora_rank,  # so that merging is a plain sum
-        target_modules=projections,
+        target_modules=list(projections(architecture)),
         fan_in_fan_out=architecture.packing.transposed,
     )
     with torch.random.fork_rng(devices=[]):

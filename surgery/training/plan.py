@@ -79,6 +79,7 @@ def plan_training(
     if settings.data is None and (settings.objective == "lm" or settings.assistant_only):
         needing = "--objective lm" if settings.objective == "lm" else "--assistant-only"
         raise SurgeryError(f"{needing} needs text to train on. Give --data.")
+    _require_value_heads(model, settings)
     if teacher is not None:
         Output.choose(output.path, teacher.folder, output.overwrite)
     tokens, processes = _budget(settings), launched_processes()
@@ -115,6 +116,19 @@ def find_teacher(model: Source, settings: UptrainSettings) -> Source | None:
             f"{model.name} was made from {origin['model']}, which cannot be opened. "
             f"Say where it is now with --teacher.\n{error}"
         ) from error
+
+
+def _require_value_heads(model: Source, settings: UptrainSettings) -> None:
+    shapes = model.architecture.linear.values()
+    for key in ("scale_value_lr", "value_dropout", "orthogonality"):
+        if getattr(settings, key) and not shapes:
+            raise SurgeryError(f"--{key.replace('_', '-')} acts on linear layers, and {model.name} has none.")
+    if settings.orthogonality and all(shape.value_heads <= shape.key_heads for shape in shapes):
+        raise SurgeryError(
+            f"--orthogonality parts value heads that share a key head, and in {model.name} none do."
+        )
+    if settings.orthogonality and settings.train == "lora":
+        raise SurgeryError("--orthogonality acts on V's own weights, which --train lora freezes. Drop one.")
 
 
 def _budget(settings: UptrainSettings) -> int:

@@ -65,6 +65,13 @@ def test_a_tokenizer_that_names_no_class_keeps_its_special_tokens(gpt2, out):
     assert after(" a é").input_ids == before(" a é").input_ids
 
 
+def test_a_hybrid_keeps_the_tokenizer_that_its_sources_type_implied(family, out):
+    tiny.hybrid(family, {0: {}}, out)
+    before, after = (AutoTokenizer.from_pretrained(f, trust_remote_code=True) for f in (f"{out}-source", out))
+    assert type(after) is type(before)
+    assert after.special_tokens_map == before.special_tokens_map
+
+
 def test_the_package_never_runs_a_checkpoints_code(gpt2, out, text):
     surgery.convert(gpt2, groups=2, output=out)
     (out / "modeling_surgery.py").write_text("open('ran', 'w')")

@@ -16,6 +16,7 @@ VARIANTS = {
     "attention": {"micro_batch_size": 1, "clip": 0.01},
     "all": {"train": "all", "gradient_checkpointing": True},
     "lora": {"train": "lora", "data": None},
+    "hybrid": {"model": "linear", "teacher": "linear-source", "value_dropout": 0.25, "orthogonality": 1},
 }
 
 
@@ -46,6 +47,7 @@ def same_model(first, second):
 
 def test_two_processes_replicated_or_sharded_equal_one_and_resume_exactly(job):
     jobs = []
+    tiny.hybrid("llama", {1: {}}, "linear")
     for kind, sharded in (("fsdp", True), ("ddp", False)):
         jobs += [
             job | more | {"sharded": sharded, "output": f"{kind}-{name}"} for name, more in VARIANTS.items()

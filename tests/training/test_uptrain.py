@@ -192,8 +192,10 @@ def test_a_dry_run_writes_nothing_and_follows_the_settings(job, tmp_path):
     assert set(tmp_path.iterdir()) == present
 
 
-def test_training_that_hurts_says_so(job):
-    assert "made the model worse" in surgery.uptrain(**job, lr=1.0).warnings[0]
+def test_training_that_hurts_says_so(job, llama):
+    tiny.edit_tensors(llama, lambda tensors: {name: 1.01 * t for name, t in tensors.items()})
+    result = surgery.uptrain(**job | {"model": llama}, teacher=tiny.save(tiny.build("llama"), "near"), lr=1.0)
+    assert "made the model worse" in result.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+"""Choose what the calibration pass does with each layer."""
+
+import torch
+
+from surgery.calibration.method import Layer, Method, Replacement
+from surgery.checkpoint.packing import pack
+from surgery.methods.fit import fit_heads
+from surgery.methods.linear.fitting import fit_linear
+from surgery.methods.pooling import POOLING
+
+
+def method_for(sharing: str | None, groups: int) -> Method:
+    """Layers that stay softmax get `groups` K/V heads, by the method named `sharing`."""
+
+    def replace(layer: Layer) -> Replacement:
+        weights = layer.weights
+        if layer.linear:
+            tensors, step = fit_linear(weights, layer.examples, layer.linear, layer.runtime, layer.seed)
+            return Replacement(tensors, steps=[step])
+        if groups == weights.kv_heads:
+            return Replacement(pack(weights))
+        if sharing in POOLING:
+            generator = torch.Generator().manual_seed(layer.seed)
+            return Replacement(pack(POOLING[sharing](weights.to("cpu"), groups, generator)))
+        exact = weights.to(layer.runtime.solver).to(torch.float64)
+        fitted, head_groups = fit_heads(exact, layer.statistics(), groups)
+        return Replacement(pack(fitted), head_groups)
+
+    return replace
