@@ -97,7 +97,7 @@ class Block:
         self._module, self._family, self._arguments = module, architecture.family, arguments
         self._runtime = runtime
         self._attention: Any = module.get_submodule(self._family.attention)
-        self._attention_output: Any = self._attention.get_submodule(architecture.packing.output)
+        self._attention_output = self._attention.get_submodule(architecture.packing.output)
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden states after attention, and after the whole block."""
@@ -127,7 +127,8 @@ class Block:
         return torch.autograd.grad(self._run(inputs[0]), inputs, by_result)
 
     def attention_output(self, heads: Tensor) -> Tensor:
-        return self._attention_output(heads.to(self._attention_output.weight.dtype))
+        with self._runtime.autocast():
+            return self._attention_output(heads)
 
     def attention_inputs(self, hidden: Tensor) -> Tensor:
         return self._module.get_submodule(self._family.attention_norm)(hidden)

@@ -46,6 +46,8 @@ class LayerwisePass:
         for index, hidden in enumerate(self.source.embed(reader, [batch.tokens for batch in text.batches])):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
         self._converted = self.source.converted(converted)
+        regrouped = converted.kv_heads != reader.architecture.kv_heads
+        self._first_changed = 0 if regrouped else min(converted.linear, default=0)
 
     def convert_layer(self, layer: int, method: Method) -> tuple[dict[str, Tensor], LayerReport]:
         """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""
@@ -59,6 +61,11 @@ class LayerwisePass:
 
         replacement = self._replace_attention(block, unpack(tensors, architecture, layer), method, layer)
         new, steps = dict(replacement.tensors), list(replacement.steps)
+        if layer < self._first_changed:
+            for index in range(len(self._text.batches)):
+                streams.pop(("source_attended", index))
+                streams[CONVERTED, index] = streams[SOURCE, index]
+            return new, LayerReport(layer, 0.0, 0.0, [], [], precise)
         tensors = {
             name: t for name, t in tensors.items() if name not in stored_shapes(architecture, layer)
         } | new

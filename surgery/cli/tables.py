@@ -102,7 +102,10 @@ def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
     _table(
         ["", "Before", "After"],
         [
-            ["K/V heads", *(f"{shape.kv_heads} ({shape.attention})" for shape in shapes)],
+            [
+                "K/V heads",
+                *(f"{s.kv_heads} ({s.attention})" if s.cache_bytes_per_token else "none" for s in shapes),
+            ],
             [
                 f"Cache a token, {result.dtype}",
                 *(format_bytes(shape.cache_bytes_per_token) for shape in shapes),

@@ -13,7 +13,7 @@ from surgery.training.plan import TrainingPlan, launched_processes
 from surgery.training.text import open_corpus, shared_tokenizer, writing_order
 
 # A step's time over its arithmetic at the rate of a large matrix product. Measured on CPUs.
-STEP_COST = 1.3
+STEP_COST = 1.6
 LOGIT_CHUNKS_HELD = 4
 # What a block keeps of each token for the backward pass, in multiples of its two widths.
 KEPT_HIDDEN, KEPT_MLP = 8, 3

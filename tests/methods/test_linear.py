@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 import surgery
 from surgery.calibration import driver, journal
 from surgery.checkpoint.source import Source
+from surgery.cli import main
 from surgery.methods.linear import fitting
 from tests import tiny
 
@@ -21,16 +23,17 @@ def shapes(folder):
     return Source.locate(folder).architecture.linear
 
 
-def test_the_saved_model_is_the_one_that_was_scored(source, job, out, monkeypatch):
+@pytest.mark.parametrize(("layer", "groups"), [(0, 2), (1, None)])
+def test_the_saved_model_is_the_one_that_was_scored(source, job, out, monkeypatch, layer, groups):
     texts, choose = [], driver.choose_text
     monkeypatch.setattr(driver, "choose_text", lambda *a: texts.append(choose(*a)) or texts[0])
-    result = surgery.convert(source, linear_layers="0", groups=2, **job | {"tune": True})
+    result = surgery.convert(source, linear_layers=[layer], groups=groups, **job | {"tune": True})
     with torch.no_grad():
         held_out = texts[0].windows("held_out")
         ours, theirs = (tiny.load(f)(held_out).logits[:, :-1].log_softmax(-1) for f in (out, source))
     assert (theirs.exp() * (theirs - ours)).sum(-1).mean() == pytest.approx(result.calibration.kl, rel=1e-3)
-    assert (result.method, result.groups, result.trust_remote_code) == ("fit", 2, True)
-    assert (shapes(out)[0].key_heads, shapes(out)[0].value_heads) == (tiny.HEADS, 2 * tiny.HEADS)
+    assert (result.method, result.groups, result.trust_remote_code) == ("fit", groups or tiny.HEADS, True)
+    assert (shapes(out)[layer].key_heads, shapes(out)[layer].value_heads) == (tiny.HEADS, 2 * tiny.HEADS)
     assert tiny.load(source).num_parameters() - tiny.load(out).num_parameters() == result.parameters_saved
 
 
@@ -76,6 +79,15 @@ def test_a_share_takes_the_layers_that_matter_least(job, out, idle):
     assert {layer: shape.value_heads for layer, shape in shapes(out).items()} == {idle[0]: 4, idle[1]: 16}
     assert sorted(rank.layer for rank in result.calibration.ranking[:2]) == idle
     assert result.after.linear_layers == shapes(out)
+
+
+def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, capsys):
+    flags = ["--linear-layers", "50%", "--data", str(text), "--tokens", "512", "--dtype", "bfloat16"]
+    main(["convert", str(source), *flags, "--value-heads", "4"], standalone_mode=False)
+    shown = capsys.readouterr().out
+    (layer,) = shapes(Path(f"{source.name}-linear1"))
+    assert re.search(rf"^ +{layer} +[0-9.]+ +[0-9.]+ +yes", shown, re.MULTILINE)
+    assert "save memory past" in shown
 
 
 def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):
