@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from surgery.architecture import DTYPE_BYTES, Architecture
 from surgery.calibration.refit import error_scale
 from surgery.calibration.regression import Correction, Regression
-from surgery.checkpoint.loading import load_model
+from surgery.checkpoint.loading import blocks_of, load_model
 from surgery.checkpoint.source import Source
 from surgery.data import Corpus, cut_windows
 from surgery.evaluation.comparison import Exam
+from surgery.evaluation.preparation import set_exam
 from surgery.evaluation.quality import Readout, score
+from surgery.head import Head
 from surgery.settings import EvalSettings
 
 DAMPING = 0.03
@@ -75,9 +77,9 @@ def mask_to_window(held: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -
     return args, kwargs | {"attention_mask": visible[None, None]}
 
 
-def report(name: str, model: Any, exam: Exam) -> None:
+def report(name: str, model: Any, head: Head, exam: Exam) -> None:
     hidden = [model.base_model(w[None].to(model.device), use_cache=False)[0][0] for w in exam.windows]
-    quality = score(exam.windows, Readout(name, hidden, model.get_output_embeddings().weight))
+    quality = score(exam.windows, Readout(name, hidden, head))
     recall = exam.probes[-1].score(model)
     print(f"{name}: perplexity {quality.perplexity:.2f}, {recall}", flush=True)
 
@@ -91,18 +93,19 @@ def report(name: str, model: Any, exam: Exam) -> None:
 @torch.no_grad()
 def main(hybrid: str, source: str, data: str, scored: str, tokens: int) -> None:
     swapped, original = Source.locate(hybrid).architecture, Source.locate(source)
-    exam, family = Exam.prepare(original, EvalSettings(data=scored, dtype="float32")), swapped.family
+    exam, family = set_exam(original, EvalSettings(data=scored, dtype="float32")), swapped.family
     model = load_model(original, exam.runtime)
-    blocks = {layer: getattr(model.base_model, family.blocks)[layer] for layer in swapped.linear}
+    head = Head.of(model, original.architecture)
+    blocks = {layer: blocks_of(model, swapped)[layer] for layer in swapped.linear}
     held = {layer: window_tokens(swapped, original.architecture, layer) for layer in blocks}
     with ExitStack() as hooks:
         for layer, block in blocks.items():
             attention, narrow = block.get_submodule(family.attention), partial(mask_to_window, held[layer])
             hooks.enter_context(attention.register_forward_pre_hook(narrow, with_kwargs=True))
-        report(f"A window of {sorted(set(held.values()))} tokens", model, exam)
-    windows = cut_windows(Corpus(data).tokens(exam.tokenizer, tokens), exam.windows.shape[1])
+        report(f"A window of {sorted(set(held.values()))} tokens", model, head, exam)
+    windows = cut_windows(Corpus(data).tokens(exam.tokenizer, tokens), exam.seq_len)
     install_token_maps(model, list(blocks.values()), family.attention, windows.to(model.device))
-    report("A map of the current token", model, exam)
+    report("A map of the current token", model, head, exam)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from statistics import median
 import click
 from processes import SURGERY, measure
 
-from surgery.checkpoint.source import CONFIG, Source, write_json
+from surgery.checkpoint.source import CONFIG, Source
+from surgery.documents import write_json
 
 
 def write_twice_as_deep(source: Source, folder: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surgery.checkpoint.source import Source
+from surgery.checkpoint.trust import trusting
 from surgery.choices import Dtype, Method, Mixer, Objective, StoredDtype, Tracker, Trained, TrainingDtype
 from surgery.inspection import Inspection, inspect_architecture
 from surgery.pipeline import Run, plan_uptraining, run_recipe
@@ -71,6 +72,7 @@ def convert(
     overwrite: bool = False,
     resume: bool = False,
     dry_run: bool = False,
+    trust_remote_code: bool = False,
 ) -> "Conversion":
     """Write a copy of `model` that keeps `groups` K/V heads, or at most the share `keep` of them.
 
@@ -84,7 +86,8 @@ def convert(
     plan = plan_conversion(recipe, overwrite, resume)
     from surgery.conversion import convert_checkpoint, estimate_conversion
 
-    return estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
+    with trusting(trust_remote_code):
+        return estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
 
 
 def uptrain(
@@ -94,6 +97,7 @@ def uptrain(
     teacher: str | Path | None = None,
     data: str | Path | None = None,
     text_field: str = "text",
+    target_field: str | None = None,
     assistant_only: bool = False,
     tokens: int | str | None = None,
     pretraining_tokens: int | str | None = None,
@@ -119,6 +123,7 @@ def uptrain(
     overwrite: bool = False,
     resume: bool = False,
     dry_run: bool = False,
+    trust_remote_code: bool = False,
 ) -> "Uptraining":
     """Write a copy of `model` that has been trained to match `teacher`, or to predict `data`.
 
@@ -129,7 +134,8 @@ def uptrain(
     plan = plan_uptraining(recipe, overwrite, resume)
     from surgery.uptraining import estimate_uptraining, uptrain_checkpoint
 
-    return (estimate_uptraining if dry_run else uptrain_checkpoint)(plan, started)
+    with trusting(trust_remote_code):
+        return (estimate_uptraining if dry_run else uptrain_checkpoint)(plan, started)
 
 
 def eval(
@@ -138,6 +144,7 @@ def eval(
     baseline: str | Path | None = None,
     data: str | Path | None = None,
     text_field: str = "text",
+    target_field: str | None = None,
     seq_len: int | None = None,
     windows: int | None = None,
     batch_size: int = 1,
@@ -147,13 +154,15 @@ def eval(
     prompt: str | None = None,
     device: str = "auto",
     dtype: Dtype = "auto",
+    trust_remote_code: bool = False,
 ) -> "Evaluation":
     """Measure quality, recall, cache and speed, beside `baseline` if there is one."""
     settings = EvalSettings.from_arguments(locals())
     source = Source.locate(model)
-    from surgery.evaluation.comparison import Exam
+    from surgery.evaluation.preparation import set_exam
 
-    return Exam.prepare(source, settings).sit(source)
+    with trusting(trust_remote_code):
+        return set_exam(source, settings).sit(source)
 
 
 def run(
@@ -175,6 +184,7 @@ def run(
     data: str | Path | None = None,
     eval_data: str | Path | None = None,
     text_field: str | None = None,
+    target_field: str | None = None,
     tokens: int | str | None = None,
     pretraining_tokens: int | str | None = None,
     batch_size: int | None = None,
@@ -190,13 +200,15 @@ def run(
     overwrite: bool = False,
     resume: bool = False,
     dry_run: bool = False,
+    trust_remote_code: bool = False,
 ) -> Run:
     """Run a recipe, by name or path. Arguments that are given win over the recipe's values.
 
     `data` is the text to calibrate and train on, or in a recipe that does neither, the text to score.
     """
     flags = dict(locals())
-    return run_recipe(load_recipe(recipe).with_flags(flags), overwrite, resume, dry_run)
+    with trusting(trust_remote_code):
+        return run_recipe(load_recipe(recipe).with_flags(flags), overwrite, resume, dry_run)
 
 
 def recipes() -> RecipeList:

@@ -1,15 +1,17 @@
 """A model's attention as its config.json describes it, and the config after a conversion. No torch."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from surgery.admission import family_of
 from surgery.errors import SurgeryError
-from surgery.modeling.families import BUNDLED_PREFIX, FAMILIES, FORMAT_VERSION, Family, Packing
+from surgery.modeling.families import FORMAT_VERSION
+from surgery.modeling.family import Family, HeadNorms, Packing
 from surgery.modeling.linear_shape import LinearShape
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+MOST_LAYERS_OR_HEADS, LARGEST_SIZE = 4096, 2**30
 
 
 def attention_kind(query_heads: int, kv_heads: int) -> str:
@@ -30,7 +32,7 @@ class Architecture:
     name: str
     config: dict[str, Any]
     family: Family
-    layers: int
+    layers: int  # of attention with a cache. Each block of an encoder-decoder's decoder has two
     hidden: int
     query_heads: int
     kv_heads: int
@@ -40,23 +42,38 @@ class Architecture:
 
     @classmethod
     def read(cls, name: str, config: dict[str, Any]) -> "Architecture":
-        family = _family_of(name, config)
+        family = family_of(name, config)
 
-        def size(key: str, if_null: int | None = None) -> int:
+        def size(key: str, if_null: int | None = None, most: int = LARGEST_SIZE) -> int:
             value = family.setting(config, key)
             value = if_null if value is None else value
-            if type(value) is not int or value < 1:
-                key = family.aliases.get(key, key)
+            if type(value) is not int or not 1 <= value <= most:
                 raise SurgeryError(
-                    f"{name}: {key} in config.json is {value!r}; it must be a positive integer."
+                    f"{name}: {family.aliases.get(key, key)} in config.json is {value!r:.40}; "
+                    f"it must be a positive integer, up to {most:,}."
                 )
             return value
 
-        hidden, query_heads = size("hidden_size"), size("num_attention_heads")
+        hidden, query_heads = size("hidden_size"), size("num_attention_heads", most=MOST_LAYERS_OR_HEADS)
         kv_heads, head_dim = query_heads, hidden // query_heads
-        layers, positions = size("num_hidden_layers"), size("max_position_embeddings")
+        layers, positions = (
+            size("num_hidden_layers", most=MOST_LAYERS_OR_HEADS),
+            size("max_position_embeddings"),
+        )
+        if family.encoder_decoder:
+            layers = 2 * size("num_decoder_layers", layers, MOST_LAYERS_OR_HEADS)
         if family.native_groups:
-            kv_heads, head_dim = size("num_key_value_heads", kv_heads), size("head_dim", head_dim)
+            kv_heads = size("num_key_value_heads", kv_heads)
+        if "head_dim" in family.defaults:
+            head_dim = size("head_dim", head_dim)
+        if (
+            family.feature(config, "sliding_window")
+            and family.feature(config, "use_sliding_window") is not False
+        ):
+            size("sliding_window")
+        kinds = config.get("layer_types") if "layer_types" in family.defaults else None
+        if kinds is not None and (not isinstance(kinds, list) or len(kinds) != layers):
+            raise SurgeryError(f"{name}: layer_types in config.json must list all {layers} layers.")
         linear: dict[int, LinearShape] = {}
         if config["model_type"] == family.bundled_type:
             grouped, linear = _bundled_shapes(name, config, layers)
@@ -66,7 +83,8 @@ class Architecture:
                 f"{name}: config.json gives {query_heads} query heads and {kv_heads} K/V heads, "
                 "which do not divide. Correct num_key_value_heads."
             )
-        return cls(name, config, family, layers, hidden, query_heads, kv_heads, head_dim, positions, linear)
+        kind = EncoderDecoder if family.encoder_decoder else Architecture
+        return kind(name, config, family, layers, hidden, query_heads, kv_heads, head_dim, positions, linear)
 
     @property
     def bundled(self) -> bool:
@@ -78,7 +96,21 @@ class Architecture:
 
     @property
     def packing(self) -> Packing:
-        return Packing() if self.bundled else self.family.packing
+        """Of the softmax layers."""
+        return Packing() if self.bundled and not self.family.native_groups else self.family.packing
+
+    def output_module(self, layer: int) -> str:
+        return "o_proj" if layer in self.linear else self.packing.output
+
+    @property
+    def head_norms(self) -> HeadNorms | None:
+        norms = self.family.head_norms
+        return norms if norms and (norms.switch is None or self.setting(norms.switch)) else None
+
+    @property
+    def attention_kernel(self) -> str:
+        """Never the config's own choice, which can name code on the Hub. SDPA cannot cap logits."""
+        return "eager" if self.feature("attn_logit_softcapping") else "sdpa"
 
     @property
     def biases(self) -> str:
@@ -90,23 +122,21 @@ class Architecture:
     def dtype(self) -> str:
         """The dtype that the config declares."""
         declared = self.config.get("dtype") or self.config.get("torch_dtype")
-        return str(declared) if declared in DTYPE_BYTES else "float32"
+        return str(declared) if str(declared) in DTYPE_BYTES else "float32"
 
     @property
     def sliding_windows(self) -> list[int | None]:
         """Each softmax layer's window, or None where it attends to everything."""
         layers = [layer for layer in range(self.layers) if layer not in self.linear]
-        window = self.setting("sliding_window") if "sliding_window" in self.family.defaults else None
-        if self.setting("use_sliding_window") is False:
-            window = None
-        if kinds := self.setting("layer_types"):
-            return [window if kinds[layer] == "sliding_attention" else None for layer in layers]
-        first = self.setting("max_window_layers") or 0
+        window = None if self.feature("use_sliding_window") is False else self.feature("sliding_window")
+        if kinds := self.feature("layer_types") or self.family.defaults.get("layer_types"):
+            return [window if kinds[layer % len(kinds)] == "sliding_attention" else None for layer in layers]
+        first = self.feature("max_window_layers") or 0
         return [window if layer >= first else None for layer in layers]
 
     @property
     def mlp_width(self) -> int:
-        return self.setting("intermediate_size") or self.setting("n_inner") or 4 * self.hidden
+        return self.setting("intermediate_size") or 4 * self.hidden
 
     @property
     def valid_groups(self) -> list[int]:
@@ -115,6 +145,19 @@ class Architecture:
     def setting(self, key: str) -> Any:
         return self.family.setting(self.config, key)
 
+    def feature(self, key: str) -> Any:
+        return self.family.feature(self.config, key)
+
+    @property
+    def depth(self) -> int:
+        """The decoder's blocks."""
+        return self.layers
+
+    @property
+    def stacks(self) -> dict[str, int]:
+        """The prefix and the length of each list of blocks."""
+        return {f"{self.family.base}.{self.family.blocks}.": self.depth}
+
     def block_prefix(self, layer: int) -> str:
         return f"{self.family.base}.{self.family.blocks}.{layer}."
 
@@ -122,11 +165,8 @@ class Architecture:
         return f"{self.block_prefix(layer)}{self.family.attention}."
 
     @property
-    def head_weight(self) -> str:
-        """The stored tensor that turns hidden states into logits."""
-        family = self.family
-        tied = self.setting("tie_word_embeddings")
-        return f"{family.base}.{family.embedding}.weight" if tied else f"{family.head}.weight"
+    def embedding_weight(self) -> str:
+        return f"{self.family.base}.{self.family.embedding}.weight"
 
     def cache_bytes(self, tokens: int, dtype: str) -> int:
         """The keys and values that one sequence needs in order to attend over `tokens` tokens."""
@@ -139,7 +179,9 @@ class Architecture:
 
     @property
     def kv_parameters(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim * (self.hidden + ("k" in self.biases))
+        own_gains = self.head_norms is not None and self.head_norms.layout != "shared"
+        for_each_dimension = 2 * (self.hidden + ("k" in self.biases)) + own_gains
+        return self.layers * self.kv_heads * self.head_dim * for_each_dimension
 
     def window_length(self, requested: int | None, default: int, flag: str = "--seq-len") -> int:
         """A default length shrinks to fit the model's positions; an explicit excess is refused."""
@@ -166,7 +208,9 @@ class Architecture:
     def grouped(self, groups: int) -> "Architecture":
         """The same model with `groups` K/V heads, in its stock architecture if that can hold them."""
         if self.family.native_groups:
-            return self.read(self.name, self.config | {"num_key_value_heads": groups})
+            # Code that came with the source is not copied, so nothing may point to it.
+            config = {key: value for key, value in self.config.items() if key != "auto_map" or self.bundled}
+            return self.read(self.name, config | {"num_key_value_heads": groups})
         return self._bundled(groups, {})
 
     def with_linear(self, linear: Mapping[int, LinearShape]) -> "Architecture":
@@ -188,39 +232,47 @@ class Architecture:
             for layer in range(self.layers)
         ]
         model_class = "Surgery" + self.family.architecture
-        config_class = re.sub("(ForCausalLM|LMHeadModel)$", "Config", model_class)
+        auto_class = "AutoModelForSeq2SeqLM" if self.family.encoder_decoder else "AutoModelForCausalLM"
         changes = {
             "model_type": self.family.bundled_type,
             "architectures": [model_class],
             "auto_map": {
-                "AutoConfig": f"modeling_surgery.{config_class}",
-                "AutoModelForCausalLM": f"modeling_surgery.{model_class}",
+                "AutoConfig": f"modeling_surgery.Surgery{self.family.config_class}",
+                auto_class: f"modeling_surgery.{model_class}",
             },
             "surgery": {"format_version": 2 if linear else 1, "layers": layers},
         }
         return self.read(self.name, self.config | changes)
 
 
-def _family_of(name: str, config: dict[str, Any]) -> Family:
-    model_type = config.get("model_type")
-    family = FAMILIES.get(str(model_type).removeprefix(BUNDLED_PREFIX))
-    if family is None:
-        raise SurgeryError(
-            f"{name} has model_type {model_type!r}, which is not supported. "
-            f"Use one of: {', '.join(FAMILIES)}."
-        )
-    if config.get("quantization_config"):
-        raise SurgeryError(
-            f"{name} is quantised. Convert the unquantised model first, and quantise the result."
-        )
-    if config.get("add_cross_attention"):
-        raise SurgeryError(f"{name} has cross-attention, which is not supported. Use a decoder-only model.")
-    if config.get("auto_map") and model_type == family.model_type:
-        raise SurgeryError(
-            f"{name} carries modelling code of its own (auto_map in config.json), which may differ from "
-            f"stock {model_type}. If it does not, remove auto_map from a local copy and use that."
-        )
-    return family
+class EncoderDecoder(Architecture):
+    """T5. Its layers are the decoder's self-attention and cross-attention, in turn."""
+
+    @property
+    def packing(self) -> Packing:
+        return self.family.packing
+
+    @property
+    def depth(self) -> int:
+        return self.layers // 2
+
+    @property
+    def stacks(self) -> dict[str, int]:
+        return super().stacks | {"encoder.block.": self.setting("num_hidden_layers")}
+
+    @property
+    def embedding_weight(self) -> str:
+        return "shared.weight"
+
+    def block_prefix(self, layer: int) -> str:
+        return f"decoder.block.{layer // 2}.layer.{layer % 2}."
+
+    def attention_prefix(self, layer: int) -> str:
+        return self.block_prefix(layer) + ("EncDecAttention." if layer % 2 else "SelfAttention.")
+
+    def cache_bytes(self, tokens: int, dtype: str) -> int:
+        """For the target's tokens. Each of the source's takes as much."""
+        return super().cache_bytes(tokens, dtype) // 2
 
 
 def _bundled_shapes(
@@ -238,7 +290,8 @@ def _bundled_shapes(
         grouped = {
             (each["kv_heads"], each["head_dim"]) for each in layers.values() if each["kind"] == "grouped"
         }
-        (shape,) = [*grouped] or [None]
+        if len(grouped) > 1:
+            raise ValueError("its grouped layers differ")
         linear = {
             index: LinearShape(**{key: value for key, value in each.items() if key != "kind"})
             for index, each in layers.items()
@@ -248,4 +301,4 @@ def _bundled_shapes(
         raise SurgeryError(
             f"{name}: the `surgery` key of config.json is damaged. Convert it again."
         ) from error
-    return shape, linear
+    return next(iter(grouped), None), linear

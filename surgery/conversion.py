@@ -14,8 +14,9 @@ from surgery.calibration.report import Calibration
 from surgery.checkpoint.packing import attention_parameters, pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
-from surgery.checkpoint.source import CONFIG, write_json
+from surgery.checkpoint.source import CONFIG
 from surgery.checkpoint.writer import ShardWriter, rounded
+from surgery.documents import write_json
 from surgery.inspection import parallel_warning
 from surgery.methods.linear.widening import widen
 from surgery.methods.pooling import POOLING
@@ -29,8 +30,9 @@ if TYPE_CHECKING:
 
 RUINED = (
     "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until "
-    "`surgery uptrain` has trained it. For a usable model with no training, add --method fit."
+    "`surgery uptrain` has trained it."
 )
+TRY_FIT = "For a usable model with no training, add --method fit."
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,12 @@ def _describe(
         _cache_shape(source.architecture),
         _cache_shape(converted),
     )
-    warnings: list[str | None] = []
+    warnings: list[str | None] = [*source.warnings]
     if settings.groups:
         warnings += [
             parallel_warning(source.architecture, converted.kv_heads),
             None if method == "fit" else RUINED,
+            None if method == "fit" or converted.family.encoder_decoder else TRY_FIT,
         ]
     if settings.data and not settings.calibrates:
         warnings.append(
@@ -153,7 +156,7 @@ def _pooled_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
         if layer is None:
             return {}
         weights = unpack(reader.read_all(stored_shapes(architecture, layer)), architecture, layer)
-        pooled = pack(pool(weights, plan.converted.kv_heads, generator), architecture.attention_prefix(layer))
+        pooled = pack(pool(weights, plan.converted.kv_heads, generator), plan.converted, layer)
         return {name: rounded(name, tensor, weights.k.dtype) for name, tensor in pooled.items()}
 
     return new_tensors

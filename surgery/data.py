@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from surgery.architecture import Architecture
 from surgery.errors import SurgeryError, first_line
+from surgery.settings import PAIRS_NEEDED, EvalSettings, UptrainSettings
 
 ROW_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
 # Text is read until it holds this many tokens more than were asked for, so that where reading
@@ -21,11 +23,12 @@ TOKEN_MARGIN = 256
 
 @dataclass(frozen=True)
 class Piece:
-    """A line of running text, a whole document, or a conversation as the chat template writes it."""
+    """A line of running text, a whole document, a conversation as its template writes it, or a source."""
 
     text: str
     ends_document: bool = False
     messages: list[dict[str, Any]] | None = None
+    target: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ class Corpus:
     data: str | None
     text_field: str = "text"
     default_split: str = "train"
+    target_field: str | None = None  # with one, rows are pairs, and `text_field` holds the source
+
+    @classmethod
+    def of(
+        cls, settings: EvalSettings | UptrainSettings, model: Architecture, default_split: str = "train"
+    ) -> "Corpus":
+        target_field = settings.target_field or ("target" if model.family.encoder_decoder else None)
+        return cls(settings.data, settings.text_field, default_split, target_field)
 
     @property
     def name(self) -> str:
@@ -82,6 +93,8 @@ class Corpus:
             if kind != "text":
                 yield from self._row_pieces(rows, tokenizer)
                 continue
+            if self.target_field:
+                raise SurgeryError(f"{file} is plain text. {PAIRS_NEEDED}")
             yield from (Piece(row["text"]) for row in rows)
             if path.is_dir():
                 yield Piece("\n", ends_document=True)
@@ -109,6 +122,9 @@ class Corpus:
         self, rows: Iterable[dict[str, Any]], tokenizer: PreTrainedTokenizerBase
     ) -> Iterator[Piece]:
         for row in rows:
+            if self.target_field:
+                yield from self._pair(row, self.target_field)
+                continue
             field = self.text_field if row.get(self.text_field) is not None else "messages"
             content = row.get(field)
             if isinstance(content, list):
@@ -121,6 +137,16 @@ class Corpus:
                     f"{self.name} has no text in a field {self.text_field!r}. "
                     f"Choose --text-field from: {', '.join(row)}."
                 )
+
+    def _pair(self, row: dict[str, Any], target_field: str) -> Iterator[Piece]:
+        source_field = "source" if self.text_field == "text" and "source" in row else self.text_field
+        source, target = (_field(row, name) for name in (source_field, target_field))
+        if isinstance(source, str) and isinstance(target, str):
+            yield Piece(source, target=target)
+        elif not all(name.partition(".")[0] in row for name in (source_field, target_field)) or (
+            source is not None and target is not None
+        ):
+            raise SurgeryError(f"{self.name} has the fields {', '.join(row)}. {PAIRS_NEEDED}")
 
     def _conversation(self, messages: list[Any], tokenizer: PreTrainedTokenizerBase) -> str:
         if not tokenizer.chat_template:
@@ -152,6 +178,12 @@ def with_bos(windows: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
 
 def digest(tokens: Tensor) -> str:
     return hashlib.sha256(tokens.contiguous().numpy().tobytes()).hexdigest()
+
+
+def _field(row: dict[str, Any], name: str) -> Any:
+    """Translation data nests its sides, as in `translation.en`."""
+    outer, _, inner = name.partition(".")
+    return row[outer].get(inner, row[outer]) if isinstance(row.get(outer), dict) else row.get(name)
 
 
 def _data_files(folder: Path) -> list[Path]:

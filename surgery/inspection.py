@@ -69,6 +69,7 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
 
     def option(shape: Architecture) -> GroupOption:
         cache = shape.cache_bytes(context, dtype) * settings.batch_size
+        cache *= 2 if shape.family.encoder_decoder else 1  # a source and a target of that length
         loads = loads_in_parallel(shape, gpus)
         return GroupOption(
             groups=shape.kv_heads,
@@ -86,7 +87,7 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         model=architecture.name,
         family=architecture.family.model_type,
         attention=current.attention,
-        layers=architecture.layers,
+        layers=architecture.depth,
         query_heads=architecture.query_heads,
         kv_heads=architecture.kv_heads,
         head_dim=architecture.head_dim,

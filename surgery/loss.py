@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from surgery.head import Head
+
 # A CPU is quickest while a chunk stays near its caches; a GPU needs large products to be busy.
 CPU_CHUNK_LOGITS, DEVICE_CHUNK_LOGITS = 2**23, 2**26
 
@@ -34,20 +36,21 @@ class TeacherLogits:
     """The loss is KL(teacher || model)."""
 
     hidden: Tensor  # [tokens, the teacher's hidden], after its final norm
-    head: Tensor
+    head: Head
 
     def compare(self, log_probabilities: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        theirs = _log_probabilities(self.hidden[rows].to(self.head.dtype), self.head)
+        theirs = self.head.log_probabilities(self.hidden[rows])
         wanted = theirs.exp()
         loss = theirs.sub_(log_probabilities).mul_(wanted).sum()
         return loss, log_probabilities.exp_().sub_(wanted)
 
 
-def summed_loss(hidden: Tensor, head: Tensor, goal: Goal, dtype: torch.dtype) -> Tensor:
-    """Of [tokens, hidden] states read through a [vocabulary, hidden] head, with products in `dtype`."""
+def summed_loss(hidden: Tensor, head: Head, goal: Goal, dtype: torch.dtype) -> Tensor:
+    """Of [tokens, hidden] states, with products in `dtype`."""
+    inputs = [hidden, head.weight, head.bias]
     if not torch.is_grad_enabled():
-        hidden, head = hidden.detach(), head.detach()
-    return _ChunkedLoss.apply(hidden, head, goal, dtype)
+        inputs = [None if tensor is None else tensor.detach() for tensor in inputs]
+    return _ChunkedLoss.apply(*inputs, head.to(dtype), goal)
 
 
 def chunk_logits(device: torch.device) -> int:
@@ -56,27 +59,31 @@ def chunk_logits(device: torch.device) -> int:
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, hidden: Tensor, head: Tensor, goal: Goal, dtype: torch.dtype) -> Tensor:
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Any, head: Head, goal: Goal) -> Tensor:
+        """`weight` and `bias` are the head's, as autograd knows them."""
         by_hidden = torch.empty_like(hidden) if context.needs_input_grad[0] else None
-        by_head = torch.zeros_like(head, dtype=torch.float32) if context.needs_input_grad[1] else None
-        hidden, head = hidden.to(dtype), head.to(dtype)
-        total, step = torch.zeros((), device=hidden.device), max(1, chunk_logits(head.device) // len(head))
+        by_weight = torch.zeros_like(weight, dtype=torch.float32) if context.needs_input_grad[1] else None
+        by_bias = torch.zeros_like(bias, dtype=torch.float32) if context.needs_input_grad[2] else None
+        hidden = hidden.to(head.weight.dtype)
+        total, step = (
+            torch.zeros((), device=hidden.device),
+            max(1, chunk_logits(hidden.device) // len(weight)),
+        )
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            loss, by_logits = goal.compare(_log_probabilities(hidden[rows], head), rows)
+            logits = head.logits(hidden[rows])
+            loss, by_logits = goal.compare(logits.log_softmax(dim=-1, dtype=torch.float32), rows)
             total += loss
-            by_logits = by_logits.to(dtype)
+            by_logits = head.through(by_logits, logits).to(hidden.dtype)
             if by_hidden is not None:
-                by_hidden[rows] = by_logits @ head
-            if by_head is not None:
-                by_head += by_logits.T @ hidden[rows]
-        context.save_for_backward(by_hidden, by_head)
+                by_hidden[rows] = by_logits @ head.weight
+            if by_weight is not None:
+                by_weight += by_logits.T @ hidden[rows]
+            if by_bias is not None:
+                by_bias += by_logits.sum(dim=0, dtype=torch.float32)
+        context.save_for_backward(by_hidden, by_weight, by_bias)
         return total
 
     @staticmethod
     def backward(context: Any, by_total: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if saved is None else saved * by_total for saved in context.saved_tensors), None, None
-
-
-def _log_probabilities(hidden: Tensor, head: Tensor) -> Tensor:
-    return (hidden @ head.T).log_softmax(dim=-1, dtype=torch.float32)

@@ -51,12 +51,12 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
     origin = source if isinstance(first, Plan) else first.teacher or source
 
     from surgery.conversion import estimate_conversion
-    from surgery.evaluation.comparison import Exam
+    from surgery.evaluation.preparation import set_exam
     from surgery.uptraining import estimate_uptraining
 
     # Every output has the source's tokenizer and positions, so a bad later stage can be refused now.
     exams = {
-        index: Exam.prepare(source, stage.eval.override(baseline=stage.eval.baseline or origin.name))
+        index: set_exam(source, stage.eval.override(baseline=stage.eval.baseline or origin.name))
         for index, stage in enumerate(recipe.stages)
         if stage.eval
     }
@@ -101,11 +101,11 @@ def _widening(model: Source, settings: ConvertSettings, like: Plan | TrainingPla
 
 def _as_one_output(run: Run, output: str) -> Run:
     """The models on the way are gone, and so is the need for a warning to train."""
-    from surgery.conversion import RUINED
+    from surgery.conversion import RUINED, TRY_FIT
 
     conversion = run.conversion
     if conversion and run.uptrainings:
-        warnings = [warning for warning in conversion.warnings if warning != RUINED]
+        warnings = [warning for warning in conversion.warnings if warning not in (RUINED, TRY_FIT)]
         conversion = replace(conversion, warnings=warnings)
     uptrainings = [replace(each, output=output) for each in run.uptrainings]
     widenings = [replace(each, output=output) for each in run.widenings]

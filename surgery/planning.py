@@ -11,13 +11,14 @@ from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
 from surgery.linear_plan import LinearPlan, plan_swap, plan_widening
 from surgery.recipe import Recipe
-from surgery.settings import LINEAR_KEYS, ConvertSettings
+from surgery.settings import LINEAR_KEYS, PAIRS_NEEDED, ConvertSettings, EvalSettings, UptrainSettings
 
 DEFAULT_TOKENS = 65_536
 DEFAULT_SEQ_LEN = 2048
 # A default window shrinks, but not below SHORTEST_WINDOW, until the text makes this many.
 FEWEST_WINDOWS = 16
 SHORTEST_WINDOW = 16
+DEFAULT_PAIR_LEN = 512  # of each side
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ def settle_shape(
 
 def _refuse_unused(source: Architecture, settings: ConvertSettings) -> None:
     given = [key for key in ("groups", "keep", "method", *LINEAR_KEYS) if getattr(settings, key) is not None]
+    if source.family.encoder_decoder and (settings.calibrates or set(given) & set(LINEAR_KEYS)):
+        raise SurgeryError(
+            f"{source.name} is an encoder-decoder, and those can only be pooled. "
+            "Use --groups with --method mean, first or random, and then `surgery uptrain`."
+        )
     if source.linear:
         if not given or not {"value_heads", "value_ratio"}.issuperset(given):
             raise SurgeryError(
@@ -94,6 +100,19 @@ def _name_parts(settings: ConvertSettings, converted: Architecture) -> list[str]
     if settings.groups:
         parts.append("mqa" if settings.groups == 1 else f"gqa{settings.groups}")
     return parts + [str(settings.method)] * (settings.method != ("fit" if converted.linear else "mean"))
+
+
+def check_text(model: Source, other: Source | None, settings: EvalSettings | UptrainSettings) -> None:
+    """Pairs are for an encoder-decoder, and text is for the rest. `other` is a teacher or a baseline."""
+    paired = model.architecture.family.encoder_decoder
+    if other and other.architecture.family.encoder_decoder != paired:
+        raise SurgeryError(
+            f"Only one of {model.name} and {other.name} is an encoder-decoder. Use its source."
+        )
+    if paired and (settings.data is None or getattr(settings, "assistant_only", False)):
+        raise SurgeryError(f"{model.name} reads no running text or conversations. {PAIRS_NEEDED}")
+    if settings.target_field and not paired:
+        raise SurgeryError(f"--target-field is for encoder-decoders, and {model.name} is not one.")
 
 
 def default_window(tokens: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 import surgery
 from surgery.checkpoint.output import list_files
-from surgery.checkpoint.source import RECORD, Source, read_json, write_json
+from surgery.checkpoint.source import RECORD, Source
+from surgery.documents import read_json, write_json
 from surgery.errors import SurgeryError
 
 FORMAT_VERSION = 1

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from pydantic import Field, model_validator
 
+from surgery.documents import read_yaml
 from surgery.errors import SurgeryError
 from surgery.settings import CALIBRATION_KEYS, ConvertSettings, Count, EvalSettings, Settings, UptrainSettings
 
@@ -87,16 +87,6 @@ class Recipe(Settings):
         return self.override(**flags, stages=stages)
 
 
-class _RecipeLoader(yaml.SafeLoader):
-    """YAML 1.1 would read the ratio 2:1 in base 60, as 121."""
-
-    def integer_or_ratio(self, node: Any) -> int | str:
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
-
-
-_RecipeLoader.add_constructor("tag:yaml.org,2002:int", _RecipeLoader.integer_or_ratio)
-
-
 def shipped_recipes() -> dict[str, Path]:
     package = Path(__file__).parent
     # A wheel holds them inside the package; a checkout, beside it.
@@ -113,10 +103,7 @@ def load_recipe(name: str | Path) -> Recipe:
                 f"There is no recipe {name}. Give a YAML file, or one of: {', '.join(shipped)}."
             )
         path = shipped[str(name)]
-    try:
-        content = yaml.load(path.read_bytes(), _RecipeLoader)
-    except yaml.YAMLError as error:
-        raise SurgeryError(f"Recipe {name} is not valid YAML: {error}") from error
+    content = read_yaml(path)
     if not isinstance(content, dict):
         raise SurgeryError(
             f"Recipe {name} must be a YAML mapping with a `stages` list. See `surgery recipes`."

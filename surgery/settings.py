@@ -67,6 +67,10 @@ LINEAR_KEYS = (
     "value_heads",
     "value_ratio",
 )
+PAIRS_NEEDED = (
+    "An encoder-decoder needs --data with rows that have a `source` and a `target`, "
+    "or the fields that --text-field and --target-field name."
+)
 
 
 def _split_commas(given: Any) -> Any:
@@ -187,6 +191,7 @@ class UptrainSettings(Settings):
     teacher: str | None = None
     data: str | None = None
     text_field: str = "text"
+    target_field: str | None = None
     assistant_only: bool = False
     tokens: int | str | None = None  # a count, or a percentage of `pretraining_tokens`
     pretraining_tokens: Tokens | None = None
@@ -224,6 +229,7 @@ class EvalSettings(Settings):
     baseline: str | None = None
     data: str | None = None
     text_field: str = "text"
+    target_field: str | None = None
     seq_len: Length | None = None
     windows: Count | None = None
     batch_size: Count = 1

@@ -70,7 +70,8 @@ def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
         if folder is None:
             list(trained)
         else:
-            _write_weights(trained, TensorReader(plan.model), folder)
+            reader = TensorReader(plan.model)
+            _write_weights(checkpoint_tensors(trained, loop.tied_names, reader), reader, folder)
             _write_the_rest(plan, training, history, folder)
     return _describe(plan, started, training=training)
 
@@ -97,7 +98,7 @@ def _write_weights(trained: Iterable[tuple[str, Tensor]], reader: TensorReader, 
     layers = [None, *range(reader.architecture.layers)]
     untouched = dict.fromkeys(name for layer in layers for name in reader.names(layer))
     with ShardWriter(folder) as writer:
-        for name, tensor in checkpoint_tensors(trained, reader):
+        for name, tensor in trained:
             writer.add(name, rounded(name, tensor, reader.read(name).dtype))
             del untouched[name]
         for name in untouched:
@@ -140,7 +141,7 @@ def _describe(
 
 
 def _warnings(plan: TrainingPlan, training: Training) -> list[str]:
-    warnings = []
+    warnings = plan.model.warnings
     if training.steps < plan.steps:
         warnings.append(f"--max-time ended training after {training.steps:,} of {plan.steps:,} steps.")
     figure, label = ("kl", "KL") if plan.distils else ("perplexity", "perplexity")

@@ -10,7 +10,6 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import torch
 
-from surgery.modeling.families import FAMILIES
 from tests import tiny
 
 torch.set_num_threads(1)  # tiny models only lose by threads
@@ -30,7 +29,7 @@ def isolated(request, tmp_path, monkeypatch):
         monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=tiny.DECODERS)
 def family(request):
     return request.param
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from surgery.evaluation.serving import advance, cache_bytes, measure_cache
 from surgery.modeling.families import FAMILIES
 from surgery.planning import plan_conversion
 from surgery.recipe import Recipe
-from tests import tiny
+from tests import anatomy, tiny
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
@@ -36,17 +37,16 @@ def test_a_conversion_that_removes_nothing_keeps_the_logits(source, out):
 @pytest.mark.parametrize("method", ["mean", "first"])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_repeated_heads_convert_back_without_loss(family, method, groups, tmp_path, out):
-    expanded = tiny.repeat_heads(tiny.build(family), groups)
+    expanded = anatomy.repeat_heads(tiny.build(family), groups)
     surgery.convert(tiny.save(expanded, tmp_path / "mha"), groups=groups, method=method, output=out)
     assert_close(tiny.logits(out), tiny.logits(expanded), **CLOSE)
 
 
 def test_mean_equals_averaging_the_heads_in_place(family, source, out):
     averaged = tiny.build(family)
-    for parts, _ in tiny.attention_views(averaged):
-        for _, k, v in parts:
-            for heads in (k, v):
-                heads.copy_(((heads[0::2] + heads[1::2]) / 2).repeat_interleave(2, dim=0))
+    for heads in anatomy.kv_views(averaged):
+        for first, second in zip(heads[0::2], heads[1::2], strict=True):
+            second.copy_(first.add_(second).div_(2))
     surgery.convert(source, groups=2, output=out)
     assert_close(tiny.logits(out), tiny.logits(averaged), **CLOSE)
 
@@ -63,14 +63,15 @@ import sys, torch
 sys.modules["surgery"] = None
 from transformers import AutoModelForCausalLM
 for folder, bundled, tokens, expected in torch.load("cases.pt"):
+    kernel = {"attn_implementation": "eager"} if "gemma2" in folder else {}
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=bundled, output_loading_info=True
+        folder, trust_remote_code=bundled, output_loading_info=True, **kernel
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     torch.testing.assert_close(model(tokens).logits, expected)
     if bundled:
         model.save_pretrained(folder + "-saved")
-        again = AutoModelForCausalLM.from_pretrained(folder + "-saved", trust_remote_code=True)
+        again = AutoModelForCausalLM.from_pretrained(folder + "-saved", trust_remote_code=True, **kernel)
         torch.testing.assert_close(again(tokens).logits, expected)
         try:
             AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
@@ -82,9 +83,9 @@ for folder, bundled, tokens, expected in torch.load("cases.pt"):
 
 def test_outputs_load_in_a_fresh_process_without_this_package(tmp_path, text):
     cases = []
-    for name, family in FAMILIES.items():
+    for name in tiny.DECODERS:
         result = surgery.convert(tiny.save(tiny.build(name), tmp_path / name), groups=2)
-        assert result.trust_remote_code == (not family.native_groups)
+        assert result.trust_remote_code == (not FAMILIES[name].native_groups)
         expected = tiny.logits(tmp_path / result.output)
         cases.append((result.output, result.trust_remote_code, tiny.tokens(), expected))
         hybrid = surgery.convert(name, linear_layers="0", data=text, tokens=256, tune=False).output
@@ -94,16 +95,16 @@ def test_outputs_load_in_a_fresh_process_without_this_package(tmp_path, text):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-@pytest.mark.parametrize("chunk", [1, 5])
-def test_decoding_and_chunked_prefill_equal_the_full_forward(converted, implementation, chunk):
+def test_decoding_and_chunked_prefill_equal_the_full_forward(converted):
     model = tiny.load(converted)
-    full, cache = tiny.logits(model), None
-    model.set_attn_implementation(implementation)
-    assert model.config._attn_implementation == implementation
-    for index, piece in enumerate(tiny.tokens().split(chunk, dim=1), start=1):
-        last, cache = advance(model, piece, cache)
-        assert_close(last, full[:, index * chunk - 1], **CLOSE)
+    full = tiny.logits(model)
+    for implementation, chunk in product(tiny.kernels(converted), [1, 5]):
+        model.set_attn_implementation(implementation)
+        assert model.config._attn_implementation == implementation
+        cache = None
+        for index, piece in enumerate(tiny.tokens().split(chunk, dim=1), start=1):
+            last, cache = advance(model, piece, cache)
+            assert_close(last, full[:, index * chunk - 1], **CLOSE)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}], ids=str)

@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GPT2Tokenizer
 
 from surgery.checkpoint.loading import load_model, model_class, model_config
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import Source
+from surgery.modeling.families import FAMILIES
 from surgery.modeling.linear_shape import LinearShape
 from surgery.runtime import Runtime
 
@@ -38,9 +39,29 @@ CONFIGS = {
     "llama": LLAMA_LIKE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "mistral": LLAMA_LIKE | {"head_dim": 12, "sliding_window": 8},
     "qwen2": LLAMA_LIKE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    "mixtral": LLAMA_LIKE | {"num_local_experts": 3},
+    "qwen3": LLAMA_LIKE | {"head_dim": 12},
+    "phi": LLAMA_LIKE | {"qk_layernorm": True},
+    "phi3": LLAMA_LIKE | {"partial_rotary_factor": 0.5, "sliding_window": 8, "pad_token_id": 0},
+    "olmo": LLAMA_LIKE | {"clip_qkv": 1.0},
+    "olmo2": LLAMA_LIKE,
+    "gemma": LLAMA_LIKE | {"head_dim": 12},
+    "gemma2": LLAMA_LIKE
+    | {
+        "head_dim": 12,
+        "sliding_window": 8,
+        "query_pre_attn_scalar": 6,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "stablelm": LLAMA_LIKE | {"qk_layernorm": True, "use_qkv_bias": True, "use_parallel_residual": True},
+    "cohere": LLAMA_LIKE | {"use_qk_norm": True, "logit_scale": 0.8},
+    "t5": {"d_kv": 6, "d_ff": 48, "num_layers": 3, "num_decoder_layers": LAYERS, "decoder_start_token_id": 0},
+    "opt": {"ffn_dim": 48},
     "gpt2": {"n_inner": 48, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
 }
+DECODERS = [name for name, family in FAMILIES.items() if not family.encoder_decoder]
 LINEAR = {
     "mixer": "gated-delta",
     "query_heads": 2,
@@ -60,16 +81,21 @@ def heads(counts):
 
 def build(family, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **COMMON | CONFIGS[family] | changes)
-    return randomised(AutoModelForCausalLM.from_config(config))
+    row = FAMILIES[family]
+    common = {row.aliases.get(key, key): value for key, value in COMMON.items()}
+    config = AutoConfig.for_model(family, **common | CONFIGS[family] | changes)
+    auto = AutoModelForSeq2SeqLM if row.encoder_decoder else AutoModelForCausalLM
+    kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else "sdpa"
+    return randomised(auto.from_config(config, attn_implementation=kernel))
 
 
 def randomised(model):
     with torch.no_grad():
         # Default biases of 0 and gains of 1 would hide faults.
         for name, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith(("weight", "gain"))
-            parameter.normal_(mean=float(is_gain), std=0.15)
+            is_gain = (parameter.ndim == 1 or "_norm." in name) and name.endswith(("weight", "gain"))
+            stored_less_one = "gemma" in model.config.model_type and name.endswith("weight")
+            parameter.normal_(mean=float(is_gain and not stored_less_one), std=0.15)
     return model.eval()
 
 
@@ -93,6 +119,11 @@ def hybrid(family, shapes, folder, **changes):
     return Path(folder)
 
 
+def kernels(folder):
+    """SDPA cannot cap logits."""
+    return list(dict.fromkeys([Source.locate(folder).architecture.attention_kernel, "eager"]))
+
+
 def load(folder):
     return load_model(Source.locate(folder), Runtime.choose("cpu", "float32"))
 
@@ -101,9 +132,14 @@ def tokens(batch=2, length=20):
     return torch.randint(1, len(VOCABULARY), (batch, length), generator=torch.Generator().manual_seed(1))
 
 
+def inputs(paired):
+    return {"input_ids": tokens()} | ({"decoder_input_ids": tokens(2, 7)} if paired else {})
+
+
 @torch.no_grad()
 def logits(model):
-    return (load(model) if isinstance(model, Path) else model)(tokens()).logits
+    model = load(model) if isinstance(model, Path) else model
+    return model(**inputs(model.config.is_encoder_decoder)).logits
 
 
 def tensors(folder):
@@ -114,6 +150,17 @@ def edit_tensors(folder, change):
     path = folder / "model.safetensors"
     edited = change({name: tensor.clone() for name, tensor in load_file(path).items()})
     save_file(edited, path, metadata={"format": "pt"})
+
+
+def reshard(folder, places, pickled):
+    """Move each tensor to the shard with its number in `places`."""
+    stored, single = tensors(folder), "pytorch_model.bin" if pickled else "model.safetensors"
+    files = {name: f"{place}-{single}" for name, place in zip(stored, places, strict=False)}
+    for file in set(files.values()):
+        shard = {name: stored[name].clone() for name in stored if files[name] == file}
+        (torch.save if pickled else save_file)(shard, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / f"{single}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 def edit_config(folder, remove=(), **changes):
@@ -130,61 +177,3 @@ def prose(lines=400, seed=0):
     letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789é"
     words = ["".join(draw.choices(letters, k=draw.randint(2, 7))) for _ in range(200)]
     return "".join(" ".join(draw.choices(words, k=8)) + "\n" for _ in range(lines))
-
-
-def attention_views(model):
-    """For each layer, writable views of (Q, K, V) weights and biases as [heads, head_dim, inputs], and of O.
-
-    Written from transformers' modelling code, apart from the package's own unpacking, to check it.
-    """
-    for module in model.modules():
-        if hasattr(module, "c_attn"):
-            fused = module.c_attn.weight.data.T, module.c_attn.bias.data[:, None]
-            parts = [t.unflatten(0, (3, HEADS, -1)).unbind(0) for t in fused]
-            o = module.c_proj.weight.data.T
-        elif hasattr(module, "query_key_value"):
-            fused = module.query_key_value.weight.data, module.query_key_value.bias.data[:, None]
-            parts = [t.unflatten(0, (HEADS, 3, -1)).unbind(1) for t in fused]
-            o = module.dense.weight.data
-        elif hasattr(module, "q_proj"):
-            linears = module.q_proj, module.k_proj, module.v_proj
-            parts = [[linear.weight.data.unflatten(0, (-1, module.head_dim)) for linear in linears]]
-            if module.q_proj.bias is not None:
-                parts.append([linear.bias.data.view(-1, module.head_dim, 1) for linear in linears])
-            o = module.o_proj.weight.data
-        else:
-            continue
-        yield parts, o.unflatten(1, (HEADS, -1))
-
-
-def repeat_heads(model, groups):
-    """Make an MHA model what a GQA model expands to: each run of K/V heads holds copies of one."""
-    for parts, _ in attention_views(model):
-        for _, k, v in parts:
-            for heads in (k, v):
-                heads.copy_(heads[:: HEADS // groups].repeat_interleave(HEADS // groups, dim=0))
-    return model
-
-
-def disguise_heads(model):
-    """Shuffle an MHA model's heads and give each a basis of its own, leaving its function as it was."""
-    torch.manual_seed(2)
-    rotary = getattr(model.base_model, "rotary_emb", None)
-    pairs = 0 if rotary is None else len(rotary.inv_freq)
-
-    def invertible(size):
-        return torch.linalg.qr(torch.randn(HEADS, size, size)).Q * (0.5 + torch.rand(HEADS, 1, size))
-
-    for parts, o in attention_views(model):
-        head_dim, order = o.shape[-1], torch.tensor([2, 0, 3, 1])
-        # Only a complex factor for each pair commutes with RoPE.
-        turn = torch.polar(0.5 + torch.rand(HEADS, pairs), 6 * torch.rand(HEADS, pairs))
-        a, b = turn.real.diag_embed(), turn.imag.diag_embed()
-        turned = torch.cat([torch.cat([a, -b], dim=2), torch.cat([b, a], dim=2)], dim=1)
-        keys = torch.stack(list(map(torch.block_diag, turned, invertible(head_dim - 2 * pairs))))
-        values = invertible(head_dim)
-        for q, k, v in parts:
-            for heads, change in ((q, keys.inverse().mT), (k, keys), (v, values)):
-                heads.copy_((change @ heads)[order])
-        o.copy_(torch.einsum("nhd,hde->nhe", o, values.inverse())[:, order])
-    return model

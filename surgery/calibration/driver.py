@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from surgery.calibration.activations import Activations
-from surgery.calibration.blocks import Skeleton
 from surgery.calibration.journal import Journal
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
 from surgery.calibration.method import Method
 from surgery.calibration.ranking import rank_layers
 from surgery.calibration.report import Calibration, LayerRank, LayerReport, Tuning
+from surgery.calibration.skeleton import Skeleton
 from surgery.calibration.text import choose_text
 from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
 from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.reader import TensorReader
 from surgery.evaluation.quality import Quality, Readout, score
+from surgery.head import Head
 from surgery.planning import Plan
 from surgery.progress import say, track
 from surgery.runtime import Runtime, memory_advice
@@ -124,7 +125,7 @@ def _finish(
 ) -> tuple[NewTensors, Quality, Tuning | None]:
     """Score the fit on held-out text, and tune its gains if that text agrees."""
     norm, activations = layerwise.source.final_norm(reader), layerwise.activations
-    head = reader.read(reader.architecture.head_weight).to(runtime.device, torch.float32)
+    head = Head.read(reader).to(runtime.device, torch.float32)
     held_out = text.indices("held_out")
     theirs, ours = (
         [window for index in held_out for window in norm(activations[stream, index])]

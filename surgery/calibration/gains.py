@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from surgery.architecture import Architecture
+from surgery.checkpoint.packing import norm_shapes
 
 # How far a factor moves for each unit of its parameter. One that acts on more of the model moves less.
 QUERY_REACH, OUTPUT_REACH, NORM_REACH, STREAM_REACH, REFIT_REACH = 1.0, 1.0, 0.5, 0.3, 4.0
@@ -31,11 +33,11 @@ class Gains:
         def given(name: str, among: Mapping[str, Tensor] = fitted) -> Tensor:
             return among[name].to(self._device, torch.float32)
 
-        for norm in (family.attention_norm, family.mlp_norm):
-            name = f"{block}{norm}.weight"
-            changed[name] = given(name) * (1 + NORM_REACH * self._parameter(name, hidden))
+        for norm in (family.attention_norm, *family.other_norms):
+            if (name := f"{block}{norm}.weight") in fitted:
+                changed[name] = self._scaled_norm(given(name), 1 + NORM_REACH * self._parameter(name, hidden))
 
-        query, output = f"{attention}q_proj", f"{attention}o_proj.weight"
+        output = f"{attention}{architecture.output_module(layer)}.weight"
         if linear:
             heads = linear.output_heads, linear.value_dim
             if linear.gated:
@@ -43,11 +45,19 @@ class Gains:
                 changed[name] = given(name) + DECAY_REACH * self._parameter(name, linear.states)
         else:
             heads = architecture.query_heads, architecture.head_dim
-            sharpness = self._whole_and_each(query, QUERY_REACH, *heads).flatten()
-            for name in fitted.keys() & {f"{query}.weight", f"{query}.bias"}:
-                changed[name] = _by_output(given(name), sharpness, transposed=False)
+            query = attention + architecture.packing.qkv[0]
+            for name in (attention + name for name in norm_shapes(architecture, "q")):
+                changed[name] = given(name) * self._whole_and_each(name, QUERY_REACH, *fitted[name].shape)
+            if not architecture.head_norms:  # which would undo a change in Q's own size
+                sharpness = self._whole_and_each(query, QUERY_REACH, *heads).flatten()
+                for name in fitted.keys() & {f"{query}.weight", f"{query}.bias"}:
+                    # Where K and V are fused with Q, their rows follow.
+                    factors = F.pad(sharpness, (0, len(fitted[name]) - len(sharpness)), value=1)
+                    changed[name] = _by_output(given(name), factors, transposed=False)
         changed[output] = given(output) * self._whole_and_each(output, OUTPUT_REACH, *heads).flatten()
 
+        if family.mlp_output is None:
+            return changed
         mlp = block + family.mlp_output
         strength = 1 + STREAM_REACH * self._parameter(mlp, hidden)
         further = REFIT_REACH * self._parameter(f"{mlp} refit", 1)
@@ -57,9 +67,12 @@ class Gains:
         return changed
 
     def final_norm(self, weight: Tensor) -> Tensor:
-        return weight.to(self._device, torch.float32) * self._whole_and_each(
-            "final", STREAM_REACH, len(weight)
-        )
+        factors = self._whole_and_each("final", STREAM_REACH, len(weight))
+        return self._scaled_norm(weight.to(self._device, torch.float32), factors)
+
+    def _scaled_norm(self, weight: Tensor, factors: Tensor) -> Tensor:
+        offset = self._architecture.family.norm_gain_offset or 0.0
+        return weight * factors + offset * (factors - 1)
 
     def _whole_and_each(self, name: str, reach: float, *shape: int) -> Tensor:
         """A factor for each vector as a whole, which few steps can find, and one for each of its elements."""

@@ -14,13 +14,14 @@ from torch import Tensor
 from surgery.architecture import Architecture
 from surgery.attention import AttentionWeights
 from surgery.calibration.activations import Activations
-from surgery.calibration.blocks import Block, Skeleton
+from surgery.calibration.blocks import Block
 from surgery.calibration.method import Example, Examples, Layer, Method, Replacement
-from surgery.calibration.refit import Projection, Refitter, error_scale, rms
+from surgery.calibration.refit import Projection, Refitter, Run, error_scale, rms
 from surgery.calibration.report import LayerReport
+from surgery.calibration.skeleton import Skeleton
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
 from surgery.calibration.windows import CalibrationText
-from surgery.checkpoint.packing import stored_shapes, unpack
+from surgery.checkpoint.packing import pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
 from surgery.runtime import Runtime
@@ -59,16 +60,15 @@ class LayerwisePass:
             streams["source_attended", index], result = block(streams[SOURCE, index])
             streams[SOURCE, index] = self.source.finite(result, layer)
 
-        replacement = self._replace_attention(block, unpack(tensors, architecture, layer), method, layer)
-        new, steps = dict(replacement.tensors), list(replacement.steps)
+        new, replacement = self._replace_attention(block, unpack(tensors, architecture, layer), method, layer)
+        steps = list(replacement.steps)
         if layer < self._first_changed:
             for index in range(len(self._text.batches)):
                 streams.pop(("source_attended", index))
                 streams[CONVERTED, index] = streams[SOURCE, index]
             return new, LayerReport(layer, 0.0, 0.0, [], [], precise)
-        tensors = {
-            name: t for name, t in tensors.items() if name not in stored_shapes(architecture, layer)
-        } | new
+        old = stored_shapes(architecture, layer)
+        tensors = {name: t for name, t in tensors.items() if name not in old} | new
         block = self._converted.block(layer, tensors, precise)
 
         def attend(index: int) -> tuple[Tensor, Tensor]:
@@ -79,19 +79,19 @@ class LayerwisePass:
             neurons, result = block.finish(streams[CONVERTED, index], streams.pop(("attended", index)))
             return neurons, self.source.finite(result, layer)
 
-        output = Projection(f"{architecture.attention_prefix(layer)}o_proj", tensors, transposed=False)
-        mlp = Projection(
-            architecture.block_prefix(layer) + architecture.family.mlp_output,
-            tensors,
-            architecture.family.packing.transposed,
-        )
-        for name, projection, run, goal, stream in (
-            ("attention_output", output, attend, "source_attended", "attended"),
-            ("mlp_output", mlp, finish, SOURCE, CONVERTED),
-        ):
+        def refit(name: str, projection: Projection, run: Run, goal: str, stream: str) -> None:
             refitted, step = self._refitter.refit(name, projection, run, goal, stream)
             steps.append(step)
-            new |= refitted
+            new.update(refitted)
+
+        output = architecture.attention_prefix(layer) + self._converted.architecture.output_module(layer)
+        refit("attention_output", Projection(output, tensors, False), attend, "source_attended", "attended")
+        if mlp := architecture.family.mlp_output:
+            mlp, transposed = architecture.block_prefix(layer) + mlp, architecture.family.packing.transposed
+            refit("mlp_output", Projection(mlp, tensors, transposed), finish, SOURCE, CONVERTED)
+        else:
+            for index in range(len(self._text.batches)):
+                streams[CONVERTED, index] = finish(index)[1]
         errors = self._refitter.held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
         return new, LayerReport(
             layer, rms(errors), rms(errors.max()), steps, replacement.head_groups, precise
@@ -99,14 +99,15 @@ class LayerwisePass:
 
     def _replace_attention(
         self, block: Block, weights: AttentionWeights, method: Method, layer: int
-    ) -> Replacement:
-        """With its tensors as they will be stored."""
+    ) -> tuple[dict[str, Tensor], Replacement]:
+        """The new tensors as they will be stored, and the method's account of them."""
         streams, solver = self.activations, self._runtime.solver
         on_device = weights.to(self._runtime.device, torch.float32)
 
         def example(index: int) -> Example:
             hidden, goal = streams[CONVERTED, index], streams["source_attended", index]
-            return Example(block.attention_inputs(hidden), goal - hidden, error_scale(hidden, goal))
+            bypass = block.bypass(hidden)
+            return Example(block.attention_inputs(hidden), goal - bypass, error_scale(bypass, goal))
 
         def statistics() -> AttentionStatistics:
             return self._observe(block, on_device, layer).exact(solver)
@@ -114,11 +115,13 @@ class LayerwisePass:
         examples, seed = Examples(self._text, example), self._seed * 4096 + layer
         shape = self._converted.architecture.linear.get(layer)
         new = method(Layer(on_device, shape, statistics, examples, self._runtime, seed))
-        prefix = self._reader.architecture.attention_prefix(layer)
-        tensors = {
-            prefix + name: rounded(prefix + name, t.cpu(), weights.k.dtype) for name, t in new.tensors.items()
-        }
-        return replace(new, tensors=tensors)
+        converted = self._converted.architecture
+        if isinstance(new.attention, AttentionWeights):
+            tensors = pack(new.attention.to("cpu"), converted, layer)
+        else:
+            tensors = {converted.attention_prefix(layer) + name: t.cpu() for name, t in new.attention.items()}
+        rounded_tensors = {name: rounded(name, t, weights.k.dtype) for name, t in tensors.items()}
+        return rounded_tensors, replace(new, attention={})
 
     def _observe(self, block: Block, weights: AttentionWeights, layer: int) -> AttentionStatistics:
         """The source's attention, on the converted stream: that is what the new heads will be fed."""
@@ -139,5 +142,5 @@ class LayerwisePass:
             for pair in zip(streams[CONVERTED, index], streams["source_attended", index], strict=True)
         )
         for window, goal in islice(windows, OBSERVED_WINDOWS):
-            observer.add(block.attention_call(window), error_scale(window, goal), generator)
+            observer.add(block.attention_call(window), error_scale(block.bypass(window), goal), generator)
         return observer.statistics()

@@ -49,7 +49,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Replacement:
-    tensors: dict[str, Tensor]  # by their names in the new attention module
+    attention: AttentionWeights | dict[str, Tensor]  # for softmax, or tensors by their names in a new module
     head_groups: list[list[int]] = field(default_factory=list)  # the source's K/V heads behind each new one
     steps: list[Step] = field(default_factory=list)
 

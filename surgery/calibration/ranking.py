@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from surgery.calibration.activations import Activations
-from surgery.calibration.blocks import AttentionCall, Block, Skeleton
+from surgery.calibration.blocks import Block
+from surgery.calibration.call import AttentionCall, attention_from
 from surgery.calibration.report import LayerRank
+from surgery.calibration.skeleton import Skeleton
 from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.reader import TensorReader
+from surgery.head import Head
 from surgery.loss import TeacherLogits, summed_loss
 from surgery.progress import track
 from surgery.runtime import Runtime
@@ -42,11 +45,13 @@ def rank_layers(
         hidden = skeleton.finite(block(hidden)[1], layer)
 
     norm = skeleton.final_norm(reader)
-    head = reader.read(architecture.head_weight).to(runtime.device, runtime.dtype)
+    head = Head.read(reader).to(runtime.device, runtime.dtype)
 
     def kl(ours: Tensor, theirs: Tensor) -> float:
         ours, theirs = (norm(states).flatten(0, -2) for states in (ours, theirs))
-        return max(0.0, summed_loss(ours, head, TeacherLogits(theirs, head), head.dtype).item() / len(ours))
+        return max(
+            0.0, summed_loss(ours, head, TeacherLogits(theirs, head), runtime.dtype).item() / len(ours)
+        )
 
     half, losses = hidden.shape[1] // 2, []
     for layer in layers:
@@ -69,7 +74,7 @@ def _windows(text: CalibrationText, seed: int) -> Tensor:
 
 def _blurred_block(block: Block, hidden: Tensor) -> Tensor:
     heads = torch.stack([_blurred_heads(block.attention_call(window)) for window in hidden])
-    return block.finish(hidden, hidden + block.attention_output(heads))[1]
+    return block.finish(hidden, block.bypass(hidden) + block.attention_output(heads))[1]
 
 
 def _blurred_heads(call: AttentionCall) -> Tensor:
@@ -79,9 +84,7 @@ def _blurred_heads(call: AttentionCall) -> Tensor:
     positions = torch.arange(length, device=key.device)
     distance = positions[:, None] - positions
     visible = distance >= 0 if call.visible is None else call.visible
-    attention = (
-        (call.query.float() * call.scaling @ key.mT).masked_fill_(~visible, -torch.inf).softmax(dim=-1)
-    )
+    attention = attention_from(call.query.float() * call.scaling @ key.mT, visible, call.cap)
     far = visible & (distance >= NEAR) & (positions > 0)
     even = (attention * far).sum(dim=-1, keepdim=True) / far.sum(dim=-1, keepdim=True).clamp(min=1)
     return (torch.where(far, even, attention) @ value).transpose(0, 1).flatten(1)

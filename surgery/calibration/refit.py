@@ -17,6 +17,8 @@ from surgery.runtime import Runtime
 DAMPINGS = (2.0, 16.0)
 STEP_LENGTHS = (1.0, 0.5, 0.75, 1.25, 1.5, 2.0)
 
+Run = Callable[[int], tuple[Tensor, Tensor]]
+
 
 class Projection:
     """A linear layer among a block's stored tensors."""
@@ -45,7 +47,7 @@ class Refitter:
         self,
         name: str,
         projection: Projection,
-        run: Callable[[int], tuple[Tensor, Tensor]],
+        run: Run,
         goal: str,
         stream: str,
     ) -> tuple[dict[str, Tensor], Step]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from surgery.attention import AttentionWeights
+from surgery.attention import AttentionWeights, project
+from surgery.calibration.call import attention_from
 from surgery.modeling.grouped_attention import rotate
 
 MEASURED_WINDOWS = 4
@@ -21,6 +22,7 @@ class Sample:
     values: Tensor  # [kv_heads, tokens, head_dim]
     position_embeddings: tuple[Tensor, Tensor] | None
     scaling: float
+    cap: float | None
     rows: Tensor  # [queries]
     visible: Tensor  # [queries, tokens]
     scale: Tensor  # [queries, 1]: the factor by which each one's error counts
@@ -37,13 +39,12 @@ class Sample:
 
     def attention(self, weights: AttentionWeights) -> Tensor:
         """[kv_heads, query heads of each x queries, tokens]."""
-        query, key = _project(self.inputs[self.rows], weights.q), _project(self.inputs, weights.k)
+        query, key = weights.projected("q", self.inputs[self.rows]), weights.projected("k", self.inputs)
         if (tables := self.position_embeddings) is not None:
             query = rotate(query[None], *(table[:, self.rows] for table in tables))[0]
             key = rotate(key[None], *tables)[0]
         logits = (query * self.scaling).reshape(len(key), -1, weights.head_dim) @ key.mT
-        logits.view(-1, *self.visible.shape).masked_fill_(~self.visible, -torch.inf)
-        return logits.softmax(dim=-1)
+        return attention_from(logits.view(-1, *self.visible.shape), self.visible, self.cap).view_as(logits)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Rehearsal:
     source: AttentionWeights
     samples: list[Sample]
 
+    def reaches_clip(self) -> bool:
+        clip = self.source.clip
+        projections = (self.source.projected(part, each.inputs) for each in self.samples for part in "qkv")
+        return clip is not None and any(heads.abs().max() >= clip for heads in projections)
+
     def errors(self, weights: AttentionWeights, order: Tensor) -> Errors:
         source, solver = self.source, weights.q.device
         weights = weights.to(torch.float32).to(source.q.device)
@@ -70,7 +76,7 @@ class Rehearsal:
             attention = sample.attention(weights)
             by_head = attention.view(-1, *sample.visible.shape)
             drifts.append((by_head @ sample.values[own_values].float() - sample.mixed[order]) * sample.scale)
-            mixed = (attention @ _project(sample.inputs, weights.v)).view_as(sample.mixed)
+            mixed = (attention @ weights.projected("v", sample.inputs)).view_as(sample.mixed)
             error = _output(weights, mixed) - _output(source, sample.mixed)
             total += (error * sample.scale).square().sum().item()
         drift = torch.cat(drifts, dim=1)
@@ -86,17 +92,13 @@ class Rehearsal:
         weights, features = weights.to(torch.float32).to(device), features.float().to(device)
         own, cross = [], []
         for sample in self.samples:
-            gathered = sample.attention(weights) @ _project(sample.inputs, features)
+            gathered = sample.attention(weights) @ project(sample.inputs, features)
             gathered = F.pad(gathered.view(len(order), len(sample.rows), -1), (0, 1), value=1) * sample.scale
             own.append(gathered.mT @ gathered / len(sample.rows))
             cross.append((sample.mixed[order] * sample.scale).mT @ gathered / len(sample.rows))
         return torch.stack(own).to(solver).double().mean(dim=0), torch.stack(cross).to(solver).double().mean(
             dim=0
         )
-
-
-def _project(inputs: Tensor, heads: Tensor) -> Tensor:
-    return F.linear(inputs, heads.flatten(0, 1)).unflatten(1, heads.shape[:2]).transpose(0, 1)
 
 
 def _output(weights: AttentionWeights, mixed: Tensor) -> Tensor:

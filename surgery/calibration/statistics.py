@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.attention import AttentionWeights
-from surgery.calibration.blocks import AttentionCall
+from surgery.calibration.call import AttentionCall, attention_from
 from surgery.calibration.rehearsal import Rehearsal, Sample
 
 SAMPLED_QUERIES = 512
@@ -26,6 +26,7 @@ class AttentionStatistics:
 
     anchors: Tensor  # [2, inputs]: the mean input of later tokens, and of first tokens
     anchor_shares: Tensor  # [query_heads, 2]: the mean attention that each kind gets
+    input_moment: Tensor  # [inputs, inputs], of later tokens
     key_covariance: Tensor  # [inputs, inputs]
     value_covariance: Tensor  # [inputs, inputs]
     value_energy: Tensor  # [query_heads]: the share of each head's value variance that survives attention
@@ -101,14 +102,19 @@ class Observer:
         key, value = (
             t.float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value)
         )
-        mixed = F.scaled_dot_product_attention(query[None], key[None], value[None], visible, scale=1.0)[0]
+        if call.cap is None:
+            mixed = F.scaled_dot_product_attention(query[None], key[None], value[None], visible, scale=1.0)[0]
+        else:
+            mixed = attention_from(query @ key.mT, visible, call.cap) @ value
         inputs, tables = self._with_bias(call.inputs), call.position_embeddings
-        sample = Sample(inputs, call.value, tables, call.scaling, rows, visible, scale[rows, None], mixed)
+        sample = Sample(
+            inputs, call.value, tables, call.scaling, call.cap, rows, visible, scale[rows, None], mixed
+        )
         self._samples.append(sample)
 
         sample = sample.first(DIFFERENTIATED_QUERIES)
         count = len(sample.rows)
-        attention = (query[:, :count] @ key.mT).masked_fill_(~sample.visible, -torch.inf).softmax(dim=-1)
+        attention = attention_from(query[:, :count] @ key.mT, sample.visible, call.cap)
         directions = torch.randn(count, weights.hidden, generator=generator).to(device)
         read = torch.einsum("qn,nhd->hqd", directions * sample.scale * call.scaling, weights.o)
         sensitivity = (read @ value.mT).sub_((read * sample.mixed).sum(dim=-1, keepdim=True)).mul_(attention)
@@ -180,13 +186,17 @@ class Observer:
         shares = torch.einsum("h,hab->ab", available / (energy.sum() + tiny), means["share_moment"])
         constant = anchors.T @ shares @ anchors if weights.o_bias is None else 0
 
+        moment = later + anchors[0].outer(anchors[0])
+        queries = weights.without_norms(moment).q
+
         return AttentionStatistics(
             anchors=anchors,
             anchor_shares=means["share_sum"] / means["mass"],
+            input_moment=moment,
             key_covariance=covariance,
             value_covariance=covariance + constant,
             value_energy=energy / (available + tiny),
-            query_moment=weights.q @ (later + anchors[0].outer(anchors[0])) @ weights.q.mT,
+            query_moment=queries @ moment @ queries.mT,
             distance_kernel=tempering * ((turns.T * by_distance[:, None]) @ turns.conj()),
             anchor_kernel=tempering * means["anchor_kernel"],
             rotary_pairs=len(self._frequencies),

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from surgery.calibration.activations import Activations
-from surgery.calibration.blocks import Block, Skeleton
+from surgery.calibration.blocks import Block
 from surgery.calibration.gains import Gains
 from surgery.calibration.layerwise import SOURCE
+from surgery.calibration.skeleton import Skeleton
 from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.packing import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
+from surgery.head import Head
 from surgery.loss import TeacherLogits, summed_loss
 from surgery.progress import track
 from surgery.runtime import Runtime
@@ -49,7 +51,7 @@ class FittedModel:
 
 class GainTuner:
     def __init__(
-        self, model: FittedModel, norm: nn.Module, head: Tensor, activations: Activations, runtime: Runtime
+        self, model: FittedModel, norm: nn.Module, head: Head, activations: Activations, runtime: Runtime
     ) -> None:
         """`norm` and `head` are the source's, and so is the SOURCE stream, from after the last block."""
         self._model, self._norm, self._head = model, norm, head
@@ -86,18 +88,18 @@ class GainTuner:
             block = self._block(layer, self._read(layer)[0] | self.tensors(layer))
             for index in range(len(batches)):
                 self._activations["tuned", index] = block(self._activations["tuned", index])[1]
-        (weight,) = self.tensors(None).values()
+        weights = {name.rpartition(".")[2]: t.to(self._head.weight) for name, t in self.tensors(None).items()}
         states = (self._activations.pop(("tuned", index)) for index in range(len(batches)))
-        return [window for batch in states for window in self._normed(batch, weight.to(batch))]
+        return [window for batch in states for window in functional_call(self._norm, weights, batch)]
 
     @torch.no_grad()
     def tensors(self, layer: int | None) -> dict[str, Tensor]:
         """All that differs from the source in a block, or with None, outside the blocks."""
         if layer is None:
             family = self._model.reader.architecture.family
-            name = f"{family.base}.{family.final_norm}.weight"
-            fitted, replaced = self._model.reader.read_all([name]), {}
-            changed = {name: self._gains.final_norm(fitted[name])}
+            names = [f"{family.base}.{family.final_norm}.{name}" for name in self._final_weights()]
+            fitted, replaced = self._model.reader.read_all(names), {}
+            changed = dict(zip(names, self._final_weights().values(), strict=True))
         else:
             (fitted, source), replaced = self._read(layer), self._model.replaced(layer)
             changed = self._gains.block(layer, fitted, source)
@@ -110,12 +112,8 @@ class GainTuner:
             hidden = self._block(layer, fitted | self._gains.block(layer, fitted, source))(hidden)[1]
         goal = TeacherLogits(self._norm(wanted).flatten(0, 1), self._head)
         with torch.enable_grad():
-            states = self._normed(
-                hidden.requires_grad_(), self._gains.final_norm(self._norm.get_parameter("weight"))
-            )
-            (
-                summed_loss(states.flatten(0, 1), self._head, goal, self._head.dtype) / len(goal.hidden)
-            ).backward()
+            states = functional_call(self._norm, self._final_weights(), hidden.requires_grad_())
+            (summed_loss(states.flatten(0, 1), self._head, goal, torch.float32) / len(goal.hidden)).backward()
             gradient = hidden.grad
             assert gradient is not None
             for layer in reversed(self._layers):
@@ -140,8 +138,10 @@ class GainTuner:
     def _block(self, layer: int, tensors: dict[str, Tensor]) -> Block:
         return self._model.skeleton.block(layer, tensors, self._model.attention_in_fp32[layer])
 
-    def _normed(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return functional_call(self._norm, {"weight": weight}, hidden)
+    def _final_weights(self) -> dict[str, Tensor]:
+        """The final norm's tuned gain, if it has one."""
+        weights = self._norm.named_parameters()
+        return {name: self._gains.final_norm(weight) for name, weight in weights if name == "weight"}
 
 
 class _Descent:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,7 +13,8 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 
 from surgery.architecture import Architecture
 from surgery.checkpoint.reader import STALE_BUFFERS, TensorReader
-from surgery.checkpoint.source import Source
+from surgery.checkpoint.source import ADAPTER, VOCABULARIES, Source
+from surgery.checkpoint.trust import TRUSTED
 from surgery.errors import SurgeryError, first_line
 from surgery.modeling import modeling_surgery
 from surgery.runtime import Runtime
@@ -21,22 +25,39 @@ def model_class(architecture: Architecture) -> Any:
 
 
 def model_config(architecture: Architecture) -> PreTrainedConfig:
-    return model_class(architecture).config_class.from_dict(dict(architecture.config))
+    # These keys can name kernels on the Hub, which transformers would fetch and run.
+    stated = {key: value for key, value in architecture.config.items() if "_implementation" not in key}
+    try:
+        config = model_class(architecture).config_class.from_dict(deepcopy(stated))
+    except Exception as error:  # each of its validators has an error of its own
+        reason = " ".join(str(error).split())[:300]
+        raise SurgeryError(
+            f"transformers refuses the config.json of {architecture.name}: {reason}"
+        ) from error
+    config._attn_implementation = architecture.attention_kernel
+    return config
+
+
+def blocks_of(model: PreTrainedModel, architecture: Architecture) -> list[Any]:
+    return [block for stack in architecture.stacks for block in model.get_submodule(stack.rstrip("."))]
 
 
 def count_parameters(architecture: Architecture) -> tuple[int, int]:
     """Those in the blocks, and the rest, from the config alone."""
     with torch.device("meta"):
         model = model_class(architecture)(model_config(architecture))
-    in_blocks = sum(p.numel() for p in getattr(model.base_model, architecture.family.blocks).parameters())
+    in_blocks = sum(p.numel() for block in blocks_of(model, architecture) for p in block.parameters())
     return in_blocks, model.num_parameters() - in_blocks
 
 
 def load_model(source: Source, runtime: Runtime) -> PreTrainedModel:
     TensorReader(source)  # downloads the weights, and explains a damaged checkpoint
-    with _quiet_transformers():
+    with _quiet_transformers(), _without_adapter(source) as folder:
         model, report = model_class(source.architecture).from_pretrained(
-            source.folder,
+            folder,
+            config=model_config(source.architecture),
+            attn_implementation=source.architecture.attention_kernel,
+            weights_only=True,
             dtype=runtime.dtype,
             device_map=runtime.device,
             output_loading_info=True,
@@ -57,23 +78,40 @@ def load_model(source: Source, runtime: Runtime) -> PreTrainedModel:
 
 
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
-    vocabularies = {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"}
     # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
-    if not vocabularies & {path.name for path in source.side_files()}:
+    if not any(path.match(name) for path in source.side_files() for name in VOCABULARIES):
         raise SurgeryError(
             f"{source.name} has no tokenizer. Copy the original model's tokenizer files into it."
         )
+    if (code := source.tokenizer_code()) and not TRUSTED.get():
+        raise SurgeryError(
+            f"The tokenizer of {source.name} has code of its own ({', '.join(code)}). "
+            "Read it, and add --trust-remote-code to let it run."
+        )
+    config = model_config(source.architecture)
     try:
         with _quiet_transformers():
-            config = model_config(source.architecture)
-            return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+            return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=bool(code))
+    except (OSError, ValueError, ImportError) as error:
         raise SurgeryError(f"The tokenizer of {source.name} does not load: {first_line(error)}") from error
 
 
 def same_vocabulary(first: Source, second: Source) -> bool:
     sizes = {source.architecture.setting("vocab_size") for source in (first, second)}
     return len(sizes) == 1 and load_tokenizer(first).get_vocab() == load_tokenizer(second).get_vocab()
+
+
+@contextmanager
+def _without_adapter(source: Source) -> Iterator[Path]:
+    """transformers would apply one that lies beside the weights, and a conversion does not."""
+    if not source.has_adapter:
+        yield source.folder
+        return
+    with TemporaryDirectory() as view:
+        for path in source.folder.iterdir():
+            if path.name != ADAPTER:
+                Path(view, path.name).symlink_to(path)
+        yield Path(view)
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from surgery.checkpoint.source import RECORD, read_json
+from surgery.checkpoint.source import RECORD
+from surgery.documents import read_json
 from surgery.errors import SurgeryError
 from surgery.units import format_bytes
 
@@ -23,7 +24,8 @@ def sync(path: Path) -> None:
 
 
 def list_files(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def default_output(source: Path, name: str) -> Path:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from surgery import modeling
 from surgery.architecture import Architecture
-from surgery.checkpoint.source import Source, read_json, write_json
+from surgery.checkpoint.source import TOKENIZER_CONFIG, Source
+from surgery.documents import read_json, write_json
 
 
 def write_side_files(source: Source, converted: Architecture, folder: Path) -> None:
@@ -17,7 +18,7 @@ def write_side_files(source: Source, converted: Architecture, folder: Path) -> N
         for path in Path(modeling.__file__).parent.glob("[!_]*.py"):
             shutil.copyfile(path, folder / path.name)
     if converted.bundled and not source.architecture.bundled:
-        _name_tokenizer_class(source, folder / "tokenizer_config.json")
+        _name_tokenizer_class(source, folder / TOKENIZER_CONFIG)
 
 
 def _name_tokenizer_class(source: Source, path: Path) -> None:

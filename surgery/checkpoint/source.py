@@ -1,31 +1,39 @@
 """Find a checkpoint, in a folder or on the Hub, and fetch only what is needed of it. No torch."""
 
+import glob
 import hashlib
-import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from surgery.admission import QUANTISED, has_own_code
 from surgery.architecture import Architecture
+from surgery.documents import CONFIG_BYTES, read_json
 from surgery.errors import SurgeryError, first_line
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# In the order in which transformers looks for them.
+WEIGHTS = SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"
 RECORD = "surgery.json"
+ADAPTER = "adapter_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+VOCABULARIES = "tokenizer.json", "tokenizer.model*", "spiece.model", "vocab.json", "tekken.json", "*.tiktoken"
+MERGE_FIRST = (
+    "Merge it first, with peft: "
+    "AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(FOLDER)."
+)
 # An allow-list, so that adapters, other weight formats and stray files never reach an output.
 SIDE_FILES = (
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model*",
-    "tekken.json",
+    *VOCABULARIES,
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
@@ -34,20 +42,6 @@ SIDE_FILES = (
     "COPYING*",
     "USE_POLICY*",
 )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise SurgeryError(f"{path} is not valid JSON: {error}. Repair it or download it again.") from error
-    if not isinstance(content, dict):
-        raise SurgeryError(f"{path} must hold a JSON object. Repair it or download it again.")
-    return content
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 @dataclass(frozen=True)
@@ -66,6 +60,8 @@ class Source:
             folder, revision = path.resolve(), None
             name = str(folder) if path.name in ("", "..") else name
             _require_config(name, folder)
+        elif path.suffix == ".gguf" and path.exists():
+            raise SurgeryError(f"{name} is a GGUF file, and as such {QUANTISED}")
         elif path.exists():
             raise SurgeryError(f"{name} is a file. Give the folder that holds {CONFIG}, or a Hub id.")
         else:
@@ -74,30 +70,44 @@ class Source:
             with _hub_errors(name):
                 folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
             revision = folder.name
-        return cls(name, folder, revision, Architecture.read(name, read_json(folder / CONFIG)))
+        return cls(name, folder, revision, Architecture.read(name, read_json(folder / CONFIG, CONFIG_BYTES)))
+
+    @property
+    def has_adapter(self) -> bool:
+        return (self.folder / ADAPTER).is_file()
+
+    @property
+    def warnings(self) -> list[str]:
+        family, warnings = self.architecture.family, []
+        if has_own_code(self.architecture.config, family):
+            warnings.append(
+                f"{self.name} is read as stock {family.title}. Its own code is not run or copied."
+            )
+        if self.has_adapter:
+            warnings.append(f"The LoRA adapter in {self.name} is left out. Do you want it? {MERGE_FIRST}")
+        return warnings
+
+    def tokenizer_code(self) -> list[str]:
+        """The files of a tokenizer that has code of its own."""
+        self._download([TOKENIZER_CONFIG])
+        if not (path := self.folder / TOKENIZER_CONFIG).is_file():
+            return []
+        named = re.findall(r"'(\w+)\.\w+'", str(read_json(path).get("auto_map")))
+        return sorted({f"{module}.py" for module in named})
 
     def side_files(self) -> list[Path]:
-        self._download([*SIDE_FILES, RECORD])
-        return sorted(
-            {path for pattern in SIDE_FILES for path in self.folder.glob(pattern) if path.is_file()}
-        )
+        patterns = [*SIDE_FILES, *self.tokenizer_code()]
+        self._download([*patterns, RECORD])
+        return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files that transformers would read: the single file, or else the index's shards."""
-        self._download([SINGLE_FILE, INDEX])
-        if (self.folder / SINGLE_FILE).is_file():
-            return [self.folder / SINGLE_FILE]
-        if not (self.folder / INDEX).is_file():
-            raise SurgeryError(
-                f"{self.name} has neither {SINGLE_FILE} nor {INDEX}. If its weights are in "
-                "pytorch_model.bin, load it with transformers and call save_pretrained."
-            )
-        shards = self._shard_names()
-        self._download(shards)
+        """Those that transformers would read, and no others."""
+        shards = self._shard_names
+        self._download(list(map(glob.escape, shards)))
         for shard in shards:
             if not (self.folder / shard).is_file():
                 raise SurgeryError(
-                    f"{self.name}: {INDEX} names {shard}, which is missing. Download it again."
+                    f"{self.name}: its index names {shard}, which is missing. Download it again."
                 )
         return [self.folder / shard for shard in shards]
 
@@ -112,26 +122,39 @@ class Source:
 
     def download_bytes(self) -> int:
         """How much of the weights is not on this machine yet."""
-        if self.revision is None or (self.folder / SINGLE_FILE).is_file():
+        if self.revision is None:
             return 0
-        self._download([INDEX])
-        names = self._shard_names() if (self.folder / INDEX).is_file() else [SINGLE_FILE]
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        missing = [name for name in names if not (self.folder / name).is_file()]
+        missing = [name for name in self._shard_names if not (self.folder / name).is_file()]
         with _hub_errors(self.name):
             urls = (hf_hub_url(self.name, name, revision=self.revision) for name in missing)
             return sum(get_hf_file_metadata(url).size or 0 for url in urls)
 
+    @cached_property
     def _shard_names(self) -> list[str]:
-        weight_map = read_json(self.folder / INDEX).get("weight_map")
+        if (entry := next(filter(self._holds, WEIGHTS), None)) is None:
+            _refuse_other_formats(self.name, self.folder)
+            raise SurgeryError(f"{self.name} has no weights: none of {', '.join(WEIGHTS)}.")
+        if not entry.endswith(".json"):
+            return [entry]
+        self._download([entry])
+        weight_map = read_json(self.folder / entry).get("weight_map")
         if not isinstance(weight_map, dict):
-            raise SurgeryError(f"{self.name}: {INDEX} has no weight_map. Download it again.")
+            raise SurgeryError(f"{self.name}: {entry} has no weight_map. Download it again.")
         shards = sorted(set(map(str, weight_map.values())))
         for shard in shards:
             if Path(shard).name != shard:
-                raise SurgeryError(f"{self.name}: {INDEX} names {shard!r}, which is not in its own folder.")
+                raise SurgeryError(f"{self.name}: {entry} names {shard!r}, which is not in its own folder.")
         return shards
+
+    def _holds(self, name: str) -> bool:
+        if (self.folder / name).is_file() or self.revision is None:
+            return (self.folder / name).is_file()
+        from huggingface_hub import constants, file_exists
+
+        with _hub_errors(self.name):
+            return not constants.HF_HUB_OFFLINE and file_exists(self.name, name, revision=self.revision)
 
     def _download(self, patterns: list[str]) -> None:
         if self.revision is not None:
@@ -144,12 +167,15 @@ class Source:
 def _require_config(name: str, folder: Path) -> None:
     if (folder / CONFIG).is_file():
         return
-    if (folder / "adapter_config.json").is_file():
-        raise SurgeryError(
-            f"{name} is a LoRA adapter. Merge it first, with peft: "
-            "AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(FOLDER)."
-        )
+    _refuse_other_formats(name, folder)
     raise SurgeryError(f"{name} has no {CONFIG}. Give a checkpoint folder or a Hub id as MODEL.")
+
+
+def _refuse_other_formats(name: str, folder: Path) -> None:
+    if (folder / ADAPTER).is_file():
+        raise SurgeryError(f"{name} is a LoRA adapter. {MERGE_FIRST}")
+    if any(folder.glob("*.gguf")):
+        raise SurgeryError(f"{name} holds GGUF files, and as such {QUANTISED}")
 
 
 @contextmanager
@@ -165,7 +191,10 @@ def _hub_errors(name: str) -> Iterator[None]:
             f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`."
         ) from error
     except errors.RemoteEntryNotFoundError as error:
-        raise SurgeryError(f"{name} has no {CONFIG} on the Hub. Give a transformers checkpoint.") from error
+        raise SurgeryError(
+            f"{name} has no {CONFIG} on the Hub. Give a transformers checkpoint, which a GGUF repo is not. "
+            f"Is it a LoRA adapter? {MERGE_FIRST}"
+        ) from error
     except errors.HfHubHTTPError as error:
         raise SurgeryError(
             f"There is no folder {name}, and the Hub answered {error.response.status_code} for that id. "

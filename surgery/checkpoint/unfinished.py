@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.output import sync
-from surgery.checkpoint.source import read_json, write_json
+from surgery.documents import read_json, write_json
 from surgery.errors import SurgeryError
 
 

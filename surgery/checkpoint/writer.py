@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from surgery.checkpoint.output import sync
-from surgery.checkpoint.source import INDEX, SINGLE_FILE, write_json
+from surgery.checkpoint.source import INDEX, SINGLE_FILE
+from surgery.documents import write_json
 from surgery.errors import SurgeryError
 
 # safetensors writes a file whole, so this bounds memory: one shard fills while another is written.

@@ -19,6 +19,7 @@ from surgery.cli.options import (
     linear_options,
     method_options,
     output_options,
+    target_option,
     text_options,
     windows_option,
 )
@@ -92,6 +93,7 @@ def convert(**arguments: Any) -> None:
 )
 @click.option("--teacher", metavar="MODEL", help="[default: the source in MODEL's surgery.json]")
 @text_options("Text to train on: {}.  [default: the teacher writes it]", "up to 2048")
+@target_option
 @click.option("--assistant-only", is_flag=True, help="In conversations, learn the assistant's turns alone.")
 @click.option("--tokens", metavar="N", help="Tokens to train on, as 256k, 5M or 5%.  [default: 1M]")
 @budget_options
@@ -128,6 +130,7 @@ def uptrain(**arguments: Any) -> None:
 @click.argument("model")
 @click.option("--baseline", metavar="MODEL", help="The model to compare with, usually the source.")
 @text_options("Text to score: {}.  [default: the Python manual]", "up to 1024")
+@target_option
 @windows_option
 @click.option("--batch-size", type=int, metavar="B", help="Windows a step, timing included.  [default: 1]")
 @click.option("--speed/--no-speed", default=True, help="Time prefill and decoding.  [default: speed]")
@@ -147,6 +150,7 @@ def eval(**arguments: Any) -> None:
 @method_options
 @linear_options
 @text_options("Text to fit and train on, or to score if the recipe does neither: {}.", "each stage's")
+@target_option
 @click.option("--tokens", metavar="N", help="Tokens to train on, or if the recipe does not train, to fit on.")
 @budget_options
 @click.option("--eval-data", metavar="DATA", help="Text to score.  [default: the Python manual]")

@@ -56,8 +56,11 @@ output_options = options(
     click.option("--resume", is_flag=True, help="Go on from what a killed run had saved."),
     click.option("--dry-run", is_flag=True, help="Only estimate the download, disk, memory and time."),
 )
+target_option = click.option(
+    "--target-field", metavar="NAME", help="For T5, the field that holds a row's target.  [default: target]"
+)
 windows_option = click.option(
-    "--windows", type=int, metavar="N", help="Windows to score.  [default: up to 8]"
+    "--windows", type=int, metavar="N", help="Windows to score, or for T5, pairs.  [default: up to 8, or 128]"
 )
 
 
@@ -80,6 +83,7 @@ def compute_options(dtypes: Any = Dtype) -> Callable[[Any], Any]:
             type=click.Choice(get_args(dtypes)),
             help="To compute in.  [default: bfloat16 where the hardware has it]",
         ),
+        click.option("--trust-remote-code", is_flag=True, help="Let a checkpoint's own tokenizer code run."),
     )
 
 

@@ -191,9 +191,8 @@ def _evaluation(result: "Evaluation") -> None:
     models = {"Model": result.model} | ({"Baseline": result.baseline} if result.baseline else {})
     for role, measured in models.items():
         _line(f"{role}: {measured.name}")
-    _line(
-        f"{result.windows} x {result.seq_len:,} tokens of {result.data}, on {result.device} in {result.dtype}"
-    )
+    amount = "pairs" if result.model.cache_bytes_per_source_token else f"x {result.seq_len:,} tokens"
+    _line(f"{result.windows} {amount} of {result.data}, on {result.device} in {result.dtype}")
 
     def row(label: str, key: str, style: Callable[[float], str]) -> list[list[str]]:
         values = [getattr(measured, key) for measured in models.values()]
@@ -214,6 +213,7 @@ def _evaluation(result: "Evaluation") -> None:
                 rows.append([f"{probe.title()} at {probed.length:,}", *map("{:.0%}".format, found)])
     rows += row("Parameters", "parameters", "{:,}".format)
     rows += row("Cache a token", "cache_bytes_per_token", format_bytes)
+    rows += row("Cache a source token", "cache_bytes_per_source_token", format_bytes)
     rows += row("Fixed state", "state_bytes", format_bytes)
     rows += row("Prefill, tokens/s", "prefill_tokens_per_second", "{:,.0f}".format)
     rows += row("Decode, tokens/s", "decode_tokens_per_second", "{:,.1f}".format)

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,19 +10,17 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from surgery.architecture import break_even
-from surgery.checkpoint.loading import load_model, load_tokenizer, same_vocabulary
+from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
-from surgery.data import Corpus, cut_windows
-from surgery.errors import SurgeryError
+from surgery.data import Corpus
 from surgery.evaluation.quality import Readout, score
-from surgery.evaluation.recall import Probes, Recall, make_probes
-from surgery.evaluation.serving import advance, measure_cache, measure_speed
+from surgery.evaluation.recall import Probes, Recall
+from surgery.evaluation.serving import Step, advance, measure_cache, measure_speed
+from surgery.head import Head
 from surgery.progress import say, track
 from surgery.runtime import Runtime, memory_advice
 from surgery.settings import EvalSettings
 
-DEFAULT_SEQ_LEN = 1024
-DEFAULT_WINDOWS = 8
 SAMPLE_TOKENS = 40
 
 
@@ -32,6 +31,7 @@ class Measurements:
     parameters: int
     cache_bytes_per_token: int
     state_bytes: int
+    cache_bytes_per_source_token: int | None = None  # of an encoder-decoder
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
     sample: str | None = None
@@ -64,33 +64,9 @@ class Exam:
     baseline: Source | None
     tokenizer: PreTrainedTokenizerBase
     corpus: Corpus
-    windows: Tensor
+    seq_len: int
+    windows: list[Tensor]
     probes: list[Probes]
-
-    @classmethod
-    def prepare(cls, source: Source, settings: EvalSettings) -> "Exam":
-        runtime = Runtime.choose(settings.device, settings.dtype)
-        baseline = Source.locate(settings.baseline) if settings.baseline else None
-        sources = [source, baseline] if baseline else [source]
-        length = min(each.architecture.window_length(settings.seq_len, DEFAULT_SEQ_LEN) for each in sources)
-        tokenizer = load_tokenizer(source)
-        if baseline and not same_vocabulary(source, baseline):
-            raise SurgeryError(
-                f"{source.name} and {baseline.name} have different vocabularies, so their predictions cannot "
-                "be compared. Use the model that it was converted from as --baseline."
-            )
-        corpus = Corpus(settings.data, settings.text_field, default_split="test")
-        tokens = corpus.tokens(tokenizer, length * (settings.windows or DEFAULT_WINDOWS))
-        needed = length * (settings.windows or 1)
-        if len(tokens) < needed:
-            raise SurgeryError(
-                f"{corpus.name} has {len(tokens):,} tokens, and {needed:,} are needed "
-                f"({settings.windows or 1} x {length:,}). Give more text, or lower --windows or --seq-len."
-            )
-        for each in sources:
-            each.architecture.window_length(max(settings.recall_lengths or [0]), length, "--recall-lengths")
-        probes = make_probes(tokenizer, tokens, settings.recall_lengths, length) if settings.recall else []
-        return cls(settings, runtime, baseline, tokenizer, corpus, cut_windows(tokens, length), probes)
 
     def sit(self, source: Source) -> Evaluation:
         with memory_advice("Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --device."):
@@ -110,7 +86,7 @@ class Exam:
             top1_agreement=quality.top1_agreement,
             break_even_tokens=repaid,
             data=self.corpus.name,
-            seq_len=self.windows.shape[1],
+            seq_len=self.seq_len,
             windows=len(self.windows),
             batch_size=self.settings.batch_size,
             prompt=self.settings.prompt,
@@ -122,34 +98,44 @@ class Exam:
     def _run(self, source: Source) -> tuple[Readout, dict[str, Any]]:
         gc.collect()  # the previous model holds reference cycles
         model = load_model(source, self.runtime)
-        hidden: list[Tensor] = []
-        for batch in track(self.windows.split(self.settings.batch_size), f"Running {source.name}"):
-            hidden += model.base_model(batch.to(model.device), use_cache=False).last_hidden_state.cpu()
-        growth, state = measure_cache(model)
+        readout = Readout(source.name, self._states(model, source.name), Head.of(model, source.architecture))
         costs: dict[str, Any] = {
             "name": source.name,
             "parameters": model.num_parameters(),
-            "cache_bytes_per_token": growth,
-            "state_bytes": state,
+            **self._cache(model),
         }
         if self.probes:
             costs["recall"] = [probes.score(model) for probes in track(self.probes, "Probing recall")]
         if self.settings.speed:
             say(f"Timing {source.name}...")
-            costs |= asdict(
-                measure_speed(model, self.windows[:1].repeat(self.settings.batch_size, 1), self.runtime)
-            )
+            costs |= self._speed(model)
         if self.settings.prompt:
             costs["sample"] = self._continue(model, self.settings.prompt, source.architecture.positions)
-        return Readout(source.name, hidden, model.get_output_embeddings().weight), costs
+        return readout, costs
+
+    def _states(self, model: Any, name: str) -> list[Tensor]:
+        hidden: list[Tensor] = []
+        for batch in track(torch.stack(self.windows).split(self.settings.batch_size), f"Running {name}"):
+            hidden += model.base_model(batch.to(model.device), use_cache=False).last_hidden_state.cpu()
+        return hidden
+
+    def _cache(self, model: Any) -> dict[str, int]:
+        return dict(zip(("cache_bytes_per_token", "state_bytes"), measure_cache(model), strict=True))
+
+    def _speed(self, model: Any) -> dict[str, float]:
+        tokens = self.windows[0].repeat(self.settings.batch_size, 1)
+        return asdict(measure_speed(partial(advance, model), tokens, self.runtime))
 
     def _continue(self, model: Any, prompt: str, positions: int) -> str:
-        """Greedy, so that any difference between two samples is the models'."""
         count = min(SAMPLE_TOKENS, positions // 2)
         tokens = self.tokenizer(prompt, return_tensors="pt").input_ids[:, count - positions :]
+        return self._write(partial(advance, model), tokens, count)
+
+    def _write(self, step: Step, tokens: Tensor, count: int) -> str:
+        """Greedy, so that any difference between two samples is the models'."""
         cache, written = None, []
         for _ in range(count):
-            logits, cache = advance(model, tokens, cache)
+            logits, cache = step(tokens, cache)
             tokens = logits.argmax(dim=-1, keepdim=True)
             if tokens.item() == self.tokenizer.eos_token_id:
                 break

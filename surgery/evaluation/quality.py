@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surgery.errors import SurgeryError
+from surgery.head import Head
 from surgery.progress import track
 
 LOGITS_PER_CHUNK = 2**24
@@ -19,11 +20,10 @@ class Readout:
 
     name: str
     hidden: Sequence[Tensor]  # after the final norm; [tokens, hidden] for each window
-    head: Tensor  # [vocabulary, hidden]
+    head: Head
 
     def log_probabilities(self, window: int, positions: slice) -> Tensor:
-        hidden = self.hidden[window][positions].to(self.head)
-        return (hidden @ self.head.T).float().log_softmax(dim=-1)
+        return self.head.log_probabilities(self.hidden[window][positions])
 
 
 @dataclass(frozen=True)
@@ -36,31 +36,30 @@ class Quality:
 
 
 @torch.no_grad()
-def score(windows: Tensor, model: Readout, baseline: Readout | None = None) -> Quality:
+def score(windows: Tensor | Sequence[Tensor], model: Readout, baseline: Readout | None = None) -> Quality:
     """Average over every position that has a next token in its window."""
-    count, predictions = windows.shape[0], windows.shape[1] - 1
-    step = max(1, LOGITS_PER_CHUNK // model.head.shape[0])
+    step = max(1, LOGITS_PER_CHUNK // len(model.head.weight))
     loss = baseline_loss = agreed = 0.0
-    window_kl = [0.0] * count
-    for window in track(range(count), "Scoring"):
+    sizes, window_kl = [len(window) - 1 for window in windows], [0.0] * len(windows)
+    for window, predictions in track(list(enumerate(sizes)), "Scoring"):
         for start in range(0, predictions, step):
             positions = slice(start, min(start + step, predictions))
-            targets = windows[window, 1:][positions, None].to(model.head.device)
+            targets = windows[window][1:][positions, None].to(model.head.weight.device)
             ours = model.log_probabilities(window, positions)
             loss += _summed_loss(ours, targets, model.name)
             if baseline is not None:
                 theirs = baseline.log_probabilities(window, positions)
                 baseline_loss += _summed_loss(theirs, targets, baseline.name)
-                window_kl[window] += (theirs.exp() * (theirs - ours)).sum().item() / predictions
+                window_kl[window] += (theirs.exp() * (theirs - ours)).sum().item()
                 agreed += (ours.argmax(dim=-1) == theirs.argmax(dim=-1)).sum().item()
-    total = count * predictions
+    total = sum(sizes)
     if baseline is None:
         return Quality(perplexity(loss / total))
     return Quality(
         perplexity=perplexity(loss / total),
         baseline_perplexity=perplexity(baseline_loss / total),
-        kl=sum(window_kl) / count,
-        worst_window_kl=max(window_kl),
+        kl=sum(window_kl) / total,
+        worst_window_kl=max(kl / size for kl, size in zip(window_kl, sizes, strict=True)),
         top1_agreement=agreed / total,
     )
 

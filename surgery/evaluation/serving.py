@@ -2,6 +2,7 @@
 
 import inspect
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ DECODE_STEPS = 32
 PREFILL_REPEATS = 5
 PREFILL_PATIENCE_SECONDS = 3.0
 
+Step = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -25,9 +28,29 @@ class Speed:
 @torch.no_grad()
 def advance(model: PreTrainedModel, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
     """Feed [batch, n] tokens. Returns the next token's logits and the grown cache."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    name = _cache_argument(model)
     output = model(tokens.to(model.device), use_cache=True, logits_to_keep=1, **{name: cache})
     return output.logits[:, -1], output[name]
+
+
+class Answerer:
+    """`advance` for an encoder-decoder. Without a cache, it encodes `source` first."""
+
+    def __init__(self, model: PreTrainedModel, source: Tensor) -> None:
+        self._model, self._source = model, source.to(model.device)
+
+    @torch.no_grad()
+    def __call__(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        model, name = self._model, _cache_argument(self._model)
+        if cache is None:
+            self._encoded = model.encoder(self._source)
+        inputs = {"decoder_input_ids": tokens.to(model.device), "encoder_outputs": self._encoded, name: cache}
+        output = model(**inputs, use_cache=True)
+        return output.logits[:, -1], output[name]
+
+
+def _cache_argument(model: PreTrainedModel) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def cache_bytes(cache: Any) -> int:
@@ -45,20 +68,20 @@ def measure_cache(model: PreTrainedModel) -> tuple[int, int]:
     return growth, first - growth
 
 
-def measure_speed(model: PreTrainedModel, tokens: Tensor, runtime: Runtime) -> Speed:
+def measure_speed(step: Step, tokens: Tensor, runtime: Runtime) -> Speed:
     """Prefill most of [batch, length] `tokens` and decode the rest. Both are medians, after a warm-up."""
     steps = min(DECODE_STEPS, tokens.shape[1] // 2)
-    prompt, continuation = tokens[:, :-steps], tokens[:, -steps:].to(model.device)
-    advance(model, continuation[:, :1], advance(model, prompt[:, :DECODE_STEPS])[1])
+    prompt, continuation = tokens[:, :-steps], tokens[:, -steps:].to(runtime.device)
+    step(continuation[:, :1], step(prompt[:, :DECODE_STEPS], None)[1])
 
     prefill: list[float] = []
     while len(prefill) < PREFILL_REPEATS and sum(prefill) < PREFILL_PATIENCE_SECONDS:
         cache, started = None, runtime.clock()
-        _, cache = advance(model, prompt)
+        _, cache = step(prompt, None)
         prefill.append(runtime.clock() - started)
     decode = []
     for token in continuation.split(1, dim=1):
         started = runtime.clock()
-        _, cache = advance(model, token, cache)
+        _, cache = step(token, cache)
         decode.append(runtime.clock() - started)
     return Speed(prompt.numel() / statistics.median_low(prefill), len(tokens) / statistics.median(decode))

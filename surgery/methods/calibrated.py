@@ -3,7 +3,6 @@
 import torch
 
 from surgery.calibration.method import Layer, Method, Replacement
-from surgery.checkpoint.packing import pack
 from surgery.methods.fit import fit_heads
 from surgery.methods.linear.fitting import fit_linear
 from surgery.methods.pooling import POOLING
@@ -18,12 +17,12 @@ def method_for(sharing: str | None, groups: int) -> Method:
             tensors, step = fit_linear(weights, layer.examples, layer.linear, layer.runtime, layer.seed)
             return Replacement(tensors, steps=[step])
         if groups == weights.kv_heads:
-            return Replacement(pack(weights))
+            return Replacement(weights)
         if sharing in POOLING:
             generator = torch.Generator().manual_seed(layer.seed)
-            return Replacement(pack(POOLING[sharing](weights.to("cpu"), groups, generator)))
+            return Replacement(POOLING[sharing](weights.to("cpu"), groups, generator))
         exact = weights.to(layer.runtime.solver).to(torch.float64)
         fitted, head_groups = fit_heads(exact, layer.statistics(), groups)
-        return Replacement(pack(fitted), head_groups)
+        return Replacement(fitted, head_groups)
 
     return replace

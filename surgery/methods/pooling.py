@@ -8,15 +8,17 @@ from torch import Tensor
 
 from surgery.attention import AttentionWeights
 
+Merge = Callable[[Tensor], Tensor]  # from [groups, heads per group, ...] to [groups, ...]
+
 
 def mean_pool(weights: AttentionWeights, groups: int, _: torch.Generator) -> AttentionWeights:
     """Average each run of consecutive heads, in fp32."""
-    return _share(weights, groups, lambda members: members.mean(dim=1, dtype=torch.float32))
+    return _share(weights, groups, _mean, _mean)
 
 
 def first_head(weights: AttentionWeights, groups: int, _: torch.Generator) -> AttentionWeights:
     """Keep the first head of each run."""
-    return _share(weights, groups, lambda members: members[:, 0])
+    return _share(weights, groups, _first, _first)
 
 
 def random_heads(weights: AttentionWeights, groups: int, generator: torch.Generator) -> AttentionWeights:
@@ -28,13 +30,22 @@ def random_heads(weights: AttentionWeights, groups: int, generator: torch.Genera
         heads[..., weights.hidden :] = 0
         return heads
 
-    return _share(weights, groups, draw)
+    return _share(weights, groups, draw, _mean)
 
 
-def _share(weights: AttentionWeights, groups: int, merge: Callable[[Tensor], Tensor]) -> AttentionWeights:
-    """`merge` takes [groups, heads per group, head_dim, inputs] to [groups, head_dim, inputs]."""
+def _mean(members: Tensor) -> Tensor:
+    return members.mean(dim=1, dtype=torch.float32)
+
+
+def _first(members: Tensor) -> Tensor:
+    return members[:, 0]
+
+
+def _share(weights: AttentionWeights, groups: int, merge: Merge, merge_gains: Merge) -> AttentionWeights:
     k, v = (merge(heads.unflatten(0, (groups, -1))) for heads in (weights.k, weights.v))
-    return replace(weights, k=k, v=v)
+    if (norm := weights.k_norm) and not norm.shared:
+        norm = norm.for_heads(merge_gains(norm.gain.unflatten(0, (groups, -1))))
+    return replace(weights, k=k, v=v, k_norm=norm)
 
 
 POOLING = {"mean": mean_pool, "first": first_head, "random": random_heads}

@@ -1,101 +1,197 @@
-"""What differs between model families, one row each. No torch here, so reading a config is instant."""
+"""The supported families, one row each."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from .family import Experts, Family, HeadNorms, Packing
 
 FORMAT_VERSION = 2  # which adds linear layers. A checkpoint states the lowest that can hold it
-BUNDLED_PREFIX = "surgery_"
 
-
-@dataclass(frozen=True)
-class Packing:
-    """How an attention module stores Q, K, V and O."""
-
-    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # three modules, or one that fuses them
-    output: str = "o_proj"
-    fused_order: Literal["blocks", "by_head"] = "blocks"
-    transposed: bool = False  # weights are [in, out]
-
-
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    architecture: str
-    # Module names, outermost first: {base}.{blocks}.{layer}.{attention}
-    base: str = "model"
-    blocks: str = "layers"
-    attention: str = "self_attn"
-    attention_norm: str = "input_layernorm"
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_output: str = "mlp.down_proj"
-    embedding: str = "embed_tokens"
-    final_norm: str = "norm"
-    head: str = "lm_head"  # as checkpoints store it
-    packing: Packing = Packing()
-    # Whether the stock architecture has a K/V head count. If not, outputs carry this package's code.
-    native_groups: bool = True
-    # Which of q, k, v, o have a bias, and the config key that switches them, if any.
-    biases: str = ""
-    bias_switch: str | None = None
-    # Config keys: this family's spelling of a common one, and transformers' value for a missing one.
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    # transformers infers this from model_type, which bundling changes.
-    tokenizer_class: str | None = None
-
-    @property
-    def bundled_type(self) -> str:
-        return BUNDLED_PREFIX + self.model_type
-
-    def setting(self, config: Mapping[str, Any], key: str) -> Any:
-        """A value of config.json by its common name, as transformers would read it."""
-        return config.get(key, config.get(self.aliases.get(key, key), self.defaults.get(key)))
-
+_QWEN = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+    "layer_types": None,
+}
+_GEMMA = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 
 _ROWS = (
     Family(
         "llama",
         "LlamaForCausalLM",
+        "Llama",
         biases="qkvo",
         bias_switch="attention_bias",
-        defaults={"max_position_embeddings": 2048},
+        defaults={"max_position_embeddings": 2048, "head_dim": None},
     ),
     Family(
         "mistral",
         "MistralForCausalLM",
-        defaults={"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096},
+        "Mistral",
+        defaults={
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131_072,
+            "sliding_window": 4096,
+            "head_dim": None,
+        },
     ),
     Family(
-        "qwen2",
-        "Qwen2ForCausalLM",
-        biases="qkv",
+        "mixtral",
+        "MixtralForCausalLM",
+        "Mixtral",
+        mlp_output=None,
+        experts=Experts("block_sparse_moe", "mlp", {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}),
         defaults={
-            "num_key_value_heads": 32,
-            "max_position_embeddings": 32_768,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131_072,
+            "sliding_window": None,
+            "head_dim": None,
+        },
+    ),
+    Family("qwen2", "Qwen2ForCausalLM", "Qwen2", biases="qkv", defaults=_QWEN | {"head_dim": None}),
+    Family(
+        "qwen3",
+        "Qwen3ForCausalLM",
+        "Qwen3",
+        head_norms=HeadNorms("shared"),
+        biases="qkvo",
+        bias_switch="attention_bias",
+        defaults=_QWEN | {"head_dim": 128, "rms_norm_eps": 1e-6},
+    ),
+    Family(
+        "phi",
+        "PhiForCausalLM",
+        "Phi",
+        other_norms=(),
+        mlp_output="mlp.fc2",
+        final_norm="final_layernorm",
+        packing=Packing(output="dense"),
+        head_norms=HeadNorms(
+            "shared",
+            ("q_layernorm", "k_layernorm"),
+            centred=True,
+            bias=True,
+            switch="qk_layernorm",
+            epsilon="layer_norm_eps",
+        ),
+        biases="qkvo",
+        head_bias=True,
+        upstreamed_code=True,
+        defaults={"max_position_embeddings": 2048, "head_dim": None, "layer_norm_eps": 1e-5},
+    ),
+    Family(
+        "phi3",
+        "Phi3ForCausalLM",
+        "Phi-3",
+        packing=Packing(qkv=("qkv_proj",)),
+        upstreamed_code=True,
+        defaults={"max_position_embeddings": 4096, "sliding_window": None, "head_dim": None},
+    ),
+    Family(
+        "olmo",
+        "OlmoForCausalLM",
+        "OLMo",
+        biases="qkvo",
+        bias_switch="attention_bias",
+        norm_gain_offset=None,
+        defaults={"max_position_embeddings": 2048, "head_dim": None, "clip_qkv": None},
+    ),
+    Family(
+        "olmo2",
+        "Olmo2ForCausalLM",
+        "OLMo 2",
+        attention_norm=None,
+        other_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+        mlp_output=None,
+        head_norms=HeadNorms("full_width"),
+        biases="qkvo",
+        bias_switch="attention_bias",
+        normed_output=True,
+        defaults={"max_position_embeddings": 2048, "head_dim": None, "rms_norm_eps": 1e-5},
+    ),
+    Family(
+        "gemma",
+        "GemmaForCausalLM",
+        "Gemma",
+        biases="qkvo",
+        bias_switch="attention_bias",
+        norm_gain_offset=1.0,
+        defaults=_GEMMA | {"num_key_value_heads": 16},
+        fixed={"use_bidirectional_attention": False},
+    ),
+    Family(
+        "gemma2",
+        "Gemma2ForCausalLM",
+        "Gemma 2",
+        other_norms=("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        mlp_output=None,
+        biases="qkvo",
+        bias_switch="attention_bias",
+        normed_output=True,
+        norm_gain_offset=1.0,
+        defaults=_GEMMA
+        | {
+            "num_key_value_heads": 4,
             "sliding_window": 4096,
-            "use_sliding_window": False,
-            "max_window_layers": 28,
+            "layer_types": ("sliding_attention", "full_attention"),  # repeated
+            "attn_logit_softcapping": 50.0,
+            "final_logit_softcapping": 30.0,
+        },
+        fixed={"use_bidirectional_attention": False},
+    ),
+    Family(
+        "stablelm",
+        "StableLmForCausalLM",
+        "StableLM",
+        head_norms=HeadNorms(
+            "modules",
+            ("q_layernorm.norms", "k_layernorm.norms"),
+            centred=True,
+            switch="qk_layernorm",
+            epsilon="layer_norm_eps",
+        ),
+        biases="qkv",
+        bias_switch="use_qkv_bias",
+        blocks_pass_arguments=False,
+        upstreamed_code=True,
+        defaults={"num_key_value_heads": 32, "max_position_embeddings": 4096, "layer_norm_eps": 1e-5},
+    ),
+    Family(
+        "cohere",
+        "CohereForCausalLM",
+        "Cohere",
+        other_norms=(),
+        head_norms=HeadNorms("rows", centred=True, switch="use_qk_norm", epsilon="layer_norm_eps"),
+        biases="qkvo",
+        bias_switch="attention_bias",
+        interleaved_rotary=True,
+        defaults={
+            "max_position_embeddings": 8192,
+            "head_dim": None,
+            "tie_word_embeddings": True,
+            "layer_norm_eps": 1e-5,
+            "logit_scale": 0.0625,
         },
     ),
     Family(
         "gpt2",
         "GPT2LMHeadModel",
+        "GPT-2",
         base="transformer",
         blocks="h",
         attention="attn",
         attention_norm="ln_1",
-        mlp_norm="ln_2",
+        other_norms=("ln_2",),
         mlp_output="mlp.c_proj",
         embedding="wte",
         final_norm="ln_f",
         packing=Packing(qkv=("c_attn",), output="c_proj", transposed=True),
-        native_groups=False,
         biases="qkvo",
+        native_groups=False,
         aliases={
             "hidden_size": "n_embd",
             "num_attention_heads": "n_head",
             "num_hidden_layers": "n_layer",
+            "intermediate_size": "n_inner",
             "max_position_embeddings": "n_positions",
             "attention_dropout": "attn_pdrop",
             "output_dropout": "resid_pdrop",
@@ -106,6 +202,7 @@ _ROWS = (
     Family(
         "gpt_neox",
         "GPTNeoXForCausalLM",
+        "GPT-NeoX",
         base="gpt_neox",
         attention="attention",
         mlp_output="mlp.dense_4h_to_h",
@@ -113,11 +210,60 @@ _ROWS = (
         final_norm="final_layer_norm",
         head="embed_out",
         packing=Packing(qkv=("query_key_value",), output="dense", fused_order="by_head"),
-        native_groups=False,
         biases="qkvo",
         bias_switch="attention_bias",
+        native_groups=False,
         defaults={"max_position_embeddings": 2048, "attention_bias": True},
         tokenizer_class="GPTNeoXTokenizer",
+    ),
+    Family(
+        "opt",
+        "OPTForCausalLM",
+        "OPT",
+        base="model.decoder",
+        attention_norm="self_attn_layer_norm",
+        other_norms=("final_layer_norm",),
+        mlp_output="fc2",
+        final_norm="final_layer_norm",
+        packing=Packing(output="out_proj"),
+        biases="qkvo",
+        bias_switch="enable_bias",
+        native_groups=False,
+        positions_from_mask=True,
+        aliases={"intermediate_size": "ffn_dim", "embedding_size": "word_embed_proj_dim"},
+        defaults={
+            "max_position_embeddings": 2048,
+            "tie_word_embeddings": True,
+            "enable_bias": True,
+            "embedding_size": None,
+        },
+        fixed={
+            "do_layer_norm_before": True,
+            "layer_norm_elementwise_affine": True,
+            "_remove_final_layer_norm": False,
+        },
+        tokenizer_class="GPT2Tokenizer",
+    ),
+    Family(
+        "t5",
+        "T5ForConditionalGeneration",
+        "T5",
+        base="decoder",
+        blocks="block",
+        final_norm="final_layer_norm",
+        packing=Packing(qkv=("q", "k", "v"), output="o"),
+        native_groups=False,
+        encoder_decoder=True,
+        aliases={
+            "hidden_size": "d_model",
+            "num_attention_heads": "num_heads",
+            "num_hidden_layers": "num_layers",
+            "intermediate_size": "d_ff",
+            "head_dim": "d_kv",
+        },
+        # Its positions are relative, and so have no limit of their own.
+        defaults={"head_dim": 64, "max_position_embeddings": 16_384, "tie_word_embeddings": True},
+        tokenizer_class="T5Tokenizer",
     ),
 )
 FAMILIES = {family.model_type: family for family in _ROWS}

@@ -1,5 +1,6 @@
 """Grouped-query attention (Ainslie et al., 2023), for families that have no K/V head count."""
 
+from copy import copy
 from typing import Any
 
 import torch
@@ -44,6 +45,16 @@ def eager_attention(
     weights = F.dropout(weights.to(value.dtype), dropout)
     mixed = weights.view(batch, groups, -1, key.shape[2]) @ value
     return mixed.view_as(query).transpose(1, 2), weights
+
+
+def group_t5_attention(attention: Any, kv_heads: int) -> None:
+    """T5's own module serves, with narrower K and V. Of its kernels, only SDPA shares them among queries."""
+    for name in "kv":
+        narrower = nn.Linear(attention.d_model, kv_heads * attention.key_value_proj_dim, bias=False)
+        setattr(attention, name, narrower)
+    attention.num_key_value_groups = attention.n_heads // kv_heads
+    attention.config = copy(attention.config)
+    attention.config._attn_implementation = "sdpa"
 
 
 class GroupedAttention(nn.Module):

@@ -7,8 +7,8 @@ from surgery.evaluation.quality import perplexity
 from surgery.loss import Goal, NextTokens, summed_loss
 from surgery.runtime import Runtime
 from surgery.training.models import Student, Teacher
-from surgery.training.packing import Windows
 from surgery.training.report import HeldOut
+from surgery.windows import Windows
 
 
 class HeldOutText:

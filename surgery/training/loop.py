@@ -15,13 +15,13 @@ from surgery.training.held_out import HeldOutText
 from surgery.training.models import load_student, load_teacher
 from surgery.training.optimiser import Optimiser, part_rates, relative_rate, schedule
 from surgery.training.pace import Pace
-from surgery.training.packing import Windows
 from surgery.training.plan import TrainingPlan
 from surgery.training.report import HeldOut, Training
 from surgery.training.state import Saved, Saves
 from surgery.training.stream import WindowStream
 from surgery.training.value_heads import ValueDropout, penalise_overlap
 from surgery.training.watch import Watcher
+from surgery.windows import Windows
 
 
 class Loop:
@@ -40,6 +40,7 @@ class Loop:
         # The last measurement and writing the model take about as long as all that did.
         self._closing_seconds = time.perf_counter() - started
 
+        self.tied_names = self._student.tied_names()
         self._watcher = Watcher(plan, cluster, fresh=not resumed)
         self._start = resumed or self._fresh_start()
         rates = part_rates(self._start.relative_rate, self._start.before.kl)

@@ -1,5 +1,6 @@
 """Load the student and its teacher onto the device: fp32 for what trains, and one copy of what they share."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,64 +10,85 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
-from surgery.checkpoint.loading import load_model
+from surgery.architecture import Architecture
+from surgery.checkpoint.loading import blocks_of, load_model
 from surgery.checkpoint.packing import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
+from surgery.head import Head
 from surgery.loss import Goal, TeacherLogits, summed_loss
+from surgery.modeling.masks import part_sequences
 from surgery.runtime import Runtime
 from surgery.training.cluster import Cluster
-from surgery.training.packing import Windows
 from surgery.training.parts import choose_trained
 from surgery.training.plan import TrainingPlan
+from surgery.windows import Windows
 
 
-@dataclass(frozen=True)
-class Teacher:
-    base: nn.Module
-    head: Tensor
-    runtime: Runtime
-    weights: dict[str, nn.Parameter]  # for the student to share; none when they are sharded
-
-    @torch.no_grad()
-    def logits(self, windows: Windows) -> TeacherLogits:
-        return TeacherLogits(_counted_states(self.base, windows, self.runtime), self.head)
-
-
-class Student(nn.Module):
-    """The loss is part of the forward pass, since FSDP holds the head whole only during that."""
+class _States(nn.Module):
+    """A model without its head."""
 
     def __init__(self, model: PreTrainedModel, runtime: Runtime) -> None:
         super().__init__()
         self.model, self._runtime = model, runtime
 
+    def forward(self, windows: Windows) -> Tensor:
+        return _counted_states(self.model, windows, self._runtime)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    base: nn.Module
+    head: Head
+    weights: dict[str, nn.Parameter]  # for the student to share; none when they are sharded
+
+    @torch.no_grad()
+    def logits(self, windows: Windows) -> TeacherLogits:
+        return TeacherLogits(self.base(windows), self.head)
+
+
+class Student(nn.Module):
+    """The loss is part of the forward pass, since FSDP holds the head whole only during that."""
+
+    def __init__(self, model: PreTrainedModel, architecture: Architecture, runtime: Runtime) -> None:
+        super().__init__()
+        self.model, self._architecture, self._runtime = model, architecture, runtime
+
     def forward(self, windows: Windows, *goals: Goal) -> Tensor:
         """Each goal's loss, summed over the counted positions."""
-        hidden = _counted_states(self.model.base_model, windows, self._runtime)
-        head = self.model.get_output_embeddings().weight
+        hidden = _counted_states(self.model, windows, self._runtime)
+        head = Head.of(self.model, self._architecture)
         with torch.autocast(hidden.device.type, enabled=False):
             return torch.stack([summed_loss(hidden, head, goal, self._runtime.dtype) for goal in goals])
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
+    def tied_names(self) -> dict[str, list[str]]:
+        """All the names of each trained weight."""
+        names = defaultdict(list)
+        for name, weight in self.model.named_parameters(remove_duplicate=False):
+            names[id(weight)].append(name)
+        return {name: names[id(weight)] for name, weight in self.trained().items()}
+
 
 def load_teacher(source: Source, cluster: Cluster) -> Teacher:
     model, runtime = _load_on_host(source), cluster.runtime
-    head = model.get_output_embeddings().weight
+    base = _States(model, runtime)
     if cluster.sharded:
-        head = head.detach().to(runtime.device, runtime.dtype, copy=True)
-        for module in (*_blocks(model, source), model.base_model):
+        head = Head.of(model, source.architecture).to(runtime.device, runtime.dtype, copy=True)
+        model.set_output_embeddings(nn.Identity())
+        for module in (*blocks_of(model, source.architecture), base):
             cluster.shard(module)
-        return Teacher(model.base_model, head, runtime, {})
+        return Teacher(base, head, {})
     _place(model, runtime, {})
-    return Teacher(model.base_model, head, runtime, dict(model.named_parameters()))
+    return Teacher(base, Head.of(model, source.architecture), dict(model.named_parameters()))
 
 
 def load_student(plan: TrainingPlan, teacher: Teacher | None, cluster: Cluster) -> Student:
     model = _load_on_host(plan.model)
-    choose_trained(model, plan.model.architecture, plan.settings)
-    student, blocks = Student(model, cluster.runtime), _blocks(model, plan.model)
+    choose_trained(model, architecture := plan.model.architecture, plan.settings)
+    student, blocks = Student(model, architecture, cluster.runtime), blocks_of(model, architecture)
     if plan.settings.gradient_checkpointing:
         # transformers' own switch needs training mode, which would also turn dropout on.
         for block in blocks:
@@ -91,6 +113,9 @@ def _load_on_host(source: Source) -> PreTrainedModel:
         # The same function in one kernel, which keeps one tensor for the backward pass and not five.
         if isinstance(module, NewGELUActivation):
             model.set_submodule(name, nn.GELU(approximate="tanh"))
+    if (family := source.architecture.family).positions_from_mask and not source.architecture.bundled:
+        for block in blocks_of(model, source.architecture):
+            part_sequences(block.get_submodule(family.attention))
     return model
 
 
@@ -104,11 +129,6 @@ def _place(model: PreTrainedModel, runtime: Runtime, shareable: dict[str, nn.Par
     model.to(runtime.device)  # its buffers
 
 
-def _blocks(model: PreTrainedModel, source: Source) -> nn.ModuleList:
-    return getattr(model.base_model, source.architecture.family.blocks)
-
-
-def _counted_states(base: nn.Module, windows: Windows, runtime: Runtime) -> Tensor:
+def _counted_states(model: PreTrainedModel, windows: Windows, runtime: Runtime) -> Tensor:
     with runtime.autocast():
-        states = base(windows.tokens, position_ids=windows.positions, use_cache=False).last_hidden_state
-    return states[windows.counted]
+        return windows.states(model)[windows.counted]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surgery.checkpoint.reader import TensorReader
 from surgery.choices import Part
 from surgery.training.cluster import Cluster, own_part, placed_like
-from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, linear_shape_of, part_of, stored_name
+from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, as_stored, linear_shape_of, part_of
 from surgery.training.plan import TrainingPlan
 
 BETAS = 0.6, 0.95  # the usual momentum of 0.9 overshoots in a short run
@@ -112,7 +112,10 @@ def _step_unit(name: str, weight: Tensor, reader: TensorReader) -> float:
         return weight.shape[1] ** -0.5
     if name.endswith(("A_log", "dt_bias")):
         return 1.0  # logarithms, whose size says nothing of how far they should move
-    stored = reader.read(stored_name(adapted_weight(name), reader.architecture))
-    rms = stored.float().square().mean().sqrt().item()
+    # Of stacked experts, the first stands for all.
+    stored = reader.read(as_stored(adapted_weight(name), torch.empty(1, 2), reader)[0][0]).float()
+    if stored.ndim == 1 and "norm" in name:
+        stored = stored + (reader.architecture.family.norm_gain_offset or 0.0)
+    rms = stored.square().mean().sqrt().item()
     # An adapter's step passes through `rank` features where the weight's own would pass through all.
     return rms * math.sqrt(reader.architecture.hidden / weight.shape[1]) if name.endswith(LORA_UP) else rms

@@ -1,7 +1,7 @@
 """Pack pieces of text into windows. Documents run on; a conversation sees only itself."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,50 +10,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from surgery.data import Piece, cut_windows, with_bos
+from surgery.windows import Windows, first_fit
 
 PASSAGE_CHARACTERS = 2**14
 TOKENISED_AT_ONCE = 64
-OPEN_WINDOWS = 32
 PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
 # A template may put this many tokens between a reply and the token that ends its turn.
 TURN_END_SLACK = 2
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Each is [windows, length]."""
-
-    tokens: Tensor
-    positions: Tensor  # back to 0 where a conversation starts, which is how transformers finds its mask
-    counted: Tensor  # whether the loss covers the prediction that is made here
-
-    @classmethod
-    def of_text(cls, tokens: Tensor) -> "Windows":
-        positions = torch.arange(tokens.shape[1]).expand_as(tokens)
-        return cls(tokens, positions, positions < tokens.shape[1] - 1)
-
-    @classmethod
-    def join(cls, parts: Sequence["Windows"], dim: int = 0) -> "Windows":
-        return cls(
-            *(torch.cat(field, dim) for field in zip(*(vars(part).values() for part in parts), strict=True))
-        )
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def __getitem__(self, index: Any) -> "Windows":
-        return Windows(*(field[index] for field in vars(self).values()))
-
-    def to(self, device: torch.device) -> "Windows":
-        return Windows(*(field.to(device) for field in vars(self).values()))
-
-    def split(self, size: int) -> list["Windows"]:
-        return [self[start : start + size] for start in range(0, len(self), size)]
-
-    @property
-    def targets(self) -> Tensor:
-        """The next token of each counted position."""
-        return self.tokens.roll(-1, dims=1)[self.counted]
 
 
 @dataclass(frozen=True)
@@ -86,24 +49,11 @@ class Packer:
         return torch.cat(tokens)
 
     def _conversation_windows(self, conversations: list[Piece]) -> list[Windows]:
-        """First fit among the latest windows. Only a conversation longer than a window is cut."""
-        rows: list[list[Windows]] = []
-        room: list[int] = []
-        for segment in (segment for piece in conversations for segment in self._segments(piece)):
-            size = segment.tokens.shape[1]
-            latest = range(max(0, len(rows) - OPEN_WINDOWS), len(rows))
-            row = next((row for row in latest if room[row] >= size), len(rows))
-            if row == len(rows):
-                rows.append([])
-                room.append(self.length)
-            rows[row].append(segment)
-            room[row] -= size
-        blank = torch.zeros(1, self.length, dtype=torch.long)
-        padding = Windows(blank, torch.arange(self.length)[None], blank.bool())
-        padded = [
-            Windows.join([*row, padding[:, :left]], dim=1) for row, left in zip(rows, room, strict=True)
-        ]
-        return [Windows.join(padded)] if padded else []
+        """Only a conversation longer than a window is cut."""
+        rows = first_fit(
+            (segment for piece in conversations for segment in self._segments(piece)), self.length
+        )
+        return [Windows.join(rows)] if rows else []
 
     def _segments(self, conversation: Piece) -> Iterator[Windows]:
         encoded = self.tokenizer(

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from surgery.architecture import Architecture
+from surgery.checkpoint.experts import one_by_one
 from surgery.checkpoint.packing import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.choices import Part
@@ -28,19 +29,22 @@ def choose_trained(model: PreTrainedModel, architecture: Architecture, settings:
 
 
 def part_of(name: str, architecture: Architecture) -> Part:
-    """Where a stock model fuses Q, K and V in one tensor, that counts as Q.
+    """Q and K include their norms. Where a stock model fuses Q, K and V in one tensor, that counts as Q.
 
     A linear layer's gates and norm belong to its value heads.
     """
+    prefixes = map(architecture.attention_prefix, range(architecture.layers))
+    if (prefix := next(filter(name.startswith, prefixes), None)) is None:
+        return "rest"
+    member, packing = name.removeprefix(prefix), architecture.packing
     if linear_shape_of(name, architecture):
-        member = name.partition(f".{architecture.family.attention}.")[2]
         return LINEAR_PARTS.get(member[:2], "v")
-    packing = architecture.packing
     parts: tuple[Part, ...] = "o", "q", "k", "v"
-    for part, module in zip(parts, (packing.output, *packing.qkv), strict=False):
-        if f".{architecture.family.attention}.{module}." in name:
-            return part
-    return "rest"
+    modules = dict(zip((packing.output, *packing.qkv), parts, strict=False))
+    modules |= zip(
+        architecture.head_norms.modules if architecture.head_norms else (), parts[1:], strict=False
+    )
+    return next((part for module, part in modules.items() if member.startswith(f"{module}.")), "rest")
 
 
 def projections(architecture: Architecture) -> dict[str, tuple[int, ...]]:
@@ -49,7 +53,7 @@ def projections(architecture: Architecture) -> dict[str, tuple[int, ...]]:
         name.removesuffix(".weight"): shape
         for layer in range(architecture.layers)
         for name, shape in stored_shapes(architecture, layer).items()
-        if name.endswith(".weight") and len(shape) == 2
+        if name.endswith(".weight") and len(shape) == 2 and not name.endswith("_norm.weight")
     }
 
 
@@ -68,17 +72,21 @@ def adapted_weight(name: str) -> str:
     return name
 
 
-def stored_name(name: str, architecture: Architecture) -> str:
-    """transformers renames some families' heads as it loads them."""
-    return architecture.head_weight if name == "lm_head.weight" else name
+def as_stored(name: str, tensor: Tensor, reader: TensorReader) -> list[tuple[str, Tensor]]:
+    """transformers renames some families' heads, and stacks experts, as it loads them."""
+    family = reader.architecture.family
+    if name.startswith("lm_head."):
+        name = family.head + name.removeprefix("lm_head")
+    if family.experts and name not in reader:
+        return list(one_by_one(name, tensor, family.experts))
+    return [(name, tensor)]
 
 
 def checkpoint_tensors(
-    trained: Iterable[tuple[str, Tensor]], reader: TensorReader
+    trained: Iterable[tuple[str, Tensor]], tied_names: dict[str, list[str]], reader: TensorReader
 ) -> Iterator[tuple[str, Tensor]]:
     """Under the checkpoint's names, with adapters merged in fp32."""
     architecture = reader.architecture
-    stored_head = f"{architecture.family.head}.weight"
     for name, tensor in trained:
         if name.endswith(LORA_DOWN):
             down = tensor
@@ -86,11 +94,9 @@ def checkpoint_tensors(
             change, name = tensor @ down, adapted_weight(name)
             yield name, reader.read(name).float() + (change.T if architecture.packing.transposed else change)
         else:
-            name = stored_name(name, architecture)
-            yield name, tensor
-            # Some checkpoints store a tied head as well. Left as it was, it would untie them.
-            if name == architecture.head_weight != stored_head and stored_head in reader.names(None):
-                yield stored_head, tensor.clone()
+            # Some checkpoints store a tied weight under each name. One left as it was would untie them.
+            stored = (pair for each in tied_names[name] for pair in as_stored(each, tensor, reader))
+            yield from ((each, part.clone()) for each, part in stored if each in reader)
 
 
 def _add_adapters(model: PreTrainedModel, architecture: Architecture, settings: UptrainSettings) -> None:

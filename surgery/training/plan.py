@@ -10,7 +10,7 @@ from surgery import provenance
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
-from surgery.planning import default_window
+from surgery.planning import DEFAULT_PAIR_LEN, check_text, default_window
 from surgery.settings import UptrainSettings
 
 DEFAULT_TOKENS = 2**20
@@ -56,6 +56,7 @@ class TrainingPlan:
         """The settings that decide the result, with defaults worked out."""
         worked_out = {"tokens": self.tokens, "seq_len": self.seq_len, "batch_size": self.batch_size}
         unused = {"pretraining_tokens", *["lora_rank"] * (self.settings.train != "lora")}
+        unused |= set() if self.settings.target_field else {"target_field"}
         return self.settings.model_dump(exclude=OPERATIONAL_KEYS | unused) | worked_out
 
 
@@ -76,6 +77,7 @@ def plan_training(
             f"{model.name} does not record a model that it was converted from. "
             "Name the one to match with --teacher, or use --objective lm."
         )
+    check_text(model, teacher, settings)
     if settings.data is None and (settings.objective == "lm" or settings.assistant_only):
         needing = "--objective lm" if settings.objective == "lm" else "--assistant-only"
         raise SurgeryError(f"{needing} needs text to train on. Give --data.")
@@ -83,10 +85,10 @@ def plan_training(
     if teacher is not None:
         Output.choose(output.path, teacher.folder, output.overwrite)
     tokens, processes = _budget(settings), launched_processes()
+    # A window that shrank with the budget would cut pairs short.
+    default = DEFAULT_PAIR_LEN if model.architecture.family.encoder_decoder else default_window(tokens)
     seq_len = min(
-        source.architecture.window_length(settings.seq_len, default_window(tokens))
-        for source in (model, teacher)
-        if source
+        source.architecture.window_length(settings.seq_len, default) for source in (model, teacher) if source
     )
     windows = math.ceil(tokens / seq_len)
     batch_size = settings.batch_size or _default_batch(windows, processes)

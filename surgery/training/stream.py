@@ -10,7 +10,9 @@ import torch
 
 from surgery.data import Corpus, Piece
 from surgery.errors import SurgeryError
-from surgery.training.packing import Packer, Windows
+from surgery.pairs import PairPacker
+from surgery.training.packing import Packer
+from surgery.windows import Windows
 
 HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
 
@@ -32,7 +34,7 @@ class Position:
     corpus_windows: int | None = None  # once its end has been seen
 
 
-def read_chunks(corpus: Corpus, packer: Packer, characters: int) -> Iterator[Chunk]:
+def read_chunks(corpus: Corpus, packer: Packer | PairPacker, characters: int) -> Iterator[Chunk]:
     digest, size = hashlib.sha256(), 0
     pieces: list[Piece] = []
     for piece in corpus.pieces(packer.tokenizer):
@@ -40,8 +42,8 @@ def read_chunks(corpus: Corpus, packer: Packer, characters: int) -> Iterator[Chu
             yield Chunk(digest.hexdigest()[:16], partial(packer.pack, pieces))
             pieces, size = [], 0
         pieces.append(piece)
-        digest.update(piece.text.encode())
-        size += len(piece.text)
+        digest.update((piece.text + piece.target).encode())
+        size += len(piece.text) + len(piece.target)
     yield Chunk(digest.hexdigest()[:16], partial(packer.pack, pieces), last=True)
 
 

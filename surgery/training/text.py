@@ -16,13 +16,15 @@ from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
 from surgery.checkpoint.writer import save_tensors
 from surgery.data import Corpus, digest, with_bos
 from surgery.errors import SurgeryError
+from surgery.pairs import PairPacker
 from surgery.runtime import Runtime
 from surgery.settings import ConvertSettings
 from surgery.training.cluster import Cluster
-from surgery.training.packing import Packer, Windows
+from surgery.training.packing import Packer
 from surgery.training.plan import TrainingPlan
 from surgery.training.state import STATE
 from surgery.training.stream import Chunk, WindowStream, read_chunks
+from surgery.windows import Windows
 
 # Windows are shuffled within a chunk. Between these limits, one holds several times what the run needs.
 SMALLEST_CHUNK, LARGEST_CHUNK = 2**21, 2**24
@@ -86,7 +88,7 @@ def writing_order(plan: TrainingPlan) -> ConvertSettings:
 
 def open_corpus(plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase) -> WindowStream:
     settings = plan.settings
-    corpus = Corpus(settings.data, settings.text_field)
+    corpus = Corpus.of(settings, plan.model.architecture)
     rows = islice(corpus.pieces(tokenizer), ROWS_SEARCHED_FOR_CONVERSATIONS)
     if settings.assistant_only and not any(
         message["role"] == "assistant" for piece in rows for message in piece.messages or []
@@ -96,9 +98,10 @@ def open_corpus(plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase) -> Windo
             "starts with none. Leave the flag out, or give conversations."
         )
     characters = min(LARGEST_CHUNK, max(SMALLEST_CHUNK, CHUNK_CHARACTERS_A_TOKEN * plan.tokens))
-    chunks = partial(
-        read_chunks, corpus, Packer(tokenizer, plan.seq_len, settings.assistant_only), characters
-    )
+    packer: Packer | PairPacker = Packer(tokenizer, plan.seq_len, settings.assistant_only)
+    if corpus.target_field:
+        packer = PairPacker(tokenizer, plan.seq_len, plan.model.architecture)
+    chunks = partial(read_chunks, corpus, packer, characters)
     stream = WindowStream(corpus.name, chunks, held_out_windows(plan), settings.seed)
     if stream.position.corpus_windows == 0 or not len(stream.held_out):
         raise SurgeryError(

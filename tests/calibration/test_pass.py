@@ -14,7 +14,7 @@ from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
 from surgery.runtime import Runtime
 from surgery.settings import ConvertSettings
-from tests import tiny
+from tests import anatomy, tiny
 
 FIT = {"groups": 2, "method": "fit", "tokens": 2048, "dtype": "float32"}
 
@@ -100,7 +100,7 @@ def test_a_non_finite_activation_names_its_layer(llama, text, out):
 
 def test_attention_that_bf16_would_ruin_runs_in_fp32(text, tmp_path):
     model = tiny.build("gpt_neox")
-    (_, (_, key_bias, _)), _ = list(tiny.attention_views(model))[1]
+    (_, (_, key_bias, _)), _ = list(anatomy.attention_views(model))[1]
     key_bias[:, -1] += 3000  # unrotated, so softmax ignores it
     result = surgery.convert(tiny.save(model, tmp_path / "neox"), data=text, **FIT | {"dtype": "bfloat16"})
     assert [report.attention_in_fp32 for report in result.calibration.layers] == [False, True]

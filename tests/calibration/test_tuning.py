@@ -33,7 +33,7 @@ def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypat
     gains, model, original = tuners[0]._gains, tiny.load(Path("still")), tiny.load(source)
     family = tuners[0]._model.reader.architecture.family
     final_norm = f"{family.base}.{family.final_norm}.weight"
-    weights = {final_norm: gains.final_norm(model.get_parameter(final_norm))}
+    weights = {name: gains.final_norm(t) for name, t in model.named_parameters() if name == final_norm}
     for layer in range(tiny.LAYERS):
         weights |= gains.block(layer, model.state_dict(), original.state_dict())
     ours, theirs = functional_call(model, weights, batches[0]).logits, original(batches[0]).logits

@@ -1,13 +1,18 @@
 import json
+from itertools import cycle
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
+from transformers import DynamicCache
 
 import surgery
 from surgery import SurgeryError
-from surgery.checkpoint.loading import model_config
+from surgery.checkpoint.loading import model_class, model_config
+from surgery.checkpoint.packing import stored_shapes
 from surgery.checkpoint.source import INDEX, Source
+from surgery.modeling.families import FAMILIES
 from tests import tiny
 
 
@@ -50,14 +55,25 @@ def test_tied_embeddings_stay_tied(llama, out):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
-def test_missing_config_keys_are_read_as_transformers_reads_them(source):
+def test_missing_config_keys_are_read_as_transformers_reads_them(family, source):
     optional = ["num_key_value_heads", "head_dim", "max_position_embeddings", "sliding_window", "layer_types"]
-    tiny.edit_config(source, remove=optional, num_attention_heads=32, hidden_size=64)
+    row = FAMILIES[family]
+    optional += [key for key in (*row.defaults, *row.fixed, "tie_word_embeddings", row.bias_switch) if key]
+    optional += [row.aliases.get(key, key) for key in optional] + ["qk_layernorm", "use_qk_norm"]
+    sizes = {row.aliases.get(k, k): v for k, v in {"num_attention_heads": 32, "hidden_size": 256}.items()}
+    tiny.edit_config(source, remove=optional, **sizes)
     ours = Source.locate(source).architecture
     theirs = model_config(ours)
-    assert (ours.kv_heads, ours.positions) == (theirs.num_key_value_heads, theirs.max_position_embeddings)
-    assert ours.sliding_windows[-1] == getattr(theirs, "sliding_window", None)
+    assert ours.positions == theirs.max_position_embeddings
+    assert bool(ours.setting("tie_word_embeddings")) == theirs.tie_word_embeddings
+    assert ours.sliding_windows == [
+        getattr(layer, "sliding_window", None) for layer in DynamicCache(config=theirs).layers
+    ]
+    with torch.device("meta"):
+        built, prefix = model_class(ours)(theirs).state_dict(), ours.attention_prefix(0)
+    assert stored_shapes(ours, 0) == {name: t.shape for name, t in built.items() if name.startswith(prefix)}
+    for key in row.defaults.keys() - {"head_dim", "sliding_window", "layer_types", "embedding_size"}:
+        assert row.defaults[key] == getattr(theirs, key), key
 
 
 def test_null_head_counts_mean_mha(llama):
@@ -73,6 +89,12 @@ def test_null_head_counts_mean_mha(llama):
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "code of its own"),
         ({"num_attention_heads": "4"}, "positive integer"),
         ({"num_key_value_heads": 3}, "do not divide"),
+        ({"model_type": "bloom"}, "'bloom', which is not supported"),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "multimodal wrapper"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "has no cache"),
+        ({"transformers_weights": "../other.safetensors"}, "its own weights file"),
+        ({"num_hidden_layers": 10**9}, "up to 4,096"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1"),
         ({"head_dim": 16}, "config.json implies"),
         ({"attention_bias": False}, "does not call for"),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
@@ -101,9 +123,83 @@ def test_a_truncated_shard_is_named(sharded):
     refused(sharded, f"{shard.name} is truncated")
 
 
-def test_an_index_cannot_reach_outside_its_folder(sharded):
-    (sharded / INDEX).write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
-    refused(sharded, "not in its own folder")
+@pytest.mark.parametrize("layout", ["whole", "shards", "before torch 1.6"])
+def test_pickled_weights_give_the_same_output(llama, tmp_path, text, layout):
+    surgery.convert(llama, groups=2, output="expected")
+    expected = tiny.logits(llama)
+    if layout == "shards":
+        tiny.reshard(llama, cycle(range(3)), pickled=True)
+    else:  # a state dict, whose tied head shares the embedding's storage
+        state = tiny.build("llama").state_dict()
+        torch.save(state, llama / "pytorch_model.bin", _use_new_zipfile_serialization=layout == "whole")
+        (llama / "model.safetensors").unlink()
+    surgery.convert(llama, groups=2, output="out")
+    assert_close(tiny.logits(llama), expected)
+    assert_close(tiny.logits(tmp_path / "out"), tiny.logits(tmp_path / "expected"))
+    model = tiny.load(tmp_path / "out")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_truncated_pickle_is_named(llama):
+    tiny.reshard(llama, cycle(range(2)), pickled=True)
+    shard = llama / "1-pytorch_model.bin"
+    shard.write_bytes(shard.read_bytes()[:-1000])
+    refused(llama, f"{shard.name} is (truncated|damaged)")
+
+
+def test_keys_without_their_prefix_give_the_same_output(family, source, tmp_path):
+    surgery.convert(source, groups=2, output="expected")
+    prefix = tiny.build(family).base_model_prefix + "."
+    tiny.edit_tensors(source, lambda old: {name.removeprefix(prefix): t for name, t in old.items()})
+    surgery.convert(source, groups=2, output="out")
+    assert_close(tiny.tensors(tmp_path / "out"), tiny.tensors(tmp_path / "expected"))
+
+
+def test_a_stored_head_that_differs_wins_over_a_config_that_ties_it(llama, text):
+    tiny.edit_tensors(llama, lambda old: old | {"lm_head.weight": 3 * old["model.embed_tokens.weight"]})
+    fit = surgery.convert(llama, groups=2, method="fit", data=text, tokens=1024, dtype="float32").calibration
+    scored = surgery.eval(llama, data=text, speed=False, recall=False, dtype="float32").model
+    assert fit.source_perplexity == pytest.approx(scored.perplexity, rel=0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float8_e4m3fn])
+def test_quantised_tensors_are_refused_even_if_the_config_is_silent(llama, dtype):
+    tiny.edit_tensors(llama, lambda old: {k: v.to(dtype) if "up_proj" in k else v for k, v in old.items()})
+    refused(llama, "quantise the result")
+
+
+def test_gguf_is_refused_as_a_file_or_a_folder(llama):
+    (llama / "model.safetensors").rename(llama / "model.gguf")
+    refused(llama, "GGUF")
+    with pytest.raises(SurgeryError, match="GGUF"):
+        surgery.inspect(llama / "model.gguf")
+
+
+def test_an_adapter_beside_full_weights_is_left_out_everywhere(llama, out):
+    expected = tiny.logits(llama)
+    adapted = get_peft_model(
+        tiny.build("llama"), LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    )
+    adapted.save_pretrained(llama)
+    assert_close(tiny.logits(llama), expected)
+    assert "adapter" in surgery.convert(llama, groups=2, output=out).warnings[0]
+    assert not list(out.glob("adapter*"))
+    (llama / "model.safetensors").unlink()
+    with pytest.raises(SurgeryError, match="Merge it first"):
+        surgery.convert(llama, groups=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("opt", {"do_layer_norm_before": False}),
+        ("opt", {"word_embed_proj_dim": 16}),
+        ("gemma2", {"use_bidirectional_attention": True}),
+    ],
+)
+def test_a_variant_that_its_row_does_not_describe_is_refused(source, changes):
+    tiny.edit_config(source, **changes)
+    refused(source, "a variant of")
 
 
 def test_an_adapter_is_told_to_merge(llama):

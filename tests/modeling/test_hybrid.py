@@ -25,7 +25,8 @@ def folder(request, family, out):
 def test_decoding_and_chunked_prefill_equal_the_full_forward(folder):
     model = tiny.load(folder)
     full = tiny.logits(model)
-    for implementation, chunk, cache in (("sdpa", 1, None), ("sdpa", 5, DynamicCache()), ("eager", 2, None)):
+    usual = tiny.kernels(folder)[0]
+    for implementation, chunk, cache in ((usual, 1, None), (usual, 5, DynamicCache()), ("eager", 2, None)):
         model.set_attn_implementation(implementation)
         for index, piece in enumerate(tiny.tokens().split(chunk, dim=1), start=1):
             last, cache = advance(model, piece, cache)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -37,8 +38,9 @@ def test_the_saved_model_is_the_one_that_was_trained(source, text, out, train, l
     assert result.training.after.kl < 0.9 * result.training.before.kl
     assert (result.teacher, result.warnings) == (str(source), [])
     assert_close(tiny.logits(out), tiny.logits(loops[0]._student.model), atol=1e-4, rtol=1e-4)
-    outside_attention = {name for name in changed("pooled", out) if "_proj" not in name or "mlp" in name}
-    assert bool(outside_attention) == (train == "all")
+    untrained = tiny.tensors(out).keys() - changed("pooled", out)
+    outside_attention = {name for name in tiny.tensors(out) if not re.search(r"(attn|attention)\.", name)}
+    assert untrained & outside_attention == (set() if train == "all" else outside_attention)
 
 
 def test_the_output_is_the_input_with_new_weights_and_a_record(gpt2, text, out):

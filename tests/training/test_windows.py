@@ -2,6 +2,7 @@ import json
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 import surgery
+from surgery.checkpoint.source import Source
 from surgery.data import Corpus, Piece
 from surgery.runtime import Runtime
-from surgery.training.models import Teacher
-from surgery.training.packing import Packer, Windows
+from surgery.training.models import load_teacher
+from surgery.training.packing import Packer
 from surgery.training.stream import WindowStream, read_chunks
+from surgery.windows import Windows
 from tests import tiny
 
 
@@ -49,9 +52,10 @@ def test_documents_end_in_eos_and_lines_run_on(tokenizer):
     )
 
 
-def test_conversations_in_one_window_do_not_see_each_other(family, tokenizer):
-    model, talks = tiny.build(family), [chat("hi", "there"), chat("ab", "cd")]
-    teacher = Teacher(model.base_model, None, Runtime.choose("cpu", "float32"), {})
+def test_conversations_in_one_window_do_not_see_each_other(source, tokenizer):
+    talks = [chat("hi", "there"), chat("ab", "cd")]
+    cluster = SimpleNamespace(runtime=Runtime.choose("cpu", "float32"), sharded=False)
+    teacher = load_teacher(Source.locate(source), cluster)
     together = packed(rows(*talks), tokenizer)
     assert len(together) == 1
     apart = [

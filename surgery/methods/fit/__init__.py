@@ -1,5 +1,6 @@
 """Share K/V heads by least squares, from statistics of real text. docs/fit.md gives the reasoning."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,11 +9,15 @@ from torch import Tensor
 from surgery.attention import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.grouping import merge_losses, partition
-from surgery.methods.fit.keys import key_likeness, share_keys
-from surgery.methods.fit.values import share_values, tailor_values, value_likeness
+from surgery.methods.fit.keys import blend_keys, key_likeness, share_keys
+from surgery.methods.fit.norms import with_norms
+from surgery.methods.fit.values import blend_values, share_values, tailor_values, value_likeness
 
 # One attempt for each: how much keys count beside values in choosing the groups.
 KEY_SHARES = (1.0, 0.5, 0.25)
+
+Keys = Callable[[AttentionWeights, AttentionStatistics, int], tuple[AttentionWeights, Tensor]]
+Values = Callable[[AttentionWeights, AttentionStatistics, int], AttentionWeights]
 
 
 @dataclass(frozen=True)
@@ -26,26 +31,34 @@ def fit_heads(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, list[list[int]]]:
     """The new weights, and the source's K/V heads that each shared head stands for. Expects float64."""
-    best = _best_attempt(weights, statistics, groups)
+    if statistics.rehearsal.reaches_clip():  # no change of basis passes through a clip
+        best = _best_attempt(weights, statistics, groups, blend_keys, blend_values)
+        return best.fitted, best.members.tolist()
+    # A norm undoes part of a change of basis, so there the queries may be better left as they are.
+    ways = [share_keys] + [blend_keys] * (weights.k_norm is not None)
+    attempts = (_best_attempt(weights, statistics, groups, way, share_values) for way in ways)
+    best = min(attempts, key=lambda attempt: attempt.error)
     grouped, order = _reordered(weights, best.members)
     tailored = tailor_values(grouped, best.fitted, statistics.reordered(order), order)
     helps = statistics.rehearsal.errors(tailored, order).total < best.error
     return tailored if helps else best.fitted, best.members.tolist()
 
 
-def _best_attempt(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> _Attempt:
+def _best_attempt(
+    weights: AttentionWeights, statistics: AttentionStatistics, groups: int, keys: Keys, values: Values
+) -> _Attempt:
     """A quadratic misjudges large logit errors, so each attempt weights heads by what the last one cost."""
     value_losses = merge_losses(value_likeness(weights, statistics)) if groups > 1 else None
-    members, best = torch.arange(weights.kv_heads)[None], None
+    members, best, moment = torch.arange(weights.kv_heads)[None], None, statistics.input_moment
     for key_share in KEY_SHARES:
         if value_losses is not None:
-            key_losses = merge_losses(key_likeness(weights, statistics))
+            key_losses = merge_losses(key_likeness(weights.without_norms(moment), statistics))
             key_losses *= key_share * value_losses.sum() / (key_losses.sum() + 1e-60)
             members = partition((key_losses + value_losses).cpu(), groups)
         grouped, order = _reordered(weights, members)
         by_head = statistics.reordered(order)
-        fitted, predicted = share_keys(grouped, by_head, groups)
-        fitted = share_values(fitted, by_head, groups)
+        fitted, predicted = keys(grouped.without_norms(moment), by_head, groups)
+        fitted = values(with_norms(fitted, grouped, moment), by_head, groups)
         errors = statistics.rehearsal.errors(fitted, order)
         factors = _misjudgement(errors.from_keys, predicted)[order.argsort()]
         # After the first correction, half steps: whole ones swing back and forth.
@@ -61,7 +74,10 @@ def _reordered(weights: AttentionWeights, members: Tensor) -> tuple[AttentionWei
     kv_order, readers = members.flatten(), len(weights.q) // weights.kv_heads
     order = (kv_order[:, None] * readers + torch.arange(readers)).flatten()
     q, k, v, o = weights.q[order], weights.k[kv_order], weights.v[kv_order], weights.o[:, order]
-    return replace(weights, q=q, k=k, v=v, o=o), order
+    q_norm, k_norm = weights.q_norm, weights.k_norm
+    if q_norm and k_norm:
+        q_norm, k_norm = q_norm.reordered(order), k_norm.reordered(kv_order)
+    return replace(weights, q=q, k=k, v=v, o=o, q_norm=q_norm, k_norm=k_norm), order
 
 
 def _misjudgement(measured: Tensor, predicted: Tensor) -> Tensor:

@@ -43,16 +43,31 @@ def share_keys(
     shared = sharing @ features  # [groups, head_dim, inputs]
     # Scaling a complex dimension commutes with RoPE. Ordinary norms train and quantise well.
     scale = row_scale(weights.k, weights.hidden).mean() / row_scale(shared, weights.hidden)
+    if statistics.rehearsal.source.k_norm:  # which the scale would not pass through
+        scale = torch.ones_like(scale)
     mixing = problem.best_mixing(sharing * scale)
     errors = problem.logit_errors(sharing * scale, mixing).flatten()
     # Least squares shrinks the logits, which blurs attention, so their spread is restored.
     kept = problem.kept_variance(sharing * scale, mixing).clamp(max=1)
     mixing = (mixing * kept[..., None, None].clamp(min=0.25).rsqrt()).flatten(0, 1)
     k = (basis.mH @ (shared * scale)).real.clone()
-    if k.shape[-1] > weights.hidden:  # softmax ignores a shift of the unrotated dimensions
+    # Softmax ignores a shift of the unrotated dimensions, though a norm does not.
+    if k.shape[-1] > weights.hidden and not statistics.rehearsal.source.k_norm:
         unrotated = slice(2 * statistics.rotary_pairs, head_dim)
         k[:, unrotated, -1] -= k[:, unrotated] @ statistics.anchors[0]
     return replace(weights, q=(basis.mH @ mixing.mH @ basis).real @ weights.q, k=k), errors
+
+
+def blend_keys(
+    weights: AttentionWeights, statistics: AttentionStatistics, groups: int
+) -> tuple[AttentionWeights, Tensor]:
+    """As `share_keys`, with Q left as it is."""
+    basis = _rotary_basis(weights, statistics)
+    problem, features = _pose(weights, statistics, groups, basis)
+    unmixed = torch.eye(weights.head_dim).to(basis).expand_as(problem.query_moment)
+    sharing = problem.best_sharing(unmixed)
+    k = (basis.mH @ sharing @ features).real.clone()
+    return replace(weights, k=k), problem.logit_errors(sharing, unmixed).flatten()
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,21 @@ def share_values(weights: AttentionWeights, statistics: AttentionStatistics, gro
     return replace(fitted, o_bias=weights.o_bias + lost)
 
 
+def blend_values(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> AttentionWeights:
+    """As `share_values`, with O left as it is: the mean of the heads, each weighted by how it is read."""
+    metric = regularised(_read_metric(weights, statistics), 1e-6).unflatten(0, (groups, -1))
+    read = (metric @ weights.v.unflatten(0, (groups, -1))).sum(dim=1)
+    return replace(weights, v=torch.linalg.solve(metric.sum(dim=1), read))
+
+
+def _read_metric(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
+    metric = weights.output_metric() * statistics.value_energy[:, None, None]
+    return metric.unflatten(0, (len(weights.v), -1)).sum(dim=1)
+
+
 def _as_read(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
     """V in the basis where a head's squared length is what it adds to the output."""
-    metric = weights.output_metric() * statistics.value_energy[:, None, None]
-    return power(metric.unflatten(0, (len(weights.v), -1)).sum(dim=1), 0.5) @ weights.v
+    return power(_read_metric(weights, statistics), 0.5) @ weights.v
 
 
 def _constant_output(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:

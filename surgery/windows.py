@@ -1,0 +1,97 @@
+"""Windows of tokens that may hold several sequences, and a model's hidden states for them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+OPEN_WINDOWS = 32
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each is [windows, length]."""
+
+    tokens: Tensor
+    positions: Tensor  # back to 0 where a sequence starts, which is how transformers finds its mask
+    counted: Tensor  # whether the loss covers the prediction that is made here
+
+    @staticmethod
+    def of_text(tokens: Tensor) -> "Windows":
+        positions = torch.arange(tokens.shape[1]).expand_as(tokens)
+        return Windows(tokens, positions, positions < tokens.shape[1] - 1)
+
+    @staticmethod
+    def join(parts: Sequence["Windows"], dim: int = 0) -> "Windows":
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        return type(parts[0])(*(torch.cat(field, dim) for field in fields))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(*(field[index] for field in vars(self).values()))
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(field.to(device) for field in vars(self).values()))
+
+    def split(self, size: int) -> list[Self]:
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def padded(self, length: int) -> Self:
+        """Of one window. The padding is a sequence of its own, which is not counted."""
+        fields = {}
+        for name, field in vars(self).items():
+            missing = torch.arange(length - field.shape[1])[None]
+            fields[name] = torch.cat([field, missing if "positions" in name else (missing * 0).to(field)], 1)
+        return type(self)(**fields)
+
+    @property
+    def targets(self) -> Tensor:
+        """The next token of each counted position."""
+        return self.tokens.roll(-1, dims=1)[self.counted]
+
+    def states(self, model: Any) -> Tensor:
+        """[windows, length, hidden], after the final norm."""
+        return model.base_model(self.tokens, position_ids=self.positions, use_cache=False).last_hidden_state
+
+
+@dataclass(frozen=True)
+class Pairs(Windows):
+    """For an encoder-decoder. A window's nth target answers its nth source, and sees no other."""
+
+    source: Tensor
+    source_positions: Tensor
+
+    def states(self, model: Any) -> Tensor:
+        target, source = ((each == 0).cumsum(dim=1) for each in (self.positions, self.source_positions))
+
+        def same(queries: Tensor, keys: Tensor) -> Tensor:
+            return queries[:, None, :, None] == keys[:, None, None, :]
+
+        encoded = model.encoder(self.source, attention_mask=same(source, source)).last_hidden_state
+        return model.decoder(
+            self.tokens,
+            attention_mask=same(target, target).tril(),
+            encoder_hidden_states=encoded,
+            encoder_attention_mask=same(target, source),
+            use_cache=False,
+        ).last_hidden_state
+
+
+def first_fit(sequences: Iterable[Windows], length: int) -> list[Windows]:
+    """Pack sequences whole, each into the first of the latest windows that has room."""
+    rows: list[list[Windows]] = []
+    room: list[list[int]] = []
+    for sequence in sequences:
+        sizes = [field.shape[1] for field in vars(sequence).values()]
+        latest = range(max(0, len(rows) - OPEN_WINDOWS), len(rows))
+        row = next((row for row in latest if all(map(int.__ge__, room[row], sizes))), len(rows))
+        if row == len(rows):
+            rows.append([])
+            room.append([length] * len(sizes))
+        rows[row].append(sequence)
+        room[row] = [left - size for left, size in zip(room[row], sizes, strict=True)]
+    return [Windows.join(row, dim=1).padded(length) for row in rows]
