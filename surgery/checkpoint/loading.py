@@ -13,8 +13,9 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 
 from surgery.architecture import Architecture
 from surgery.checkpoint.reader import STALE_BUFFERS, TensorReader
-from surgery.checkpoint.source import ADAPTER, VOCABULARIES, Source
+from surgery.checkpoint.source import ADAPTER, TOKENIZER_CONFIG, VOCABULARIES, Source
 from surgery.checkpoint.trust import TRUSTED
+from surgery.documents import read_json
 from surgery.errors import SurgeryError, first_line
 from surgery.modeling import modeling_surgery
 from surgery.runtime import Runtime
@@ -83,7 +84,10 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
         raise SurgeryError(
             f"{source.name} has no tokenizer. Copy the original model's tokenizer files into it."
         )
-    if (code := source.tokenizer_code()) and not TRUSTED.get():
+    code, trusted = source.tokenizer_code(), TRUSTED.get()
+    named = code and read_json(source.folder / TOKENIZER_CONFIG).get("tokenizer_class")
+    # For a class that it does not know, transformers would put another in its place.
+    if code and not trusted and not hasattr(transformers, str(named)):
         raise SurgeryError(
             f"The tokenizer of {source.name} has code of its own ({', '.join(code)}). "
             "Read it, and add --trust-remote-code to let it run."
@@ -91,7 +95,9 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     config = model_config(source.architecture)
     try:
         with _quiet_transformers():
-            return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=bool(code))
+            return AutoTokenizer.from_pretrained(
+                source.folder, config=config, trust_remote_code=trusted and bool(code)
+            )
     except (OSError, ValueError, ImportError) as error:
         raise SurgeryError(f"The tokenizer of {source.name} does not load: {first_line(error)}") from error
 

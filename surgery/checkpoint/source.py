@@ -4,7 +4,7 @@ import glob
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -97,7 +97,7 @@ class Source:
 
     def side_files(self) -> list[Path]:
         patterns = [*SIDE_FILES, *self.tokenizer_code()]
-        self._download([*patterns, RECORD])
+        self._download([*patterns, RECORD, ADAPTER])
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
 
     def weight_files(self) -> list[Path]:
@@ -133,7 +133,7 @@ class Source:
 
     @cached_property
     def _shard_names(self) -> list[str]:
-        if (entry := next(filter(self._holds, WEIGHTS), None)) is None:
+        if (entry := self._entry_point()) is None:
             _refuse_other_formats(self.name, self.folder)
             raise SurgeryError(f"{self.name} has no weights: none of {', '.join(WEIGHTS)}.")
         if not entry.endswith(".json"):
@@ -148,13 +148,19 @@ class Source:
                 raise SurgeryError(f"{self.name}: {entry} names {shard!r}, which is not in its own folder.")
         return shards
 
-    def _holds(self, name: str) -> bool:
-        if (self.folder / name).is_file() or self.revision is None:
-            return (self.folder / name).is_file()
-        from huggingface_hub import constants, file_exists
+    def _entry_point(self) -> str | None:
+        """The file of weights, or the index, that transformers would start from."""
+        present = next((name for name in WEIGHTS if (self.folder / name).is_file()), None)
+        if self.revision is None or present in (SINGLE_FILE, INDEX):
+            return present
+        from huggingface_hub import file_exists
 
-        with _hub_errors(self.name):
-            return not constants.HF_HUB_OFFLINE and file_exists(self.name, name, revision=self.revision)
+        # With no network, a pickle that is already here serves.
+        with suppress(*[SurgeryError] * bool(present)), _hub_errors(self.name):
+            return next(
+                (name for name in WEIGHTS if file_exists(self.name, name, revision=self.revision)), None
+            )
+        return present
 
     def _download(self, patterns: list[str]) -> None:
         if self.revision is not None:

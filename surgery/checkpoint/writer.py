@@ -14,7 +14,7 @@ from surgery.checkpoint.source import INDEX, SINGLE_FILE
 from surgery.documents import write_json
 from surgery.errors import SurgeryError
 
-# safetensors writes a file whole, so this bounds memory: one shard fills while another is written.
+# safetensors writes a file whole, so this bounds memory: one shard starts to fill while another is written.
 SHARD_BYTES = 192 * 2**20
 
 
@@ -44,7 +44,7 @@ class ShardWriter:
         self._folder = folder
         self._pending: dict[str, Tensor] = {}
         self._shards: list[Path] = []
-        self._total_bytes = 0
+        self._total_bytes = self._pending_bytes = 0
         # Reading, writing and flushing to disk overlap.
         self._writer, self._flusher = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
@@ -63,19 +63,25 @@ class ShardWriter:
                 self._name_shards()
 
     def add(self, name: str, tensor: Tensor) -> None:
-        if sum(held.nbytes for held in self._pending.values()) + tensor.nbytes > SHARD_BYTES:
+        if self._pending_bytes + tensor.nbytes > SHARD_BYTES:
             self._start_shard()
         # Slices of one fused tensor share storage, which safetensors refuses.
         whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
         self._pending[name] = tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
         self._total_bytes += tensor.nbytes
+        self._pending_bytes += tensor.nbytes
+        if tensor.nbytes > SHARD_BYTES:  # such as an embedding: never hold two of those
+            self._start_shard()
+            self._await_write()
+        elif self._pending_bytes > SHARD_BYTES / 3:
+            self._await_write()
 
     def _start_shard(self) -> None:
         if self._pending:
             self._await_write()
             self._shards.append(self._folder / f"shard-{len(self._shards)}")
             self._last_write = self._writer.submit(self._write, self._pending, self._shards[-1])
-            self._pending = {}
+            self._pending, self._pending_bytes = {}, 0
 
     def _await_write(self) -> None:
         if self._last_write is not None:

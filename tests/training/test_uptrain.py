@@ -32,9 +32,10 @@ def loops(monkeypatch):
 
 
 @pytest.mark.parametrize("train", ["attention", "all", "lora"])
-def test_the_saved_model_is_the_one_that_was_trained(source, text, out, train, loops):
+def test_the_saved_model_is_the_one_that_was_trained(family, source, text, out, train, loops):
+    tokens = 3072 if family in ("mixtral", "olmo2") else 1024  # random ones of these learn slowly
     surgery.convert(source, groups=2, output="pooled")
-    result = surgery.uptrain("pooled", data=text, tokens=1024, train=train, dtype="float32", output=out)
+    result = surgery.uptrain("pooled", data=text, tokens=tokens, train=train, dtype="float32", output=out)
     assert result.training.after.kl < 0.9 * result.training.before.kl
     assert (result.teacher, result.warnings) == (str(source), [])
     assert_close(tiny.logits(out), tiny.logits(loops[0]._student.model), atol=1e-4, rtol=1e-4)
