@@ -50,9 +50,8 @@ class Points:
                 model, objective=self._objective, data=self._data, output=trained, overwrite=True, **shape
             )
         scored = trained if tokens else model
-        result = surgery.eval(
-            scored, baseline=self._model, data=self._score, seq_len=self._seq_len, speed=False, recall=False
-        )
+        scoring = {"data": self._score, "seq_len": self._seq_len, "dtype": "float32"}
+        result = surgery.eval(scored, baseline=self._model, speed=False, recall=False, **scoring)
         shutil.rmtree(trained, ignore_errors=True)
         return {"kl": result.kl, "perplexity": result.model.perplexity}
 
@@ -63,7 +62,7 @@ class Points:
 @click.option("--data", required=True)
 @click.option("--score", required=True, help="Text to score, which must not be --data.")
 @click.option("--objective", type=click.Choice(["lm", "distill"]), default="lm", help="The paper's is lm.")
-@click.option("--budgets", default="16k,32k,128k", help="Starts are compared at the middle one.")
+@click.option("--budgets", default="8k,32k,64k", help="Starts are compared at the middle one.")
 @click.option("--seq-len", default=1024)
 @click.option("--folder", default="out/paper", type=click.Path(path_type=Path))
 def main(

@@ -10,12 +10,13 @@ PAGE = Path(__file__).with_suffix(".md")
 
 def table() -> str:
     lines = [
-        "| Family | `model_type` | `mean`, `first`, `random` | `fit` | Linear layers |",
-        "|---|---|---|---|---|",
+        "| Family | `model_type` | `mean`, `first`, `random` | `fit` | Linear layers | MLA |",
+        "|---|---|---|---|---|---|",
     ]
     for family in FAMILIES.values():
         grouped = "stock" if family.native_groups else "bundled"
-        calibrated = ("no", "no") if family.encoder_decoder else (grouped, "bundled")
+        latent = "no" if family.head_norms and not family.head_norms.switch else "bundled"
+        calibrated = ("no",) * 3 if family.encoder_decoder else (grouped, "bundled", latent)
         lines.append(f"| {' | '.join([family.title, f'`{family.model_type}`', grouped, *calibrated])} |")
     return "\n".join(lines) + "\n"
 

@@ -60,6 +60,9 @@ def convert(
     value_dim: int | None = None,
     value_heads: int | None = None,
     value_ratio: str | int | Sequence[str | int] | None = None,
+    latent_dim: int | None = None,
+    rope_dim: int | None = None,
+    latent_norm: bool | None = None,
     seed: int = 0,
     data: str | Path | None = None,
     text_field: str = "text",
@@ -79,6 +82,7 @@ def convert(
     `linear_layers`, a share such as "50%" or indices, are swapped to linear attention. That and the method
     "fit" calibrate on `data`, or on text that the model writes. The default method is "fit" beside linear
     layers, and otherwise "mean". `value_heads` or `value_ratio` alone widens a model's linear layers.
+    `latent_dim` converts to multi-head latent attention instead, and calibrates too.
     `dry_run` only estimates.
     """
     settings = ConvertSettings.from_arguments(locals())
@@ -180,6 +184,9 @@ def run(
     value_dim: int | None = None,
     value_heads: int | None = None,
     value_ratio: str | int | Sequence[str | int] | None = None,
+    latent_dim: int | None = None,
+    rope_dim: int | None = None,
+    latent_norm: bool | None = None,
     seed: int | None = None,
     data: str | Path | None = None,
     eval_data: str | Path | None = None,

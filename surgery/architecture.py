@@ -1,23 +1,18 @@
 """A model's attention as its config.json describes it, and the config after a conversion. No torch."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from surgery.admission import family_of
 from surgery.errors import SurgeryError
-from surgery.modeling.families import FORMAT_VERSION
+from surgery.layout import GroupedShape, Layout
 from surgery.modeling.family import Family, HeadNorms, Packing
+from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 MOST_LAYERS_OR_HEADS, LARGEST_SIZE = 4096, 2**30
-
-
-def attention_kind(query_heads: int, kv_heads: int) -> str:
-    if kv_heads == query_heads:
-        return "MHA"
-    return "MQA" if kv_heads == 1 else "GQA"
 
 
 def break_even(growth: int, state: int, baseline_growth: int, baseline_state: int) -> int | None:
@@ -39,6 +34,7 @@ class Architecture:
     head_dim: int
     positions: int
     linear: Mapping[int, LinearShape]  # by layer. The head counts above are the other layers'
+    latent: LatentShape | None  # of every layer, which then has one K/V head in effect
 
     @classmethod
     def read(cls, name: str, config: dict[str, Any]) -> "Architecture":
@@ -74,21 +70,46 @@ class Architecture:
         kinds = config.get("layer_types") if "layer_types" in family.defaults else None
         if kinds is not None and (not isinstance(kinds, list) or len(kinds) != layers):
             raise SurgeryError(f"{name}: layer_types in config.json must list all {layers} layers.")
-        linear: dict[int, LinearShape] = {}
-        if config["model_type"] == family.bundled_type:
-            grouped, linear = _bundled_shapes(name, config, layers)
-            kv_heads, head_dim = grouped or (kv_heads, head_dim)
+        layout = (
+            Layout.read(name, config, layers) if config["model_type"] == family.bundled_type else Layout()
+        )
+        latent = layout.softmax if isinstance(layout.softmax, LatentShape) else None
+        if layout.softmax:
+            kv_heads, head_dim = getattr(layout.softmax, "kv_heads", 1), layout.softmax.head_dim
         if query_heads % kv_heads:
             raise SurgeryError(
                 f"{name}: config.json gives {query_heads} query heads and {kv_heads} K/V heads, "
                 "which do not divide. Correct num_key_value_heads."
             )
         kind = EncoderDecoder if family.encoder_decoder else Architecture
-        return kind(name, config, family, layers, hidden, query_heads, kv_heads, head_dim, positions, linear)
+        return kind(
+            name,
+            config,
+            family,
+            layers,
+            hidden,
+            query_heads,
+            kv_heads,
+            head_dim,
+            positions,
+            layout.linear,
+            latent,
+        )
 
     @property
     def bundled(self) -> bool:
         return bool(self.config["model_type"] == self.family.bundled_type)
+
+    @property
+    def kind(self) -> str:
+        if self.latent:
+            return "MLA"
+        return "MHA" if self.kv_heads == self.query_heads else "MQA" if self.kv_heads == 1 else "GQA"
+
+    @property
+    def cached(self) -> int:
+        """Numbers a token, in each softmax layer."""
+        return self.latent.cached if self.latent else 2 * self.kv_heads * self.head_dim
 
     @property
     def class_name(self) -> str:
@@ -97,7 +118,11 @@ class Architecture:
     @property
     def packing(self) -> Packing:
         """Of the softmax layers."""
-        return Packing() if self.bundled and not self.family.native_groups else self.family.packing
+        return (
+            Packing()
+            if self.latent or (self.bundled and not self.family.native_groups)
+            else self.family.packing
+        )
 
     def output_module(self, layer: int) -> str:
         return "o_proj" if layer in self.linear else self.packing.output
@@ -110,7 +135,7 @@ class Architecture:
     @property
     def attention_kernel(self) -> str:
         """Never the config's own choice, which can name code on the Hub. SDPA cannot cap logits."""
-        return "eager" if self.feature("attn_logit_softcapping") else "sdpa"
+        return "eager" if "attn_logit_softcapping" in self.family.defaults else "sdpa"
 
     @property
     def biases(self) -> str:
@@ -171,7 +196,7 @@ class Architecture:
     def cache_bytes(self, tokens: int, dtype: str) -> int:
         """The keys and values that one sequence needs in order to attend over `tokens` tokens."""
         held = sum(min(tokens, window or tokens) for window in self.sliding_windows)
-        return held * 2 * self.kv_heads * self.head_dim * DTYPE_BYTES[dtype]
+        return held * self.cached * DTYPE_BYTES[dtype]
 
     def state_bytes(self, dtype: str) -> int:
         """What one sequence's linear layers hold, at any length."""
@@ -217,20 +242,14 @@ class Architecture:
         """The same model with these linear layers, and softmax in the rest."""
         return self._bundled(self.kv_heads, linear)
 
+    def with_latent(self, latent: LatentShape) -> "Architecture":
+        return self._laid_out(Layout(latent))
+
     def _bundled(self, groups: int, linear: Mapping[int, LinearShape]) -> "Architecture":
-        softmax: dict[str, Any] = {"kind": "stock"}
-        if not self.family.native_groups:
-            softmax = {
-                "kind": "grouped",
-                "query_heads": self.query_heads,
-                "kv_heads": groups,
-                "head_dim": self.head_dim,
-                "bias": bool(self.biases),
-            }
-        layers = [
-            {"kind": "linear", **asdict(linear[layer])} if layer in linear else softmax
-            for layer in range(self.layers)
-        ]
+        grouped = GroupedShape(self.query_heads, groups, self.head_dim, bool(self.biases))
+        return self._laid_out(Layout(None if self.family.native_groups else grouped, linear))
+
+    def _laid_out(self, layout: Layout) -> "Architecture":
         model_class = "Surgery" + self.family.architecture
         auto_class = "AutoModelForSeq2SeqLM" if self.family.encoder_decoder else "AutoModelForCausalLM"
         changes = {
@@ -240,7 +259,7 @@ class Architecture:
                 "AutoConfig": f"modeling_surgery.Surgery{self.family.config_class}",
                 auto_class: f"modeling_surgery.{model_class}",
             },
-            "surgery": {"format_version": 2 if linear else 1, "layers": layers},
+            "surgery": layout.described(self.layers),
         }
         return self.read(self.name, self.config | changes)
 
@@ -273,32 +292,3 @@ class EncoderDecoder(Architecture):
     def cache_bytes(self, tokens: int, dtype: str) -> int:
         """For the target's tokens. Each of the source's takes as much."""
         return super().cache_bytes(tokens, dtype) // 2
-
-
-def _bundled_shapes(
-    name: str, config: dict[str, Any], count: int
-) -> tuple[tuple[int, int] | None, dict[int, LinearShape]]:
-    """The K/V heads and head size of the grouped layers, if there are any, and each linear layer's shape."""
-    try:
-        version = config["surgery"]["format_version"]
-        if version > FORMAT_VERSION:
-            raise SurgeryError(
-                f"{name} has checkpoint format {version}, and this version reads up to {FORMAT_VERSION}. "
-                "Upgrade surgery."
-            )
-        layers = dict(zip(range(count), config["surgery"]["layers"], strict=True))
-        grouped = {
-            (each["kv_heads"], each["head_dim"]) for each in layers.values() if each["kind"] == "grouped"
-        }
-        if len(grouped) > 1:
-            raise ValueError("its grouped layers differ")
-        linear = {
-            index: LinearShape(**{key: value for key, value in each.items() if key != "kind"})
-            for index, each in layers.items()
-            if each["kind"] not in ("stock", "grouped")
-        }
-    except (KeyError, TypeError, ValueError) as error:
-        raise SurgeryError(
-            f"{name}: the `surgery` key of config.json is damaged. Convert it again."
-        ) from error
-    return next(iter(grouped), None), linear

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from surgery import provenance
-from surgery.architecture import Architecture, attention_kind, break_even
+from surgery.architecture import Architecture, break_even
 from surgery.calibration.report import Calibration
 from surgery.checkpoint.packing import attention_parameters, pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
@@ -20,6 +20,7 @@ from surgery.documents import write_json
 from surgery.inspection import parallel_warning
 from surgery.methods.linear.widening import widen
 from surgery.methods.pooling import POOLING
+from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.planning import Plan
 from surgery.progress import track
@@ -42,6 +43,7 @@ class CacheShape:
     cache_bytes_per_token: int
     state_bytes: int
     linear_layers: dict[int, LinearShape]
+    latent: LatentShape | None
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,8 @@ def _fit(plan: Plan, folder: Path) -> tuple["NewTensors", Calibration]:
 
     require_disk(plan)
     with TemporaryDirectory(dir=folder) as scratch:
-        return calibrate(plan, method_for(plan.settings.method, plan.converted.kv_heads), Path(scratch))
+        method = method_for(plan.settings.method, plan.converted.kv_heads, plan.converted.latent)
+        return calibrate(plan, method, Path(scratch))
 
 
 def _pooled_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
@@ -199,9 +202,15 @@ def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors"
 
 
 def _cache_shape(architecture: Architecture) -> CacheShape:
-    kind = attention_kind(architecture.query_heads, architecture.kv_heads)
     growth, state = (
         architecture.cache_bytes(1, architecture.dtype),
         architecture.state_bytes(architecture.dtype),
     )
-    return CacheShape(kind, architecture.kv_heads, growth, state, dict(architecture.linear))
+    return CacheShape(
+        architecture.kind,
+        architecture.kv_heads,
+        growth,
+        state,
+        dict(architecture.linear),
+        architecture.latent,
+    )

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from surgery.architecture import Architecture, attention_kind
+from surgery.architecture import Architecture
+from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.settings import InspectSettings
 
@@ -39,6 +40,7 @@ class Inspection:
     current: GroupOption
     options: list[GroupOption]
     linear_layers: dict[int, LinearShape]
+    latent: LatentShape | None
     state_bytes: int  # of one sequence, beside its cache
 
 
@@ -73,7 +75,7 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         loads = loads_in_parallel(shape, gpus)
         return GroupOption(
             groups=shape.kv_heads,
-            attention=attention_kind(shape.query_heads, shape.kv_heads),
+            attention=shape.kind,
             cache_bytes_per_token=shape.cache_bytes(1, dtype),
             cache_bytes=cache,
             parameters_saved=architecture.kv_parameters - shape.kv_parameters,
@@ -92,7 +94,7 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         kv_heads=architecture.kv_heads,
         head_dim=architecture.head_dim,
         sliding_window=next(filter(None, architecture.sliding_windows), None),
-        stock_output=architecture.family.native_groups and not architecture.linear,
+        stock_output=architecture.family.native_groups and not architecture.bundled,
         dtype=dtype,
         context=context,
         batch_size=settings.batch_size,
@@ -101,5 +103,6 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         current=current,
         options=[option(architecture.grouped(groups)) for groups in reversed(architecture.valid_groups)],
         linear_layers=dict(architecture.linear),
+        latent=architecture.latent,
         state_bytes=architecture.state_bytes(dtype),
     )

@@ -9,9 +9,16 @@ from surgery.calibration.report import LayerRank
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
+from surgery.latent_plan import plan_latent
 from surgery.linear_plan import LinearPlan, plan_swap, plan_widening
 from surgery.recipe import Recipe
-from surgery.settings import LINEAR_KEYS, PAIRS_NEEDED, ConvertSettings, EvalSettings, UptrainSettings
+from surgery.settings import (
+    LINEAR_KEYS,
+    PAIRS_NEEDED,
+    ConvertSettings,
+    EvalSettings,
+    UptrainSettings,
+)
 
 DEFAULT_TOKENS = 65_536
 DEFAULT_SEQ_LEN = 2048
@@ -59,6 +66,10 @@ def settle_shape(
     if source.linear:
         widened = plan_widening(source, settings)
         return settings, source.with_linear(widened.placed()), widened
+    if settings.latent_dim:
+        text_shape(source, settings)
+        latent = plan_latent(source, settings)
+        return settings.override(method="fit", rope_dim=latent.rope_dim), source.with_latent(latent), None
     linear, converted = plan_swap(source, settings) if settings.linear_layers else None, source
     settings = settings.override(method=settings.method or ("fit" if linear else "mean"))
     if not linear or settings.groups is not None or settings.keep is not None:
@@ -80,7 +91,18 @@ def _refuse_unused(source: Architecture, settings: ConvertSettings) -> None:
             f"{source.name} is an encoder-decoder, and those can only be pooled. "
             "Use --groups with --method mean, first or random, and then `surgery uptrain`."
         )
-    if source.linear:
+    if source.latent:
+        raise SurgeryError(
+            f"{source.name} already has latent attention. To change it, convert its source again."
+        )
+    if settings.latent_dim:
+        others = [key for key in given if key != "method" or settings.method != "fit"]
+        if others or source.linear:
+            beside = f"--{others[0].replace('_', '-')}" if others else f"the linear layers of {source.name}"
+            raise SurgeryError(f"--latent-dim fits every layer anew, so it does not go with {beside}.")
+    elif settings.rope_dim is not None or settings.latent_norm:
+        raise SurgeryError("--rope-dim and --latent-norm describe latent attention. Give --latent-dim too.")
+    elif source.linear:
         if not given or not {"value_heads", "value_ratio"}.issuperset(given):
             raise SurgeryError(
                 f"{source.name} already has linear layers, so it can only be widened, with --value-heads or "
@@ -96,6 +118,8 @@ def _refuse_unused(source: Architecture, settings: ConvertSettings) -> None:
 def _name_parts(settings: ConvertSettings, converted: Architecture) -> list[str]:
     if settings.widens:
         return ["widened"]
+    if converted.latent:
+        return [f"mla{converted.latent.latent_dim}"]
     parts = [f"linear{len(converted.linear)}"] * bool(converted.linear)
     if settings.groups:
         parts.append("mqa" if settings.groups == 1 else f"gqa{settings.groups}")

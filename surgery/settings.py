@@ -67,6 +67,7 @@ LINEAR_KEYS = (
     "value_heads",
     "value_ratio",
 )
+LATENT_KEYS = "latent_dim", "rope_dim", "latent_norm"
 PAIRS_NEEDED = (
     "An encoder-decoder needs --data with rows that have a `source` and a `target`, "
     "or the fields that --text-field and --target-field name."
@@ -132,7 +133,7 @@ class ConvertSettings(Settings):
 
     groups: int | None = Field(None, strict=True)
     keep: float | None = Field(None, gt=0, lt=1)
-    method: Method | None = None  # "fit" beside linear layers, and otherwise "mean"
+    method: Method | None = None  # "fit" for linear or latent layers, and otherwise "mean"
     linear_layers: Listed | None = None
     mixer: Mixer | None = None
     query_heads: Count | None = None
@@ -141,6 +142,9 @@ class ConvertSettings(Settings):
     value_dim: Count | None = None
     value_heads: Count | None = None
     value_ratio: Listed | None = None
+    latent_dim: Count | None = None
+    rope_dim: int | None = Field(None, ge=0, strict=True)
+    latent_norm: bool | None = None
     seed: int = Field(0, ge=0, lt=2**32)
     data: str | None = None
     text_field: str = "text"
@@ -152,7 +156,7 @@ class ConvertSettings(Settings):
 
     @property
     def calibrates(self) -> bool:
-        return self.method == "fit" or self.linear_layers is not None
+        return self.method == "fit" or self.linear_layers is not None or self.latent_dim is not None
 
     @property
     def widens(self) -> bool:

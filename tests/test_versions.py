@@ -16,7 +16,7 @@ from tests import tiny
 
 FROZEN = Path(__file__).parent / "frozen"
 # Each was written once, by the first release with its format. Never write one again.
-CHECKPOINTS = ["stock", "grouped-v1", "encoder-decoder-v1", "linear-v2"]
+CHECKPOINTS = ["stock", "grouped-v1", "encoder-decoder-v1", "linear-v2", "latent-v3"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 WITHOUT_THIS_PACKAGE = """
@@ -49,8 +49,12 @@ def load_elsewhere(expected, **environment):
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_a_frozen_checkpoint_opens_and_converts_further(name, out):
+def test_a_frozen_checkpoint_opens(name):
     assert_close(tiny.logits(FROZEN / name), frozen_logits(name), **CLOSE)
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if "latent" not in name])
+def test_a_frozen_checkpoint_converts_further(name, out):
     further = {"value_ratio": "4:1"} if name == "linear-v2" else {"groups": 1}
     surgery.convert(FROZEN / name, **further, output=out)
     assert tiny.logits(out).isfinite().all()
@@ -66,8 +70,11 @@ def test_the_frozen_recipe_runs(llama, text, out):
 
 
 @pytest.mark.skipif("OTHER_TRANSFORMERS" not in os.environ, reason="`make test` names another transformers")
-def test_bundled_code_gives_the_same_logits_under_the_other_transformers(tmp_path):
+def test_bundled_code_gives_the_same_logits_under_the_other_transformers(tmp_path, text):
     folders = [tiny.hybrid(family, {0: {}}, tmp_path / family) for family in tiny.DECODERS]
     folders.append(Path(surgery.convert(tiny.save(tiny.build("t5"), "t5"), groups=2).output))
+    for family in ("gpt2", "gpt_neox", "qwen2"):
+        source = tiny.save(tiny.build(family), f"source-{family}")
+        folders.append(Path(surgery.convert(source, latent_dim=8, data=text, tokens=256, tune=False).output))
     expected = {folder: tiny.logits(folder) for folder in folders}
     load_elsewhere(expected, PYTHONPATH=os.environ["OTHER_TRANSFORMERS"])

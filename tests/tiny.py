@@ -85,7 +85,7 @@ def build(family, **changes):
     common = {row.aliases.get(key, key): value for key, value in COMMON.items()}
     config = AutoConfig.for_model(family, **common | CONFIGS[family] | changes)
     auto = AutoModelForSeq2SeqLM if row.encoder_decoder else AutoModelForCausalLM
-    kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else "sdpa"
+    kernel = "eager" if hasattr(config, "attn_logit_softcapping") else "sdpa"
     return randomised(auto.from_config(config, attn_implementation=kernel))
 
 

@@ -25,7 +25,7 @@ from surgery.head import Head
 from surgery.planning import Plan
 from surgery.progress import say, track
 from surgery.runtime import Runtime, memory_advice
-from surgery.settings import LINEAR_KEYS
+from surgery.settings import LATENT_KEYS, LINEAR_KEYS
 from surgery.units import format_duration
 
 # What differs from the source in a block, or with None, outside the blocks.
@@ -96,7 +96,7 @@ def _open_journal(plan: Plan, text: CalibrationText) -> Journal:
         "tokens": text.tokens,
         "seq_len": text.seq_len,
         "text": text.digest[:16],
-        **{key: getattr(plan.settings, key) for key in LINEAR_KEYS},
+        **{key: getattr(plan.settings, key) for key in LINEAR_KEYS + LATENT_KEYS},
     }
     journal = Journal(plan.output.unfinished, identity)
     if journal.has_saved_layers and plan.resume:

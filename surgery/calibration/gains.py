@@ -49,7 +49,8 @@ class Gains:
             for name in (attention + name for name in norm_shapes(architecture, "q")):
                 changed[name] = given(name) * self._whole_and_each(name, QUERY_REACH, *fitted[name].shape)
             if not architecture.head_norms:  # which would undo a change in Q's own size
-                sharpness = self._whole_and_each(query, QUERY_REACH, *heads).flatten()
+                width = heads[1] + (architecture.latent.rope_dim if architecture.latent else 0)
+                sharpness = self._whole_and_each(query, QUERY_REACH, heads[0], width).flatten()
                 for name in fitted.keys() & {f"{query}.weight", f"{query}.bias"}:
                     # Where K and V are fused with Q, their rows follow.
                     factors = F.pad(sharpness, (0, len(fitted[name]) - len(sharpness)), value=1)

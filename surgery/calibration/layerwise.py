@@ -47,8 +47,8 @@ class LayerwisePass:
         for index, hidden in enumerate(self.source.embed(reader, [batch.tokens for batch in text.batches])):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
         self._converted = self.source.converted(converted)
-        regrouped = converted.kv_heads != reader.architecture.kv_heads
-        self._first_changed = 0 if regrouped else min(converted.linear, default=0)
+        all_change = converted.cached != reader.architecture.cached
+        self._first_changed = 0 if all_change else min(converted.linear, default=0)
 
     def convert_layer(self, layer: int, method: Method) -> tuple[dict[str, Tensor], LayerReport]:
         """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""

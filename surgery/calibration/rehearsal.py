@@ -62,6 +62,23 @@ class Rehearsal:
     source: AttentionWeights
     samples: list[Sample]
 
+    @property
+    def rotary_gain(self) -> float:
+        """What RoPE also multiplies queries and keys by, under some kinds of scaling."""
+        tables = self.samples[0].position_embeddings
+        return 1.0 if tables is None else tables[0][0, 0, 0].item()
+
+    def at_frequencies(self, places: Tensor) -> "Rehearsal":
+        """For heads whose rotated pairs have these of the source's frequencies."""
+
+        def chosen(sample: Sample) -> Sample:
+            if sample.position_embeddings is None:
+                return sample
+            cos, sin = (t[..., places.repeat(2).to(t.device)] for t in sample.position_embeddings)
+            return replace(sample, position_embeddings=(cos, sin))
+
+        return replace(self, samples=list(map(chosen, self.samples)))
+
     def reaches_clip(self) -> bool:
         clip = self.source.clip
         projections = (self.source.projected(part, each.inputs) for each in self.samples for part in "qkv")

@@ -18,6 +18,7 @@ from surgery.calibration.rehearsal import Rehearsal, Sample
 
 SAMPLED_QUERIES = 512
 DIFFERENTIATED_QUERIES = 128
+LOGIT_TERMS = "distance_kernel", "anchor_kernel", "later_mass", "turn_sum", "first_mass", "first_cross"
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,14 @@ class AttentionStatistics:
     value_energy: Tensor  # [query_heads]: the share of each head's value variance that survives attention
     query_moment: Tensor  # [query_heads, head_dim, head_dim], before RoPE
     # With r(Δ) the unit complex numbers by which RoPE turns each dimension of a key Δ tokens back:
+    turns: Tensor  # [distances, head_dim]: r(Δ)
     distance_kernel: Tensor  # [query_heads, head_dim, head_dim]: Σ sensitivity² r rᴴ over later tokens
     anchor_kernel: Tensor  # [query_heads, 2 head_dim, 2 head_dim]: the same for what all keys have in common
+    # What those kernels would hold for a dimension that does not turn, beside itself and beside the others:
+    later_mass: Tensor  # [query_heads]
+    turn_sum: Tensor  # [query_heads, head_dim]
+    first_mass: Tensor  # [query_heads]
+    first_cross: Tensor  # [query_heads, 2 head_dim]
     rotary_pairs: int
     rehearsal: Rehearsal
 
@@ -48,13 +55,11 @@ class AttentionStatistics:
 
     def reweighted(self, factors: Tensor) -> "AttentionStatistics":
         """Each query head's logit errors count by its factor more."""
-        factors = factors[:, None, None]
-        return replace(
-            self, distance_kernel=factors * self.distance_kernel, anchor_kernel=factors * self.anchor_kernel
-        )
+        scaled: dict[str, Any] = {name: getattr(self, name) for name in LOGIT_TERMS}
+        return replace(self, **{n: t * factors.view(-1, *[1] * (t.ndim - 1)) for n, t in scaled.items()})
 
     def reordered(self, query_heads: Tensor) -> "AttentionStatistics":
-        per_head = "anchor_shares", "value_energy", "query_moment", "distance_kernel", "anchor_kernel"
+        per_head = "anchor_shares", "value_energy", "query_moment", *LOGIT_TERMS
         return replace(self, **{name: getattr(self, name)[query_heads] for name in per_head})
 
 
@@ -130,8 +135,9 @@ class Observer:
         common = torch.cat([later, sensitivity[..., :1] * turns[rows]], dim=-1)
         self._accumulate(
             by_distance=by_distance.square().sum(dim=1),
-            on_first=sensitivity[..., 0].square().sum(),
+            on_first=sensitivity[..., 0].square().sum(dim=1),
             anchor_kernel=common.mT @ common.conj(),
+            first_cross=(common * sensitivity[..., :1]).sum(dim=1),
         )
 
     def _add_values(self, on_first: Tensor, mixed: Tensor, scale: Tensor) -> None:
@@ -169,7 +175,7 @@ class Observer:
         later, first = (F.pad(moments.covariance, padding) for moments in (self._later, self._first))
         tiny = torch.finfo(torch.float32).tiny
 
-        first_share = (means["on_first"] / (means["by_distance"].sum() + tiny)).clamp(max=1)
+        first_share = (means["on_first"].sum() / (means["by_distance"].sum() + tiny)).clamp(max=1)
         covariance = _damped(later + first_share * first)
 
         # Large errors do not follow the derivative, so heads count by its root rather than its square.
@@ -197,8 +203,13 @@ class Observer:
             value_covariance=covariance + constant,
             value_energy=energy / (available + tiny),
             query_moment=queries @ moment @ queries.mT,
+            turns=turns,
             distance_kernel=tempering * ((turns.T * by_distance[:, None]) @ turns.conj()),
             anchor_kernel=tempering * means["anchor_kernel"],
+            later_mass=(tempering * importance).flatten(),
+            turn_sum=tempering[:, 0] * (by_distance.to(turns) @ turns),
+            first_mass=tempering.flatten() * means["on_first"],
+            first_cross=tempering[:, 0] * means["first_cross"],
             rotary_pairs=len(self._frequencies),
             rehearsal=Rehearsal(weights, self._samples),
         )

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from surgery.architecture import Architecture
 from surgery.attention import AttentionWeights, HeadNorm
+from surgery.modeling.latent_shape import BUFFERS
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 def stored_shapes(architecture: Architecture, layer: int) -> Shapes:
     """The name and shape of every attention tensor that the config calls for."""
-    if linear := architecture.linear.get(layer):
-        shapes = linear.tensor_shapes(architecture.hidden)
+    if own := architecture.linear.get(layer) or architecture.latent:
+        shapes = own.tensor_shapes(architecture.hidden)
     else:
         shapes = _projection_shapes(architecture) | norm_shapes(architecture, "q")
         shapes |= norm_shapes(architecture, "k")
@@ -24,8 +25,10 @@ def stored_shapes(architecture: Architecture, layer: int) -> Shapes:
 
 
 def attention_parameters(architecture: Architecture) -> int:
-    layers = range(architecture.layers)
-    return sum(prod(shape) for layer in layers for shape in stored_shapes(architecture, layer).values())
+    shapes = (
+        pair for layer in range(architecture.layers) for pair in stored_shapes(architecture, layer).items()
+    )
+    return sum(prod(shape) for name, shape in shapes if not name.endswith(BUFFERS))
 
 
 def _projection_shapes(architecture: Architecture) -> Shapes:

@@ -16,6 +16,7 @@ from surgery.cli.options import (
     by_part_option,
     compute_options,
     json_option,
+    latent_options,
     linear_options,
     method_options,
     output_options,
@@ -29,7 +30,10 @@ from surgery.cli.tuning import tuned_process
 def call(verb: str, as_json: bool, **arguments: Any) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    streaming = verb == "convert" and arguments["method"] != "fit" and not arguments["linear_layers"]
+    calibrates = (
+        arguments.get("method") == "fit" or arguments.get("linear_layers") or arguments.get("latent_dim")
+    )
+    streaming = verb == "convert" and not calibrates
     try:
         # Whatever a library prints is not a result.
         with tuned_process(streaming), redirect_stdout(sys.stderr):
@@ -73,6 +77,7 @@ def inspect(**arguments: Any) -> None:
 @click.argument("model", default=".")
 @method_options
 @linear_options
+@latent_options
 @text_options("Text to fit on: {}.  [default: the model writes its own]", "up to 2048")
 @click.option("--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]")
 @click.option("--tune/--no-tune", default=True, help="End a fit by tuning its gains on KL.  [default: tune]")
@@ -80,7 +85,7 @@ def inspect(**arguments: Any) -> None:
 @output_options
 @json_option
 def convert(**arguments: Any) -> None:
-    """Convert a model to GQA, MQA or linear attention. MODEL defaults to the current folder."""
+    """Convert a model to GQA, MQA, MLA or linear attention. MODEL defaults to the current folder."""
     call("convert", **arguments)
 
 
@@ -149,6 +154,7 @@ def eval(**arguments: Any) -> None:
 @click.argument("model", required=False)
 @method_options
 @linear_options
+@latent_options
 @text_options("Text to fit and train on, or to score if the recipe does neither: {}.", "each stage's")
 @target_option
 @click.option("--tokens", metavar="N", help="Tokens to train on, or if the recipe does not train, to fit on.")

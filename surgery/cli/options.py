@@ -50,6 +50,15 @@ linear_options = options(
     click.option("--key-dim", type=int, metavar="D", help="[default: the source's head size]"),
     click.option("--value-dim", type=int, metavar="D", help="[default: the source's head size]"),
 )
+latent_options = options(
+    click.option(
+        "--latent-dim", type=int, metavar="R", help="Convert to MLA, caching a latent of this width."
+    ),
+    click.option(
+        "--rope-dim", type=int, metavar="r", help="And a rotary key of this.  [default: up to 64 under RoPE]"
+    ),
+    click.option("--latent-norm", is_flag=True, default=None, help="With DeepSeek's RMSNorm on the latent."),
+)
 output_options = options(
     click.option("-o", "--output", metavar="DIR", help="[default: MODEL, followed by what was done to it]"),
     click.option("--overwrite", is_flag=True, help="Replace an earlier output."),

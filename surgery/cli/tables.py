@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from surgery.estimation import Estimate
     from surgery.evaluation.comparison import Evaluation
     from surgery.inspection import Inspection
+    from surgery.modeling.latent_shape import LatentShape
     from surgery.modeling.linear_shape import LinearShape
     from surgery.pipeline import Run
     from surgery.uptraining import Uptraining
@@ -74,6 +75,7 @@ def _inspection(result: "Inspection") -> None:
     _table(headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel, rows)
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
     _line(f"Cache in {result.dtype}. A converted model {kind}.")
+    _latent(result.latent)
     if result.linear_layers:
         _linear_layers(result.linear_layers)
         _line(f"Beside that cache, each sequence has a fixed state of {format_bytes(result.state_bytes)}.")
@@ -85,6 +87,14 @@ def _linear_layers(shapes: "dict[int, LinearShape]") -> None:
         _line(
             f"Linear layers {layers}: {shape.mixer}, {shape.query_heads} query and {shape.key_heads} key "
             f"heads of size {shape.key_dim}, {shape.value_heads} value heads of size {shape.value_dim}."
+        )
+
+
+def _latent(shape: "LatentShape | None") -> None:
+    if shape:
+        _line(
+            f"All heads share a latent of {shape.latent_dim} and a rotary key of {shape.rope_dim}. "
+            "Under tensor parallelism, every GPU holds the whole of them."
         )
 
 
@@ -127,6 +137,7 @@ def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
     )
     _line(f"The cache {cache}, with {parameters} parameters. {loading}")
     _linear_layers(linear)
+    _latent(result.after.latent)
     _break_even(result.break_even_tokens)
     if result.calibration and (ranking := result.calibration.ranking):
         _table(

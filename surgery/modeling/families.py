@@ -2,7 +2,7 @@
 
 from .family import Experts, Family, HeadNorms, Packing
 
-FORMAT_VERSION = 2  # which adds linear layers. A checkpoint states the lowest that can hold it
+FORMAT_VERSION = 3  # 2 adds linear layers, and 3 latent ones. A checkpoint states the lowest that can hold it
 
 _QWEN = {
     "num_key_value_heads": 32,
@@ -185,6 +185,7 @@ _ROWS = (
         embedding="wte",
         final_norm="ln_f",
         packing=Packing(qkv=("c_attn",), output="c_proj", transposed=True),
+        rotary=False,
         biases="qkvo",
         native_groups=False,
         aliases={
@@ -229,6 +230,7 @@ _ROWS = (
         biases="qkvo",
         bias_switch="enable_bias",
         native_groups=False,
+        rotary=False,
         positions_from_mask=True,
         aliases={"intermediate_size": "ffn_dim", "embedding_size": "word_embed_proj_dim"},
         defaults={
@@ -254,6 +256,7 @@ _ROWS = (
         packing=Packing(qkv=("q", "k", "v"), output="o"),
         native_groups=False,
         encoder_decoder=True,
+        rotary=False,
         aliases={
             "hidden_size": "d_model",
             "num_attention_heads": "num_heads",

@@ -65,6 +65,7 @@ class Family:
     encoder_decoder: bool = False
     normed_output: bool = False  # a norm follows O
     norm_gain_offset: float | None = 0.0  # a gain is this plus its stored weight; None if norms store none
+    rotary: bool = True
     interleaved_rotary: bool = False  # RoPE pairs neighbours, and not the two halves of a head
     head_bias: bool = False
     positions_from_mask: bool = False

@@ -16,6 +16,8 @@ from transformers.conversion_mapping import (
 from .families import FAMILIES, FORMAT_VERSION
 from .family import Family
 from .grouped_attention import GroupedAttention, group_t5_attention
+from .latent_attention import LatentAttention
+from .latent_shape import LatentShape
 from .linear_attention import LinearAttention
 from .linear_shape import LinearShape
 from .masks import carry_masks_through, keep_padding_mask, part_sequences, supply_masks
@@ -58,6 +60,10 @@ def _install(
         attention = LinearAttention(config.hidden_size, index, LinearShape(**shape))
         if not family.blocks_pass_arguments:
             carry_masks_through(block, attention)
+    elif layer["kind"] == "latent":
+        attention = LatentAttention(
+            config.hidden_size, index, LatentShape(**shape), attention.scaling, family.interleaved_rotary
+        )
     elif layer["kind"] == "grouped":
         settings = config.to_dict()
         attention = GroupedAttention(
@@ -68,8 +74,8 @@ def _install(
             output_dropout=family.setting(settings, "output_dropout") or 0.0,
             **shape,
         )
-        if family.positions_from_mask:
-            part_sequences(attention)
+    if family.positions_from_mask and layer["kind"] != "linear":
+        part_sequences(attention)
     setattr(block, family.attention, attention)
 
 

@@ -15,7 +15,8 @@ from surgery.modeling.linear_shape import LinearShape
 from surgery.settings import UptrainSettings
 
 LORA_DOWN, LORA_UP = ".lora_A.default.weight", ".lora_B.default.weight"
-LINEAR_PARTS: dict[str, Part] = {"q_": "q", "k_": "k", "o_": "o"}
+# By the first letters of a name in one of our own modules. The rest is on the value path.
+OWN_PARTS: dict[str, Part] = {"q_": "q", "k_": "k", "ro": "k", "o_": "o"}
 
 
 def choose_trained(model: PreTrainedModel, architecture: Architecture, settings: UptrainSettings) -> None:
@@ -31,14 +32,14 @@ def choose_trained(model: PreTrainedModel, architecture: Architecture, settings:
 def part_of(name: str, architecture: Architecture) -> Part:
     """Q and K include their norms. Where a stock model fuses Q, K and V in one tensor, that counts as Q.
 
-    A linear layer's gates and norm belong to its value heads.
+    A linear layer's gates and norm belong to its value heads, and so does a latent.
     """
     prefixes = map(architecture.attention_prefix, range(architecture.layers))
     if (prefix := next(filter(name.startswith, prefixes), None)) is None:
         return "rest"
     member, packing = name.removeprefix(prefix), architecture.packing
-    if linear_shape_of(name, architecture):
-        return LINEAR_PARTS.get(member[:2], "v")
+    if linear_shape_of(name, architecture) or architecture.latent:
+        return OWN_PARTS.get(member[:2], "v")
     parts: tuple[Part, ...] = "o", "q", "k", "v"
     modules = dict(zip((packing.output, *packing.qkv), parts, strict=False))
     modules |= zip(

@@ -1,28 +1,20 @@
-"""Shared keys, with or without RoPE, by alternating least squares on the error of the logits.
+"""Shared keys, by alternating least squares on the error of the logits."""
 
-In a complex basis, RoPE multiplies each dimension of a key by a unit number r(Δ). A head's logit
-qᴴ diag(r) k becomes qᴴ M diag(r) B f, where f stacks the group's keys, B makes the shared key and M is
-folded into the head's queries. Averaging over the distances at which the head really attends turns
-diag(r) A diag(r)ᴴ into the elementwise product of A with a kernel, so that the best M for a given B, and
-the best B for given Ms, are both linear solves. Frequencies mix only as far as those distances allow.
-"""
-
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from surgery.attention import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
-from surgery.methods.fit.algebra import head_covariances, power, regularised, row_scale
+from surgery.methods.fit.algebra import head_covariances, power, row_scale
+from surgery.methods.fit.key_problem import pose, rotary_basis
 
 ROUNDS = 15
-# Keys are cached in 16 bits. This much noise keeps M from relying on differences that they cannot hold.
-KEY_NOISE = 1e-6
 
 
 def key_likeness(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
-    basis = _rotary_basis(weights, statistics)
+    basis = rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device)
     kernel = statistics.distance_kernel
     importance = kernel[:, :1, :1].real
     metric = basis @ (statistics.query_moment * importance).to(basis) @ basis.mH
@@ -35,8 +27,11 @@ def share_keys(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, Tensor]:
     """Each run of consecutive heads gets one K, which Q is mixed to read. Also predicts heads' errors."""
-    basis, head_dim = _rotary_basis(weights, statistics), weights.head_dim
-    problem, features = _pose(weights, statistics, groups, basis)
+    basis, head_dim = (
+        rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device),
+        weights.head_dim,
+    )
+    problem, features = pose(weights, statistics, groups, basis)
     sharing = problem.strongest_head()
     for _ in range(ROUNDS):
         sharing = problem.best_sharing(problem.best_mixing(sharing))
@@ -62,123 +57,9 @@ def blend_keys(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, Tensor]:
     """As `share_keys`, with Q left as it is."""
-    basis = _rotary_basis(weights, statistics)
-    problem, features = _pose(weights, statistics, groups, basis)
+    basis = rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device)
+    problem, features = pose(weights, statistics, groups, basis)
     unmixed = torch.eye(weights.head_dim).to(basis).expand_as(problem.query_moment)
     sharing = problem.best_sharing(unmixed)
     k = (basis.mH @ sharing @ features).real.clone()
     return replace(weights, k=k), problem.logit_errors(sharing, unmixed).flatten()
-
-
-@dataclass(frozen=True)
-class _Problem:
-    """Batched as [groups, query heads in a group, ...], with 1 for what a group's heads share."""
-
-    query_moment: Tensor  # [.., head_dim, head_dim]
-    distance_kernel: Tensor  # [.., head_dim, head_dim]
-    anchor_kernel: Tensor  # [.., 2 head_dim, 2 head_dim]
-    own_keys: Tensor  # [query heads in a group]: which of the group's keys each reads
-    covariance: Tensor  # [groups, features, features]
-    anchors: Tensor  # [groups, features, 2]
-
-    @property
-    def head_dim(self) -> int:
-        return self.query_moment.shape[-1]
-
-    def strongest_head(self) -> Tensor:
-        """The B that keeps the key of the head with most to lose."""
-        return self._unshared()[self._source_variance().argmax(dim=1)]
-
-    def kept_variance(self, sharing: Tensor, mixing: Tensor) -> Tensor:
-        """The variance of each head's new logits, as a share of its old."""
-        keys = self.distance_kernel * (sharing @ self.covariance @ sharing.mH)[:, None]
-        new = (self.query_moment.mT * (mixing @ keys @ mixing.mH)).sum(dim=(2, 3)).real
-        return new / (self._source_variance() + 1e-60)
-
-    def logit_errors(self, sharing: Tensor, mixing: Tensor) -> Tensor:
-        """Each head's, anchors apart."""
-        cross = self.distance_kernel * self._own_rows(self.covariance @ sharing.mH)
-        agreement = (self.query_moment.mT * (cross @ mixing.mH)).sum(dim=(2, 3)).real
-        return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(
-            min=0
-        )
-
-    def best_mixing(self, sharing: Tensor) -> Tensor:
-        with_shared = self.covariance @ sharing.mH
-        shared_anchors = (sharing @ self.anchors)[:, None]
-        own = self.distance_kernel * (sharing @ with_shared)[:, None]
-        own = regularised(own, KEY_NOISE) + self._anchor_moment(shared_anchors, shared_anchors)
-        cross = self.distance_kernel * self._own_rows(with_shared)
-        cross = cross + self._anchor_moment(self._own_rows(self.anchors), shared_anchors)
-        return torch.linalg.solve(regularised(own, 1e-9), cross, left=False)
-
-    def best_sharing(self, mixing: Tensor) -> Tensor:
-        cross = mixing.mH @ self.query_moment
-        own = cross @ mixing
-        kernel = self.distance_kernel.conj()
-        normal = regularised((kernel * own).sum(dim=1), 1e-9)
-        by_key = (kernel * cross).unflatten(1, (int(self.own_keys[-1]) + 1, -1)).sum(dim=2)
-        sharing = torch.linalg.solve(normal, by_key.transpose(1, 2).flatten(2))
-
-        # The last two features move the shared key's anchors, at the price of the variance that they add.
-        kernel = self.anchor_kernel.conj()
-        anchor_normal = (kernel * own.tile(2, 2)).sum(dim=1)
-        wanted = ((kernel * cross.tile(2, 2)) @ _stacked(self._own_rows(self.anchors))).sum(dim=1)
-        wanted = wanted - anchor_normal @ _stacked(sharing @ self.anchors[:, :-2])
-        price = torch.einsum("gjk,gab->gjakb", self.covariance[:, -2:, -2:], normal).reshape_as(anchor_normal)
-        shift = torch.linalg.solve(regularised(anchor_normal + price, 1e-6), wanted)
-        return torch.cat([sharing, shift.view(len(sharing), 2, -1).mT], dim=-1)
-
-    def _unshared(self) -> Tensor:
-        """For each query head, the B that keeps its own key: [heads, head_dim, features]."""
-        return self._own_rows(torch.eye(self.covariance.shape[-1]).to(self.covariance)[None])[0]
-
-    def _source_variance(self) -> Tensor:
-        keys = self._own_rows(self.covariance) @ self._unshared().mH
-        return (self.query_moment.mT * self.distance_kernel * keys).sum(dim=(2, 3)).real
-
-    def _own_rows(self, by_feature: Tensor) -> Tensor:
-        return by_feature[:, :-2].unflatten(1, (-1, self.head_dim))[:, self.own_keys]
-
-    def _anchor_moment(self, left: Tensor, right: Tensor) -> Tensor:
-        products = self.anchor_kernel * (_stacked(left) @ _stacked(right).mH)
-        return products.unflatten(-1, (2, -1)).sum(dim=-2).unflatten(-2, (2, -1)).sum(dim=-3)
-
-
-def _stacked(anchors: Tensor) -> Tensor:
-    """[..., head_dim, 2] to one column, [..., 2 head_dim, 1]."""
-    return anchors.mT.flatten(-2)[..., None]
-
-
-def _pose(
-    weights: AttentionWeights, statistics: AttentionStatistics, groups: int, basis: Tensor
-) -> tuple[_Problem, Tensor]:
-    """The problem, and the features' weights: [groups, features, inputs]."""
-    covariance, anchors = statistics.key_covariance, statistics.anchors
-    # The two steadiest linear functions of the input that are 1 at one anchor and 0 at the other.
-    whitened = torch.linalg.solve(regularised(covariance, 1e-3), anchors.T).T
-    detectors = torch.linalg.solve(regularised(whitened @ anchors.T, 1e-9), whitened)
-    keys = weights.k.unflatten(0, (groups, -1))
-    real = torch.cat([keys.flatten(1, 2), detectors.expand(groups, -1, -1)], dim=1)
-    to_complex = torch.block_diag(*[basis] * keys.shape[1], torch.eye(2).to(basis))
-
-    def by_group(per_head: Tensor) -> Tensor:
-        return per_head.unflatten(0, (groups, -1))
-
-    problem = _Problem(
-        query_moment=by_group(regularised(basis @ statistics.query_moment.to(basis) @ basis.mH, 1e-4)),
-        distance_kernel=by_group(statistics.distance_kernel),
-        anchor_kernel=by_group(statistics.anchor_kernel),
-        own_keys=torch.arange(keys.shape[1]).repeat_interleave(len(weights.q) // weights.kv_heads),
-        covariance=to_complex @ (real @ covariance @ real.mT).to(basis) @ to_complex.mH,
-        anchors=to_complex @ (real @ anchors.T).to(basis),
-    )
-    return problem, to_complex @ real.to(basis)
-
-
-def _rotary_basis(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
-    """The unitary matrix that takes each rotated pair (x, y) to x + iy and x - iy, and leaves the rest."""
-    pairs = statistics.rotary_pairs
-    one_pair = torch.tensor([[1, 1j], [1, -1j]], dtype=torch.complex128) / 2**0.5
-    rotated = torch.kron(one_pair, torch.eye(pairs))
-    return torch.block_diag(rotated, torch.eye(weights.head_dim - 2 * pairs)).to(weights.k.device)

@@ -1,0 +1,148 @@
+"""The error of the logits when heads share a key, with or without RoPE, and the two solves that lower it.
+
+In a complex basis, RoPE multiplies each dimension of a key by a unit number r(Δ). A head's logit
+qᴴ diag(r) k becomes qᴴ M diag(r) B f, where f stacks the group's keys, B makes the shared key and M is
+folded into the head's queries. Averaging over the distances at which the head really attends turns
+diag(r) A diag(r)ᴴ into the elementwise product of A with a kernel, so that the best M for a given B, and
+the best B for given Ms, are both linear solves. Frequencies mix only as far as those distances allow.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surgery.attention import AttentionWeights
+from surgery.calibration.statistics import AttentionStatistics
+from surgery.methods.fit.algebra import regularised
+
+# Keys are cached in 16 bits. This much noise keeps M from relying on differences that they cannot hold.
+KEY_NOISE = 1e-6
+
+
+@dataclass(frozen=True)
+class KeyProblem:
+    """Batched as [groups, query heads in a group, ...], with 1 for what a group's heads share."""
+
+    query_moment: Tensor  # [.., head_dim, head_dim]
+    distance_kernel: Tensor  # [.., head_dim, head_dim]
+    anchor_kernel: Tensor  # [.., 2 head_dim, 2 head_dim]
+    own_keys: Tensor  # [query heads in a group]: which of the group's keys each reads
+    covariance: Tensor  # [groups, features, features]
+    anchors: Tensor  # [groups, features, 2]
+    channels: Tensor  # for each dimension of the shared key, the head's dimension that turns as it does
+
+    @property
+    def head_dim(self) -> int:
+        return self.query_moment.shape[-1]
+
+    def strongest_head(self) -> Tensor:
+        """The B that keeps the key of the head with most to lose."""
+        return self._unshared()[self._source_variance().argmax(dim=1)]
+
+    def kept_variance(self, sharing: Tensor, mixing: Tensor) -> Tensor:
+        """The variance of each head's new logits, as a share of its old."""
+        keys = self._turning(shared_rows=True) * (sharing @ self.covariance @ sharing.mH)[:, None]
+        new = (self.query_moment.mT * (mixing @ keys @ mixing.mH)).sum(dim=(2, 3)).real
+        return new / (self._source_variance() + 1e-60)
+
+    def logit_errors(self, sharing: Tensor, mixing: Tensor) -> Tensor:
+        """Each head's, anchors apart."""
+        cross = self._turning() * self._own_rows(self.covariance @ sharing.mH)
+        agreement = (self.query_moment.mT * (cross @ mixing.mH)).sum(dim=(2, 3)).real
+        return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(
+            min=0
+        )
+
+    def best_mixing(self, sharing: Tensor) -> Tensor:
+        with_shared = self.covariance @ sharing.mH
+        shared_anchors = (sharing @ self.anchors)[:, None]
+        own = self._turning(shared_rows=True) * (sharing @ with_shared)[:, None]
+        own = regularised(own, KEY_NOISE) + _anchor_moment(
+            self._anchoring(shared_rows=True), shared_anchors, shared_anchors
+        )
+        cross = self._turning() * self._own_rows(with_shared)
+        cross = cross + _anchor_moment(self._anchoring(), self._own_rows(self.anchors), shared_anchors)
+        return torch.linalg.solve(regularised(own, 1e-9), cross, left=False)
+
+    def best_sharing(self, mixing: Tensor) -> Tensor:
+        cross = mixing.mH @ self.query_moment
+        own = cross @ mixing
+        normal = regularised((self._turning(shared_rows=True).conj() * own).sum(dim=1), 1e-9)
+        by_key = (self._turning().mT * cross).unflatten(1, (int(self.own_keys[-1]) + 1, -1)).sum(dim=2)
+        sharing = torch.linalg.solve(normal, by_key.transpose(1, 2).flatten(2))
+
+        # The last two features move the shared key's anchors, at the price of the variance that they add.
+        anchor_normal = (self._anchoring(shared_rows=True).conj() * own.tile(2, 2)).sum(dim=1)
+        wanted = ((self._anchoring().mT * cross.tile(2, 2)) @ _stacked(self._own_rows(self.anchors))).sum(
+            dim=1
+        )
+        wanted = wanted - anchor_normal @ _stacked(sharing @ self.anchors[:, :-2])
+        price = torch.einsum("gjk,gab->gjakb", self.covariance[:, -2:, -2:], normal).reshape_as(anchor_normal)
+        shift = torch.linalg.solve(regularised(anchor_normal + price, 1e-6), wanted)
+        return torch.cat([sharing, shift.view(len(sharing), 2, -1).mT], dim=-1)
+
+    def _unshared(self) -> Tensor:
+        """For each query head, the B that keeps its own key: [heads, head_dim, features]."""
+        return self._own_rows(torch.eye(self.covariance.shape[-1]).to(self.covariance)[None])[0]
+
+    def _source_variance(self) -> Tensor:
+        keys = self._own_rows(self.covariance) @ self._unshared().mH
+        return (self.query_moment.mT * self.distance_kernel * keys).sum(dim=(2, 3)).real
+
+    def _own_rows(self, by_feature: Tensor) -> Tensor:
+        return by_feature[:, :-2].unflatten(1, (-1, self.head_dim))[:, self.own_keys]
+
+    def _turning(self, shared_rows: bool = False) -> Tensor:
+        """The distance kernel between a head's dimensions, or the shared key's, and the shared key's."""
+        columns = self.distance_kernel[..., self.channels]
+        return columns[..., self.channels, :] if shared_rows else columns
+
+    def _anchoring(self, shared_rows: bool = False) -> Tensor:
+        both = torch.cat([self.channels, self.channels + self.head_dim])
+        columns = self.anchor_kernel[..., both]
+        return columns[..., both, :] if shared_rows else columns
+
+
+def _anchor_moment(kernel: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    products = kernel * (_stacked(left) @ _stacked(right).mH)
+    return products.unflatten(-1, (2, -1)).sum(dim=-2).unflatten(-2, (2, -1)).sum(dim=-3)
+
+
+def _stacked(anchors: Tensor) -> Tensor:
+    """[..., head_dim, 2] to one column, [..., 2 head_dim, 1]."""
+    return anchors.mT.flatten(-2)[..., None]
+
+
+def pose(
+    weights: AttentionWeights, statistics: AttentionStatistics, groups: int, basis: Tensor
+) -> tuple[KeyProblem, Tensor]:
+    """The problem, and the features' weights: [groups, features, inputs]."""
+    covariance, anchors = statistics.key_covariance, statistics.anchors
+    # The two steadiest linear functions of the input that are 1 at one anchor and 0 at the other.
+    whitened = torch.linalg.solve(regularised(covariance, 1e-3), anchors.T).T
+    detectors = torch.linalg.solve(regularised(whitened @ anchors.T, 1e-9), whitened)
+    keys = weights.k.unflatten(0, (groups, -1))
+    real = torch.cat([keys.flatten(1, 2), detectors.expand(groups, -1, -1)], dim=1)
+    to_complex = torch.block_diag(*[basis] * keys.shape[1], torch.eye(2).to(basis))
+
+    def by_group(per_head: Tensor) -> Tensor:
+        return per_head.unflatten(0, (groups, -1))
+
+    problem = KeyProblem(
+        query_moment=by_group(regularised(basis @ statistics.query_moment.to(basis) @ basis.mH, 1e-4)),
+        distance_kernel=by_group(statistics.distance_kernel),
+        anchor_kernel=by_group(statistics.anchor_kernel),
+        own_keys=torch.arange(keys.shape[1]).repeat_interleave(len(weights.q) // weights.kv_heads),
+        covariance=to_complex @ (real @ covariance @ real.mT).to(basis) @ to_complex.mH,
+        anchors=to_complex @ (real @ anchors.T).to(basis),
+        channels=torch.arange(weights.head_dim, device=basis.device),
+    )
+    return problem, to_complex @ real.to(basis)
+
+
+def rotary_basis(pairs: int, size: int, device: torch.device) -> Tensor:
+    """The unitary matrix that takes each rotated pair (x, y) to x + iy and x - iy, and leaves the rest."""
+    one_pair = torch.tensor([[1, 1j], [1, -1j]], dtype=torch.complex128) / 2**0.5
+    rotated = torch.kron(one_pair, torch.eye(pairs))
+    return torch.block_diag(rotated, torch.eye(size - 2 * pairs)).to(device)

@@ -1,0 +1,123 @@
+"""Split rotated keys into one small rotary key that all heads share, and a position-free key for each.
+
+A position-free key can stand for the *mean* turn over the distances at which its head attends. The rotary
+key is left with what varies about that mean, which is the problem of MQA on kernels with the mean taken out.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from surgery.attention import AttentionWeights
+from surgery.calibration.statistics import AttentionStatistics
+from surgery.methods.fit.algebra import regularised, row_scale
+from surgery.methods.fit.key_problem import KeyProblem, pose, rotary_basis
+from surgery.modeling.latent_shape import LatentShape
+
+ROUNDS = 10
+# A head ignores distant tokens only while their logits stay low, so every distance counts a little.
+BROAD_WEIGHT = 0.1
+TINY = 1e-60
+
+
+@dataclass(frozen=True)
+class SplitKeys:
+    queries: Tensor  # [query_heads, rope_dim + head_dim, inputs]
+    rotary: Tensor  # [rope_dim, inputs]
+    free: Tensor  # [query_heads, head_dim, inputs]
+    frequencies: Tensor  # [rope_dim / 2]: the place of each pair's among the source's
+
+
+def split_keys(weights: AttentionWeights, statistics: AttentionStatistics, shape: LatentShape) -> SplitKeys:
+    keys = weights.k.repeat_interleave(shape.query_heads // weights.kv_heads, dim=0)
+    if not shape.rope_dim:
+        return SplitKeys(weights.q, keys[0, :0], keys, torch.zeros(0, dtype=torch.long))
+    pairs, device = statistics.rotary_pairs, keys.device
+    basis = rotary_basis(pairs, weights.head_dim, device)
+    problem, features = pose(weights, _about_the_mean_turn(statistics), 1, basis)
+    frequencies, sharing = _strongest_components(problem, pairs, shape)
+    problem = replace(problem, channels=torch.cat([frequencies, frequencies + pairs]))
+    for _ in range(ROUNDS):
+        sharing = problem.best_sharing(problem.best_mixing(sharing))
+    sharing = sharing * row_scale(keys, weights.hidden).mean() / row_scale(sharing @ features, weights.hidden)
+    shared, mixing = (sharing @ features)[0], problem.best_mixing(sharing)[0]
+
+    free = _position_free(basis @ keys.to(basis), mixing, shared, problem.channels, statistics)
+    free[:, : 2 * pairs] *= statistics.rehearsal.rotary_gain**2
+    to_real = rotary_basis(len(frequencies), shape.rope_dim, device).mH
+    queries = torch.cat([(to_real @ mixing.mH @ basis).real @ weights.q, weights.q], dim=1)
+    return SplitKeys(queries, (to_real @ shared).real, (basis.mH @ free).real, frequencies)
+
+
+def _about_the_mean_turn(statistics: AttentionStatistics) -> AttentionStatistics:
+    def without(kernel: Tensor, cross: Tensor, mass: Tensor) -> Tensor:
+        # A trace of the whole kernel stays, or rounding would leave some of these indefinite.
+        return kernel - cross[:, :, None] * cross[:, None].conj() / ((1 + 1e-6) * mass[:, None, None] + TINY)
+
+    mass, turns = statistics.later_mass, statistics.turns[1:]
+    deviations = turns - (statistics.turn_sum / (mass[:, None] + TINY))[:, None]
+    shares = F.normalize(1 / torch.arange(1, len(turns) + 1).to(mass), p=1, dim=0)  # alike for each octave
+    broad = BROAD_WEIGHT * mass[:, None, None] * ((deviations.mT * shares) @ deviations.conj())
+    anchor_kernel = without(statistics.anchor_kernel, statistics.first_cross, statistics.first_mass)
+    return replace(
+        statistics,
+        distance_kernel=without(statistics.distance_kernel, statistics.turn_sum, mass) + broad,
+        anchor_kernel=anchor_kernel + F.pad(broad, (0, turns.shape[1]) * 2),
+    )
+
+
+def _strongest_components(problem: KeyProblem, pairs: int, shape: LatentShape) -> tuple[Tensor, Tensor]:
+    """Principal components of each frequency across heads, as in TransMLA: their frequencies, and their B."""
+    head_dim, count, device = shape.head_dim, shape.rope_dim // 2, problem.covariance.device
+    each = torch.arange(pairs, device=device)
+    rows = each[:, None] + head_dim * problem.own_keys.to(device)  # [pairs, query heads]: among the features
+
+    def diagonal(by_head: Tensor, offset: int = 0) -> Tensor:
+        return by_head[0][:, each + offset, each + offset].real.clamp(min=0).T
+
+    asked = diagonal(problem.query_moment)
+    weight = asked * diagonal(problem.distance_kernel)
+    moment = problem.covariance[0][rows[:, :, None], rows[:, None]]
+    for anchor in (0, 1):
+        share = (asked * diagonal(problem.anchor_kernel, anchor * head_dim)).sum(1) / (weight.sum(1) + TINY)
+        constant = problem.anchors[0, rows, anchor]
+        moment += share[:, None, None] * constant[:, :, None] * constant[:, None].conj()
+    weight = weight.sqrt()
+    moment *= weight[:, :, None] * weight[:, None]
+    energies, directions = torch.linalg.eigh(moment)
+    if shape.normed and pairs % count == 0:  # stock DeepSeek can only space its frequencies evenly
+        frequencies, components = each[:: pairs // count], torch.full((count,), -1, device=device)
+    else:
+        ranked = energies.flatten().argsort(descending=True)
+        chosen = ranked[torch.arange(count) % len(ranked)].sort().values
+        frequencies, components = chosen // shape.query_heads, chosen % shape.query_heads
+    coefficients = directions[frequencies, :, components].conj() * weight[frequencies]
+    sharing = moment.new_zeros(2, count, problem.covariance.shape[-1])
+    sharing[0].scatter_add_(1, rows[frequencies], coefficients)
+    sharing[1].scatter_add_(1, rows[frequencies] + pairs, coefficients.conj_physical())
+    return frequencies, sharing.flatten(0, 1)[None]
+
+
+def _position_free(
+    keys: Tensor, mixing: Tensor, shared: Tensor, channels: Tensor, statistics: AttentionStatistics
+) -> Tensor:
+    """The unturned key that best makes up what the shared one leaves of each head's. All are complex."""
+
+    def remainder(turns: Tensor, own: Tensor, common: Tensor) -> Tensor:
+        return turns[..., None] * own - mixing @ (turns[:, channels, None] * common)
+
+    free = remainder(statistics.turn_sum / (statistics.later_mass[:, None] + TINY), keys, shared)
+
+    # How far first tokens stand above the rest has a best value of its own, bought with a little variance.
+    anchors, by_anchor = statistics.anchors.to(keys), statistics.first_cross.chunk(2, dim=1)
+    wanted = sum(
+        remainder(turns, keys @ anchor[:, None], shared @ anchor[:, None])
+        for turns, anchor in zip(by_anchor, anchors, strict=True)
+    )
+    gap = statistics.anchors[1] - statistics.anchors[0]
+    detector = torch.linalg.solve(regularised(statistics.key_covariance, 1e-3), gap)
+    first_mass, later_mass = (mass[:, None, None] for mass in (statistics.first_mass, statistics.later_mass))
+    shortfall = wanted - first_mass * (free @ gap.to(keys)[:, None])
+    return free + shortfall * detector / (first_mass * (detector @ gap) + later_mass + TINY)

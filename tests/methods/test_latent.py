@@ -1,0 +1,206 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import surgery
+from surgery import SurgeryError
+from surgery.calibration import driver, journal
+from surgery.cli import main
+from surgery.evaluation.serving import advance, measure_cache
+from surgery.modeling.families import FAMILIES
+from tests import anatomy, tiny
+from tests.modeling.test_bundled import LargestResult
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+HIDDEN = tiny.HEADS * tiny.HEAD_DIM
+FAMILY_NAMES = [name for name in tiny.DECODERS if name not in ("qwen3", "olmo2")]  # whose norms are fixed
+WITHOUT_OBSTACLES = {
+    "phi": {"qk_layernorm": False},
+    "stablelm": {"qk_layernorm": False},
+    "cohere": {"use_qk_norm": False},
+    "olmo": {"clip_qkv": None},
+    "gemma2": {"attn_logit_softcapping": None},
+    "llama": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
+}
+
+
+def build(family, **changes):
+    return tiny.build(family, **WITHOUT_OBSTACLES.get(family, {}) | changes)
+
+
+@pytest.fixture
+def job(text, out):
+    return {"data": text, "tokens": 1024, "dtype": "float32", "tune": False, "output": out}
+
+
+def kl(model, source):
+    Path("other.txt").write_text(tiny.prose(seed=1), encoding="utf-8")
+    return surgery.eval(
+        model, baseline=source, data="other.txt", speed=False, recall=False, dtype="float32"
+    ).kl
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_with_room_for_everything_it_keeps_the_logits(family, job, out):
+    model = anatomy.disguise_heads(anatomy.repeat_heads(build(family), 2))
+    rope_dim = 4 * len(model.base_model.rotary_emb.inv_freq) if FAMILIES[family].rotary else None
+    surgery.convert(tiny.save(model, "source"), latent_dim=HIDDEN, rope_dim=rope_dim, **job)
+    assert_close(tiny.logits(out), tiny.logits(model), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_the_saved_model_is_the_scored_one_and_serves_as_any_other(family, job, out, monkeypatch):
+    texts, choose = [], driver.choose_text
+    monkeypatch.setattr(driver, "choose_text", lambda *a: texts.append(choose(*a)) or texts[0])
+    source, rope_dim = tiny.save(build(family), "source"), 4 * FAMILIES[family].rotary
+    shape = {"latent_dim": 12, "rope_dim": rope_dim, "latent_norm": FAMILY_NAMES.index(family) % 2 == 1}
+    result = surgery.convert(source, **shape, **job | {"tune": True})
+    model, original, held_out = tiny.load(out), tiny.load(source), texts[0].windows("held_out")
+    ours, theirs = (each(held_out).logits[:, :-1].log_softmax(-1) for each in (model, original))
+    assert (theirs.exp() * (theirs - ours)).sum(-1).mean() == pytest.approx(result.calibration.kl, rel=1e-3)
+    assert (
+        measure_cache(model)
+        == (tiny.LAYERS * (12 + rope_dim) * 4, 0)
+        == (result.after.cache_bytes_per_token, 0)
+    )
+    assert original.num_parameters() - model.num_parameters() == result.parameters_saved
+
+    full, tokens = tiny.logits(model), tiny.tokens()
+    positions = torch.cat([torch.arange(7), torch.arange(13)])[None]
+    assert_close(
+        model(tokens, position_ids=positions, use_cache=False).logits[:, 7:],
+        model(tokens[:, 7:]).logits,
+        **CLOSE,
+    )
+    for kernel, chunk in (("eager", 1), (tiny.kernels(out)[0], 5), (tiny.kernels(out)[0], 10)):
+        model.set_attn_implementation(kernel)
+        cache = None
+        for index, piece in enumerate(tokens.split(chunk, dim=1), start=1):
+            last, cache = advance(model, piece, cache)
+            assert_close(last, full[:, index * chunk - 1], **CLOSE)
+    prompts, mask = tiny.tokens(2, 9), torch.ones(2, 9, dtype=torch.long)
+    mask[1, :4] = 0
+    length = {"max_new_tokens": 4, "min_new_tokens": 4, "pad_token_id": 0}
+    for beams, options in ((2, {}), (1, {"cache_implementation": "static"})):
+        together = model.generate(prompts, attention_mask=mask, num_beams=beams, **length, **options)
+        alone = model.generate(prompts[1:, 4:], use_cache=False, num_beams=beams, **length)
+        assert together[1, -4:].tolist() == alone[0, -4:].tolist()
+
+
+def test_decoding_never_rebuilds_past_keys(llama, job, out):
+    surgery.convert(llama, latent_dim=12, rope_dim=4, **job)
+    model = tiny.load(out)
+    _, cache = advance(model, tiny.tokens(1, 50))
+    with LargestResult() as largest:
+        advance(model, tiny.tokens(1, 1), cache)
+    assert largest.elements == cache.layers[0].keys.numel() == 51 * 12
+
+
+@pytest.mark.parametrize(
+    ("family", "heads", "rope_dim"), [("gpt2", 4, 0), ("gpt_neox", 4, 4), ("qwen2", 2, 8)]
+)
+def test_it_beats_grouping_at_the_same_cache(family, heads, rope_dim, job, out):
+    source = tiny.save(build(family, **{"num_key_value_heads": heads} if heads < 4 else {}), "source")
+    grouped = surgery.convert(source, groups=heads // 2, method="fit", **job | {"output": "grouped"})
+    latent = surgery.convert(source, latent_dim=heads * tiny.HEAD_DIM - rope_dim, rope_dim=rope_dim, **job)
+    assert latent.after.cache_bytes_per_token == grouped.after.cache_bytes_per_token
+    assert kl(out, source) < kl("grouped", source)
+
+
+def test_a_norm_costs_little_and_keeps_frequencies_that_deepseek_can_hold(llama, job, out):
+    shape = {"latent_dim": 20, "rope_dim": 4}
+    surgery.convert(llama, **shape, **job | {"output": "plain"})
+    surgery.convert(llama, **shape, latent_norm=True, **job)
+    assert tiny.tensors(out)["model.layers.0.self_attn.rope_frequencies"].tolist() == [0, 2]
+    assert kl(out, llama) < 1.5 * kl("plain", llama)
+
+
+@pytest.mark.parametrize("train", ["attention", "lora"])
+def test_uptraining_improves_it_and_leaves_its_frequencies(llama, job, text, out, train):
+    surgery.convert(llama, latent_dim=16, rope_dim=4, latent_norm=True, **job | {"tokens": 256})
+    result = surgery.uptrain(out, data=text, tokens=2048, train=train, dtype="bfloat16")
+    assert result.training.after.kl < result.training.before.kl
+    before, after = (tiny.tensors(Path(folder)) for folder in (out, result.output))
+    kept = {name.rpartition(".")[2] for name in before if "attn" in name and before[name].equal(after[name])}
+    assert kept == {"rope_frequencies", "latent_gain", *["bias"] * (train == "lora")}
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_one_repeated_token_and_dead_heads_give_finite_weights(job, text, out, normed):
+    text.write_text("a" * 2000)
+    model = tiny.build("mistral").bfloat16()
+    for weight in (
+        model.model.layers[0].self_attn.o_proj.weight,
+        model.model.layers[1].self_attn.k_proj.weight,
+    ):
+        weight.data.zero_()
+    surgery.convert(tiny.save(model, "dead"), latent_dim=8, latent_norm=normed, **job | {"dtype": "bfloat16"})
+    assert tiny.logits(out).isfinite().all()
+
+
+def test_a_killed_run_on_its_own_text_resumes(llama, job, out, monkeypatch):
+    job |= {"data": None, "latent_dim": 12}
+    surgery.convert(llama, **job | {"output": "unbroken"})
+    record = journal.Journal.record
+
+    def record_and_die(*arguments):
+        record(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(journal.Journal, "record", record_and_die)
+        surgery.convert(llama, **job)
+    with pytest.raises(SurgeryError, match="latent_dim"):
+        surgery.convert(llama, **job | {"latent_dim": 8}, resume=True)
+    assert surgery.convert(llama, **job, resume=True).calibration.resumed_from_layer == 1
+    assert_close(tiny.tensors(out), tiny.tensors(Path("unbroken")), atol=0, rtol=0)
+
+
+def test_the_recipe_runs_and_inspect_shows_the_whole_latent_on_every_gpu(llama, text, capsys):
+    flags = [
+        "--latent-dim",
+        "12",
+        "--data",
+        str(text),
+        "--tokens",
+        "256",
+        "--seq-len",
+        "64",
+        "--windows",
+        "1",
+    ]
+    Path("short.txt").write_text(tiny.prose(lines=20))
+    main(["run", "mla", str(llama), *flags, "--data", "short.txt"], standalone_mode=False)
+    main(["inspect", "llama-mla12-uptrained", "--tensor-parallel", "2"], standalone_mode=False)
+    assert capsys.readouterr().out.count("every GPU holds the whole") == 2
+    seen = surgery.inspect("llama-mla12-uptrained", tensor_parallel=2)
+    assert (seen.attention, seen.current.cache_bytes_per_gpu) == ("MLA", seen.current.cache_bytes)
+    assert json.loads(Path("llama-mla12-uptrained/config.json").read_text())["surgery"]["format_version"] == 3
+    with pytest.raises(SurgeryError, match="already has latent attention"):
+        surgery.convert("llama-mla12-uptrained", groups=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "asked", "message"),
+    [
+        ("llama", {"latent_dim": 32, "rope_dim": 32}, "save nothing"),
+        ("llama", {"latent_dim": 40}, "already loses nothing"),
+        ("llama", {"latent_dim": 8, "rope_dim": 3}, "in pairs"),
+        ("llama", {"latent_dim": 8, "groups": 2}, "does not go with --groups"),
+        ("llama", {"latent_dim": 8, "method": "mean"}, "does not go with --method"),
+        ("llama", {"groups": 2, "rope_dim": 4}, "Give --latent-dim too"),
+        ("gpt2", {"latent_dim": 8, "rope_dim": 4}, "no rotary positions"),
+        ("qwen3", {"latent_dim": 8}, "normalises its keys"),
+        ("olmo2", {"latent_dim": 8}, "normalises its keys"),
+        ("olmo", {"latent_dim": 8}, "clip_qkv"),
+        ("gemma2", {"latent_dim": 8}, "caps its attention logits"),
+        ("t5", {"latent_dim": 8}, "can only be pooled"),
+    ],
+)
+def test_what_cannot_work_is_refused_from_the_config(source, asked, message):
+    (source / "model.safetensors").unlink()
+    with pytest.raises(SurgeryError, match=message):
+        surgery.convert(source, **asked)
