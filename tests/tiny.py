@@ -94,7 +94,7 @@ def randomised(model):
         # Default biases of 0 and gains of 1 would hide faults.
         for name, parameter in model.named_parameters():
             is_gain = (parameter.ndim == 1 or "_norm." in name) and name.endswith(("weight", "gain"))
-            stored_less_one = "gemma" in model.config.model_type and name.endswith("weight")
+            stored_less_one = "gemma" in type(model).__name__.lower() and name.endswith("weight")
             parameter.normal_(mean=float(is_gain and not stored_less_one), std=0.15)
     return model.eval()
 

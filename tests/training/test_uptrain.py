@@ -11,6 +11,8 @@ import surgery
 from surgery.training import loop
 from tests import tiny
 
+SLOW_LEARNERS = "mixtral", "olmo2", "gemma", "cohere"  # as tiny random models
+
 
 def changed(before, after):
     before, after = tiny.tensors(Path(before)), tiny.tensors(Path(after))
@@ -33,7 +35,7 @@ def loops(monkeypatch):
 
 @pytest.mark.parametrize("train", ["attention", "all", "lora"])
 def test_the_saved_model_is_the_one_that_was_trained(family, source, text, out, train, loops):
-    tokens = 3072 if family in ("mixtral", "olmo2") else 1024  # random ones of these learn slowly
+    tokens = 3072 if family in SLOW_LEARNERS else 1024
     surgery.convert(source, groups=2, output="pooled")
     result = surgery.uptrain("pooled", data=text, tokens=tokens, train=train, dtype="float32", output=out)
     assert result.training.after.kl < 0.9 * result.training.before.kl
