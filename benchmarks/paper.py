@@ -20,11 +20,13 @@ METHODS = "mean", "first", "random", "fit"
 
 
 class Points:
-    def __init__(self, model: str, data: str, score: str, objective: str, seq_len: int, folder: Path) -> None:
+    def __init__(
+        self, model: str, data: str, score: str, objective: str, seq_len: int, fit_tokens: int, folder: Path
+    ) -> None:
         self._model, self._data, self._score, self._folder = model, data, score, folder
-        self._objective, self._seq_len = objective, seq_len
+        self._objective, self._seq_len, self._fit_tokens = objective, seq_len, fit_tokens
         self._path = folder / "points.json"
-        self._setup = [model, data, score, objective, seq_len]
+        self._setup = [model, data, score, objective, seq_len, fit_tokens]
         saved = json.loads(self._path.read_text()) if self._path.exists() else {}
         if saved and saved["setup"] != self._setup:
             raise click.ClickException(f"{folder} holds another experiment. Choose another --folder.")
@@ -42,8 +44,9 @@ class Points:
     def _measure(self, method: str, groups: int, tokens: int) -> dict[str, float]:
         model, trained = self._folder / f"{method}-{groups}", self._folder / "trained"
         if not model.exists():
-            data = self._data if method == "fit" else None
-            surgery.convert(self._model, groups=groups, method=method, data=data, output=model, resume=True)
+            text = {"data": self._data, "tokens": self._fit_tokens, "seq_len": self._seq_len}
+            options = text if method == "fit" else {}
+            surgery.convert(self._model, groups=groups, method=method, output=model, resume=True, **options)
         if tokens:
             shape = {"tokens": tokens, "seq_len": self._seq_len, "eval_every": tokens}
             surgery.uptrain(
@@ -62,21 +65,19 @@ class Points:
 @click.option("--data", required=True)
 @click.option("--score", required=True, help="Text to score, which must not be --data.")
 @click.option("--objective", type=click.Choice(["lm", "distill"]), default="lm", help="The paper's is lm.")
-@click.option("--budgets", default="8k,32k,64k", help="Starts are compared at the middle one.")
-@click.option("--seq-len", default=1024)
+@click.option("--budgets", default="4k,16k,32k", help="The middle one compares starts, and calibrates fit.")
+@click.option("--seq-len", default=512)
 @click.option("--folder", default="out/paper", type=click.Path(path_type=Path))
 def main(
     model: str, groups: int, data: str, score: str, objective: str, budgets: str, seq_len: int, folder: Path
 ) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    points, tokens = (
-        Points(model, data, score, objective, seq_len, folder),
-        [0, *map(parse_count, budgets.split(","))],
-    )
+    tokens = [0, *map(parse_count, budgets.split(","))]
+    middle = tokens[len(tokens) // 2]
+    points = Points(model, data, score, objective, seq_len, middle, folder)
     figure = Figure(figsize=(11, 4), layout="constrained")
     starts, curves = figure.subplots(1, 2)
 
-    middle = tokens[len(tokens) // 2]
     for offset, budget in ((-0.2, 0), (0.2, middle)):
         heights = [points.kl(method, 1, budget) for method in METHODS]  # the paper compares starts on MQA
         bars = starts.bar(

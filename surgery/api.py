@@ -8,16 +8,35 @@ from typing import TYPE_CHECKING
 
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import trusting
-from surgery.choices import Dtype, Method, Mixer, Objective, StoredDtype, Tracker, Trained, TrainingDtype
+from surgery.choices import (
+    Dtype,
+    Engine,
+    Method,
+    Mixer,
+    Objective,
+    StoredDtype,
+    Tracker,
+    Trained,
+    TrainingDtype,
+)
 from surgery.inspection import Inspection, inspect_architecture
 from surgery.pipeline import Run, plan_uptraining, run_recipe
 from surgery.planning import plan_conversion
 from surgery.recipe import Recipe, load_recipe, shipped_recipes
-from surgery.settings import ConvertSettings, EvalSettings, InspectSettings, UptrainSettings
+from surgery.settings import (
+    ConvertSettings,
+    EvalSettings,
+    ExportSettings,
+    InspectSettings,
+    PushSettings,
+    UptrainSettings,
+)
 
 if TYPE_CHECKING:
     from surgery.conversion import Conversion
     from surgery.evaluation.comparison import Evaluation
+    from surgery.exporting.stage import Export
+    from surgery.hub.push import Push
     from surgery.uptraining import Uptraining
 
 
@@ -63,6 +82,7 @@ def convert(
     latent_dim: int | None = None,
     rope_dim: int | None = None,
     latent_norm: bool | None = None,
+    engine: Engine | None = None,
     seed: int = 0,
     data: str | Path | None = None,
     text_field: str = "text",
@@ -83,7 +103,7 @@ def convert(
     "fit" calibrate on `data`, or on text that the model writes. The default method is "fit" beside linear
     layers, and otherwise "mean". `value_heads` or `value_ratio` alone widens a model's linear layers.
     `latent_dim` converts to multi-head latent attention instead, and calibrates too.
-    `dry_run` only estimates.
+    `engine` refuses a shape that it would not load. `dry_run` only estimates.
     """
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
@@ -156,17 +176,50 @@ def eval(
     recall: bool = True,
     recall_lengths: str | Sequence[int] | None = None,
     prompt: str | None = None,
+    record: bool = True,
     device: str = "auto",
     dtype: Dtype = "auto",
     trust_remote_code: bool = False,
 ) -> "Evaluation":
-    """Measure quality, recall, cache and speed, beside `baseline` if there is one."""
+    """Measure quality, recall, cache and speed, beside `baseline` if there is one.
+
+    With `record`, a local output of this package gets the result in its card.
+    """
     settings = EvalSettings.from_arguments(locals())
     source = Source.locate(model)
     from surgery.evaluation.preparation import set_exam
 
     with trusting(trust_remote_code):
         return set_exam(source, settings).sit(source)
+
+
+def export(
+    model: str | Path,
+    *,
+    gguf: bool = False,
+    quant: str | None = None,
+    llama_cpp: str | Path | None = None,
+    device: str = "auto",
+    output: str | Path | None = None,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> "Export":
+    """Write a copy of `model` in a stock architecture, or with `gguf`, as a file for llama.cpp."""
+    settings = ExportSettings.from_arguments(locals())
+    from surgery.exporting.stage import export_checkpoint
+
+    with trusting(trust_remote_code):
+        return export_checkpoint(Source.locate(model), settings, output, overwrite)
+
+
+def push(
+    model: str | Path, repo_id: str, *, private: bool = False, revision: str = "main", dry_run: bool = False
+) -> "Push":
+    """Send an output to the Hub in one commit. `revision` is a branch, which is made if need be."""
+    settings = PushSettings.from_arguments(locals())
+    from surgery.hub.push import push_folder
+
+    return push_folder(Path(model), settings, dry_run)
 
 
 def run(
@@ -187,6 +240,7 @@ def run(
     latent_dim: int | None = None,
     rope_dim: int | None = None,
     latent_norm: bool | None = None,
+    engine: Engine | None = None,
     seed: int | None = None,
     data: str | Path | None = None,
     eval_data: str | Path | None = None,
@@ -203,6 +257,8 @@ def run(
     windows: int | None = None,
     device: str | None = None,
     dtype: Dtype | None = None,
+    repo_id: str | None = None,
+    private: bool | None = None,
     output: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
@@ -212,6 +268,7 @@ def run(
     """Run a recipe, by name or path. Arguments that are given win over the recipe's values.
 
     `data` is the text to calibrate and train on, or in a recipe that does neither, the text to score.
+    `repo_id` ends the recipe with a push.
     """
     flags = dict(locals())
     with trusting(trust_remote_code):

@@ -116,6 +116,10 @@ class Architecture:
         return ("Surgery" if self.bundled else "") + self.family.architecture
 
     @property
+    def auto_class(self) -> str:
+        return "AutoModelForSeq2SeqLM" if self.family.encoder_decoder else "AutoModelForCausalLM"
+
+    @property
     def packing(self) -> Packing:
         """Of the softmax layers."""
         return (
@@ -251,13 +255,12 @@ class Architecture:
 
     def _laid_out(self, layout: Layout) -> "Architecture":
         model_class = "Surgery" + self.family.architecture
-        auto_class = "AutoModelForSeq2SeqLM" if self.family.encoder_decoder else "AutoModelForCausalLM"
         changes = {
             "model_type": self.family.bundled_type,
             "architectures": [model_class],
             "auto_map": {
                 "AutoConfig": f"modeling_surgery.Surgery{self.family.config_class}",
-                auto_class: f"modeling_surgery.{model_class}",
+                self.auto_class: f"modeling_surgery.{model_class}",
             },
             "surgery": layout.described(self.layers),
         }

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+Engine = Literal["vllm", "llama.cpp"]
 Method = Literal["mean", "first", "random", "fit"]
 Mixer = Literal["gated-delta", "plain"]
 Objective = Literal["distill", "lm"]

@@ -17,13 +17,14 @@ from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import CONFIG
 from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.documents import write_json
+from surgery.exporting.routes import Route, find_route
 from surgery.inspection import parallel_warning
 from surgery.methods.linear.widening import widen
 from surgery.methods.pooling import POOLING
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.planning import Plan
-from surgery.progress import track
+from surgery.progress import say, track
 
 if TYPE_CHECKING:
     from surgery.calibration.driver import NewTensors
@@ -58,6 +59,7 @@ class Conversion:
     break_even_tokens: int | None  # the context past which linear layers save memory
     parameters_saved: int  # linear layers add some
     trust_remote_code: bool  # whether loading the output with transformers needs it
+    export: Route | None  # if it does: the stock architecture that it exports to, or why there is none
     seconds: float
     calibration: Calibration | None  # of a method that reads text
     estimate: "Estimate | None"  # of a dry run, which writes nothing
@@ -67,8 +69,12 @@ class Conversion:
 def convert_checkpoint(plan: Plan) -> Conversion:
     started = time.perf_counter()
     source, settings = plan.source, plan.settings
+    if (settings.calibrates or len(plan.recipe["stages"]) > 1) and (
+        route := find_route(plan.converted)
+    ).obstacle:
+        say(f"The result will not export to a stock architecture. {route.obstacle}")
     with plan.output.writing() as folder:
-        history = provenance.earlier_stages(source)
+        provenance.earlier_stages(source)  # refuses a later format before any work
         new_tensors, calibration = _fit(plan, folder) if settings.calibrates else (None, None)
         if calibration and calibration.ranking:
             plan = plan.ranked(calibration.ranking)
@@ -77,9 +83,11 @@ def convert_checkpoint(plan: Plan) -> Conversion:
         streamed = _widened_attention if settings.widens else _pooled_attention
         _write_weights(reader, folder, new_tensors or streamed(reader, plan))
         write_side_files(source, converted, folder)
-        details = {"calibration": asdict(calibration)} if calibration else {}
+        ends = {"before": asdict(_cache_shape(source.architecture)), "after": asdict(_cache_shape(converted))}
+        details = {"cache": ends | {"dtype": converted.dtype}}
+        details |= {"calibration": asdict(calibration)} if calibration else {}
         stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
-        provenance.write_record(folder, [*history, stage], plan.recipe, unwritten=[CONFIG])
+        provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
         # Last, so that nothing loads what a killed run leaves.
         write_json(folder / CONFIG, converted.config)
     return _describe(plan, time.perf_counter() - started, calibration=calibration)
@@ -132,6 +140,7 @@ def _describe(
         break_even_tokens=repaid,
         parameters_saved=attention_parameters(source.architecture) - attention_parameters(converted),
         trust_remote_code=converted.bundled,
+        export=find_route(converted) if converted.bundled else None,
         seconds=seconds,
         calibration=calibration,
         estimate=estimate,

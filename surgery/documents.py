@@ -1,6 +1,8 @@
 """Read JSON and YAML from strangers, within limits far above any real file's. No torch."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +28,22 @@ def read_json(path: Path, most_bytes: int = INDEX_BYTES) -> dict[str, Any]:
     return content
 
 
+def json_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_text(json_text(content), encoding="utf-8")
+
+
+def read_front_matter(path: Path) -> dict[str, Any]:
+    """The YAML that opens a model card. A card with none that parses says nothing."""
+    text = _read(path, CONFIG_BYTES).decode("utf-8-sig", errors="replace")
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        if found := re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL):
+            content = yaml.load(found[1], _Loader)
+            return content if isinstance(content, dict) else {}
+    return {}
 
 
 def read_yaml(path: Path) -> Any:

@@ -19,6 +19,7 @@ from surgery.training.plan import TrainingPlan, find_teacher, launched_processes
 if TYPE_CHECKING:
     from surgery.conversion import Conversion
     from surgery.evaluation.comparison import Evaluation, Exam
+    from surgery.hub.push import Push
     from surgery.uptraining import Uptraining
 
 
@@ -30,6 +31,7 @@ class Run:
     uptrainings: list["Uptraining"]
     evaluations: list["Evaluation"]
     widenings: list["Conversion"] = field(default_factory=list)  # the converts after the first stage
+    push: "Push | None" = None
 
 
 def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingPlan:
@@ -49,6 +51,10 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
     first = plans[0]
     source = first.source if isinstance(first, Plan) else first.model
     origin = source if isinstance(first, Plan) else first.teacher or source
+    if destination := recipe.stages[-1].push:
+        from surgery.hub.push import check_repo, push_folder
+
+        check_repo(destination)
 
     from surgery.conversion import estimate_conversion
     from surgery.evaluation.preparation import set_exam
@@ -67,7 +73,14 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
         run = Run(estimate_conversion(first) if isinstance(first, Plan) else None, estimates, [])
     else:
         run = _run_stages(source, plans, exams, resume)
-    return _as_one_output(run, str(plans[max(plans)].output.path))
+    output = plans[max(plans)].output.path
+    run = _as_one_output(run, str(output))
+    if not destination or dry_run:
+        return run
+    try:
+        return replace(run, push=push_folder(output, destination, dry_run=False))
+    except SurgeryError as error:
+        raise SurgeryError(f"{output} is finished, and only needs `surgery push`. {error}") from error
 
 
 def _run_stages(

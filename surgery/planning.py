@@ -9,6 +9,7 @@ from surgery.calibration.report import LayerRank
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
+from surgery.exporting.engines import require_engine
 from surgery.latent_plan import plan_latent
 from surgery.linear_plan import LinearPlan, plan_swap, plan_widening
 from surgery.recipe import Recipe
@@ -62,6 +63,15 @@ def settle_shape(
     source: Architecture, settings: ConvertSettings
 ) -> tuple[ConvertSettings, Architecture, LinearPlan | None]:
     """The settings with their defaults worked out, the converted architecture, and its linear layers."""
+    settings, converted, linear = _shape(source, settings)
+    if settings.engine:
+        require_engine(converted, settings.engine, layers_known=not (linear and linear.by_measurement))
+    return settings, converted, linear
+
+
+def _shape(
+    source: Architecture, settings: ConvertSettings
+) -> tuple[ConvertSettings, Architecture, LinearPlan | None]:
     _refuse_unused(source, settings)
     if source.linear:
         widened = plan_widening(source, settings)

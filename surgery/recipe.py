@@ -7,7 +7,15 @@ from pydantic import Field, model_validator
 
 from surgery.documents import read_yaml
 from surgery.errors import SurgeryError
-from surgery.settings import CALIBRATION_KEYS, ConvertSettings, Count, EvalSettings, Settings, UptrainSettings
+from surgery.settings import (
+    CALIBRATION_KEYS,
+    ConvertSettings,
+    Count,
+    EvalSettings,
+    PushSettings,
+    Settings,
+    UptrainSettings,
+)
 
 FORMAT_VERSION = 1
 
@@ -16,6 +24,7 @@ class Stage(Settings):
     convert: ConvertSettings | None = None
     uptrain: UptrainSettings | None = None
     eval: EvalSettings | None = None
+    push: PushSettings | None = None
 
     @property
     def verb(self) -> str:
@@ -55,17 +64,21 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _converts_first(self) -> Self:
-        if self.stages[0].eval or any(
-            stage.convert and not stage.convert.widens for stage in self.stages[1:]
+        if (
+            self.stages[0].verb in ("eval", "push")
+            or any(stage.convert and not stage.convert.widens for stage in self.stages[1:])
+            or any(stage.push for stage in self.stages[:-1])
         ):
             raise ValueError(
                 "stages must be one convert or uptrain, then any number of uptrains, evals, "
-                "and converts that only widen."
+                "and converts that only widen, and at most one push, at the end."
             )
         return self
 
     def recorded(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude={"output"})
+        """Where the result goes is no part of how it was made."""
+        recipe = self.model_dump(exclude_none=True, exclude={"output"})
+        return recipe | {"stages": [stage for stage in recipe["stages"] if "push" not in stage]}
 
     def with_flags(self, flags: dict[str, Any]) -> Self:
         """Each flag goes to every stage with a use for it, but text that is learnt from is never scored."""
@@ -77,12 +90,16 @@ class Recipe(Settings):
         by_verb = {
             "convert": {key: flags[key] for key in flags.keys() - withheld},
             "uptrain": flags,
+            "push": flags,
             "eval": flags | {"data": scored, "batch_size": None},
         }
+        wanted = (flags.get("repo_id") or flags.get("private")) and not self.stages[-1].push
         stages = [
             # The shape flags describe the first conversion, and not a later widening.
             stage if index and stage.convert else {stage.verb: stage.settings.override(**by_verb[stage.verb])}
-            for index, stage in enumerate(self.stages)
+            for index, stage in enumerate(
+                [*self.stages, Stage(push=PushSettings.build({}))] if wanted else self.stages
+            )
         ]
         return self.override(**flags, stages=stages)
 

@@ -18,6 +18,7 @@ from pydantic import (
 
 from surgery.choices import (
     Dtype,
+    Engine,
     Method,
     Mixer,
     Objective,
@@ -145,6 +146,7 @@ class ConvertSettings(Settings):
     latent_dim: Count | None = None
     rope_dim: int | None = Field(None, ge=0, strict=True)
     latent_norm: bool | None = None
+    engine: Engine | None = None
     seed: int = Field(0, ge=0, lt=2**32)
     data: str | None = None
     text_field: str = "text"
@@ -241,5 +243,25 @@ class EvalSettings(Settings):
     recall: bool = True
     recall_lengths: Annotated[list[Tokens], BeforeValidator(_split_commas)] | None = None
     prompt: str | None = None
+    record: bool = True
     device: str = "auto"
     dtype: Dtype = "auto"
+
+
+class ExportSettings(Settings):
+    gguf: bool = False
+    quant: str | None = Field(None, pattern=r"^\w+$")
+    llama_cpp: str | None = None
+    device: str = "auto"
+
+    @model_validator(mode="after")
+    def _only_with_gguf(self) -> Self:
+        if not self.gguf and (self.quant or self.llama_cpp):
+            raise ValueError("--quant and --llama-cpp describe a GGUF file. Give --gguf too.")
+        return self
+
+
+class PushSettings(Settings):
+    repo_id: str | None = None
+    private: bool = False
+    revision: str = Field("main", min_length=1)

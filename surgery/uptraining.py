@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -61,7 +60,7 @@ def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
         Cluster.join(plan) as cluster,
         plan.output.writing() if cluster.is_main else nullcontext() as folder,
     ):
-        history = provenance.earlier_stages(plan.model)
+        provenance.earlier_stages(plan.model)  # refuses a later format before any work
         cluster.from_main(lambda: require_disk(plan))
         deadline = started + (plan.settings.max_time or math.inf)
         loop = Loop(plan, open_text(plan, cluster, deadline), cluster)
@@ -72,7 +71,7 @@ def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
         else:
             reader = TensorReader(plan.model)
             _write_weights(checkpoint_tensors(trained, loop.tied_names, reader), reader, folder)
-            _write_the_rest(plan, training, history, folder)
+            _write_the_rest(plan, training, folder)
     return _describe(plan, started, training=training)
 
 
@@ -105,16 +104,14 @@ def _write_weights(trained: Iterable[tuple[str, Tensor]], reader: TensorReader, 
             writer.add(name, reader.read(name))
 
 
-def _write_the_rest(
-    plan: TrainingPlan, training: Training, history: list[dict[str, Any]], folder: Path
-) -> None:
+def _write_the_rest(plan: TrainingPlan, training: Training, folder: Path) -> None:
     write_side_files(plan.model, plan.model.architecture, folder)
     publish_log(plan, folder)
     teacher = {"teacher": provenance.describe_source(plan.teacher)} if plan.teacher else {}
     stage = provenance.describe_stage(
         "uptrain", plan.model, plan.recorded(), **teacher, training=asdict(training)
     )
-    provenance.write_record(folder, [*history, stage], plan.recipe, unwritten=[CONFIG])
+    provenance.write_record(folder, plan.model, stage, plan.recipe, unwritten=[CONFIG])
     # Last, so that nothing loads what a killed run leaves.
     shutil.copyfile(plan.model.folder / CONFIG, folder / CONFIG)
 

@@ -9,11 +9,16 @@ from surgery.checkpoint.source import TOKENIZER_CONFIG, Source
 from surgery.documents import read_json, write_json
 
 
-def write_side_files(source: Source, converted: Architecture, folder: Path) -> None:
+def copy_side_files(source: Source, folder: Path, patterns: tuple[str, ...] = ("*",)) -> None:
     for path in source.side_files():
-        copy = folder / path.relative_to(source.folder)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+        if any(map(path.match, patterns)):
+            copy = folder / path.relative_to(source.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def write_side_files(source: Source, converted: Architecture, folder: Path) -> None:
+    copy_side_files(source, folder)
     if converted.bundled:
         for path in Path(modeling.__file__).parent.glob("[!_]*.py"):
             shutil.copyfile(path, folder / path.name)

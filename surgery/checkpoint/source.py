@@ -11,7 +11,7 @@ from pathlib import Path
 
 from surgery.admission import QUANTISED, has_own_code
 from surgery.architecture import Architecture
-from surgery.documents import CONFIG_BYTES, read_json
+from surgery.documents import CONFIG_BYTES, read_front_matter, read_json
 from surgery.errors import SurgeryError, first_line
 
 CONFIG = "config.json"
@@ -20,6 +20,7 @@ INDEX = "model.safetensors.index.json"
 # In the order in which transformers looks for them.
 WEIGHTS = SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"
 RECORD = "surgery.json"
+CARD = "README.md"
 ADAPTER = "adapter_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 VOCABULARIES = "tokenizer.json", "tokenizer.model*", "spiece.model", "vocab.json", "tekken.json", "*.tiktoken"
@@ -27,6 +28,7 @@ MERGE_FIRST = (
     "Merge it first, with peft: "
     "AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(FOLDER)."
 )
+LICENCES = "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "N[Oo][Tt][Ii][Cc][Ee]*", "COPYING*", "USE_POLICY*"
 # An allow-list, so that adapters, other weight formats and stray files never reach an output.
 SIDE_FILES = (
     "generation_config.json",
@@ -37,10 +39,7 @@ SIDE_FILES = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
-    "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
-    "N[Oo][Tt][Ii][Cc][Ee]*",
-    "COPYING*",
-    "USE_POLICY*",
+    *LICENCES,
 )
 
 
@@ -99,6 +98,16 @@ class Source:
         patterns = [*SIDE_FILES, *self.tokenizer_code()]
         self._download([*patterns, RECORD, ADAPTER])
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
+
+    def licence(self) -> dict[str, str]:
+        """As its card's metadata gives it."""
+        with suppress(SurgeryError):  # a cache that transformers filled has no card, and may be offline
+            self._download([CARD])
+            stated = read_front_matter(self.folder / CARD)
+            keys = "license", "license_name", "license_link"
+            first = {k: v[0] if isinstance(v, list) and v else v for k, v in stated.items() if k in keys}
+            return {key: value for key, value in first.items() if isinstance(value, str)}
+        return {}
 
     def weight_files(self) -> list[Path]:
         """Those that transformers would read, and no others."""

@@ -15,13 +15,17 @@ from surgery.cli.options import (
     budget_options,
     by_part_option,
     compute_options,
+    device_option,
+    folder_options,
     json_option,
     latent_options,
     linear_options,
     method_options,
     output_options,
+    private_option,
     target_option,
     text_options,
+    trust_option,
     windows_option,
 )
 from surgery.cli.tuning import tuned_process
@@ -142,11 +146,38 @@ def uptrain(**arguments: Any) -> None:
 @click.option("--recall/--no-recall", default=True, help="Run passkey and copy probes.  [default: recall]")
 @click.option("--recall-lengths", metavar="L,L", help="As 1k,4k.  [default: 1/8, 1/2 and all of --seq-len]")
 @click.option("--prompt", help="Also show how each model continues this text.")
+@click.option("--record/--no-record", default=True, help="In an output's model card.  [default: record]")
 @compute_options()
 @json_option
 def eval(**arguments: Any) -> None:
     """Measure quality, recall, cache and speed, beside a baseline."""
     call("eval", **arguments)
+
+
+@main.command()
+@click.argument("model")
+@click.option("--gguf", is_flag=True, help="Write a file for llama.cpp.")
+@click.option("--quant", metavar="TYPE", help="Of that file, as Q4_K_M.  [default: the model's dtype]")
+@click.option("--llama-cpp", metavar="DIR", help="A built clone.  [default: $LLAMA_CPP, then the PATH]")
+@device_option
+@trust_option
+@folder_options
+@json_option
+def export(**arguments: Any) -> None:
+    """Rewrite a model as a stock architecture, or as GGUF."""
+    call("export", **arguments)
+
+
+@main.command()
+@click.argument("model")
+@click.argument("repo_id")
+@private_option
+@click.option("--revision", metavar="BRANCH", help="Made if it is new.  [default: main]")
+@click.option("--dry-run", is_flag=True, help="Only list what would be sent and deleted.")
+@json_option
+def push(**arguments: Any) -> None:
+    """Send an output to the Hugging Face Hub, in one commit."""
+    call("push", **arguments)
 
 
 @main.command()
@@ -161,6 +192,8 @@ def eval(**arguments: Any) -> None:
 @budget_options
 @click.option("--eval-data", metavar="DATA", help="Text to score.  [default: the Python manual]")
 @windows_option
+@click.option("--repo-id", metavar="OWNER/NAME", help="End by pushing the result to this repo.")
+@private_option
 @compute_options()
 @output_options
 @json_option

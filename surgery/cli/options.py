@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from surgery.choices import Dtype, Method, Mixer
+from surgery.choices import Dtype, Engine, Method, Mixer
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -26,6 +26,12 @@ method_options = options(
         type=click.Choice(get_args(Method)),
         help="How to share heads. Only fit gives a usable model without training.  "
         "[default: mean, or fit beside linear layers]",
+    ),
+    click.option(
+        "--for",
+        "engine",
+        type=click.Choice(get_args(Engine)),
+        help="Refuse a shape that this would not load.",
     ),
     click.option("--seed", type=int, help="[default: 0]"),
 )
@@ -59,11 +65,21 @@ latent_options = options(
     ),
     click.option("--latent-norm", is_flag=True, default=None, help="With DeepSeek's RMSNorm on the latent."),
 )
-output_options = options(
+folder_options = options(
     click.option("-o", "--output", metavar="DIR", help="[default: MODEL, followed by what was done to it]"),
     click.option("--overwrite", is_flag=True, help="Replace an earlier output."),
+)
+output_options = options(
+    folder_options,
     click.option("--resume", is_flag=True, help="Go on from what a killed run had saved."),
     click.option("--dry-run", is_flag=True, help="Only estimate the download, disk, memory and time."),
+)
+device_option = click.option("--device", help="cuda, cuda:1, mps or cpu.  [default: the first there is]")
+trust_option = click.option(
+    "--trust-remote-code", is_flag=True, help="Let a checkpoint's own tokenizer code run."
+)
+private_option = click.option(
+    "--private", is_flag=True, default=None, help="Make a private repo, and stop if it is already public."
 )
 target_option = click.option(
     "--target-field", metavar="NAME", help="For T5, the field that holds a row's target.  [default: target]"
@@ -86,13 +102,13 @@ def text_options(purpose: str, seq_len: str) -> Callable[[Any], Any]:
 
 def compute_options(dtypes: Any = Dtype) -> Callable[[Any], Any]:
     return options(
-        click.option("--device", help="cuda, cuda:1, mps or cpu.  [default: the first there is]"),
+        device_option,
         click.option(
             "--dtype",
             type=click.Choice(get_args(dtypes)),
             help="To compute in.  [default: bfloat16 where the hardware has it]",
         ),
-        click.option("--trust-remote-code", is_flag=True, help="Let a checkpoint's own tokenizer code run."),
+        trust_option,
     )
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from surgery.conversion import Conversion
     from surgery.estimation import Estimate
     from surgery.evaluation.comparison import Evaluation
+    from surgery.exporting.stage import Export
+    from surgery.hub.push import Push
     from surgery.inspection import Inspection
     from surgery.modeling.latent_shape import LatentShape
     from surgery.modeling.linear_shape import LinearShape
@@ -136,6 +138,12 @@ def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
         "Load it with trust_remote_code=True." if result.trust_remote_code else "It is a stock checkpoint."
     )
     _line(f"The cache {cache}, with {parameters} parameters. {loading}")
+    if route := result.export:
+        _line(
+            f"`surgery export` can rewrite it as stock {route.model_type}."
+            if route.model_type
+            else f"It does not export to a stock architecture. {route.obstacle}"
+        )
     _linear_layers(linear)
     _latent(result.after.latent)
     _break_even(result.break_even_tokens)
@@ -236,6 +244,26 @@ def _evaluation(result: "Evaluation") -> None:
             _line(f"{role}: {measured.sample!r}")
 
 
+def _export(result: "Export") -> None:
+    _line(f"Wrote {result.gguf or result.output} ({result.model_type}, {format_duration(result.seconds)})")
+    if result.gaps:
+        _table(
+            ["Against the unexported model, in", "Largest logit gap", "KL", "KL allowed"],
+            [
+                [g.dtype, *map("{:.1e}".format, (g.largest_logit_gap, g.kl, g.allowed_kl))]
+                for g in result.gaps
+            ],
+        )
+    if result.gguf:
+        _line("llama.cpp reads the same token ids from it, and any chat template is whole.")
+
+
+def _push(result: "Push") -> None:
+    rows = [[name, format_bytes(size)] for name, size in result.files.items()]
+    _table(["File", "Size"], rows + [[name, "delete"] for name in result.deleted])
+    _line(f"Pushed: {result.url}" if result.url else f"Would push to {result.repo_id}, {result.revision}.")
+
+
 def _run(result: "Run") -> None:
     if result.conversion:
         _conversion(result.conversion, suggest_eval=not (result.evaluations or result.uptrainings))
@@ -248,6 +276,8 @@ def _run(result: "Run") -> None:
     for evaluation in result.evaluations:
         _line("")
         _evaluation(evaluation)
+    if result.push:
+        _push(result.push)
 
 
 def _recipes(result: "RecipeList") -> None:
@@ -261,6 +291,8 @@ _RENDERERS: dict[str, Callable[[Any], None]] = {
     "Conversion": _conversion,
     "Uptraining": _uptraining,
     "Evaluation": _evaluation,
+    "Export": _export,
+    "Push": _push,
     "Run": _run,
     "RecipeList": _recipes,
 }

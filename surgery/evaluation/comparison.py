@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from surgery import provenance
 from surgery.architecture import break_even
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.data import Corpus
+from surgery.errors import SurgeryError
 from surgery.evaluation.quality import Readout, score
 from surgery.evaluation.recall import Probes, Recall
 from surgery.evaluation.serving import Step, advance, measure_cache, measure_speed
@@ -78,7 +80,7 @@ class Exam:
             baseline = Measurements(perplexity=quality.baseline_perplexity, **baseline_costs)
             sizes = "cache_bytes_per_token", "state_bytes"
             repaid = break_even(*(each[size] for each in (costs, baseline_costs) for size in sizes))
-        return Evaluation(
+        result = Evaluation(
             model=Measurements(perplexity=quality.perplexity, **costs),
             baseline=baseline,
             kl=quality.kl,
@@ -93,6 +95,12 @@ class Exam:
             device=str(self.runtime.device),
             dtype=self.runtime.dtype_name,
         )
+        if self.settings.record:
+            try:
+                provenance.add_evaluation(source, self.baseline, asdict(result))
+            except (OSError, UnicodeError, SurgeryError) as error:  # the figures are still worth having
+                say(f"Warning: the result was not added to the card of {source.name}: {error}")
+        return result
 
     @torch.no_grad()
     def _run(self, source: Source) -> tuple[Readout, dict[str, Any]]:

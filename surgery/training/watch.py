@@ -7,13 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from surgery.hub.card import PLOT
 from surgery.progress import say
 from surgery.training.cluster import Cluster
 from surgery.training.plan import TrainingPlan
 from surgery.training.report import HeldOut
 from surgery.units import format_duration
 
-LOG, PLOT = "training.jsonl", "training.png"
+LOG = "training.jsonl"
 SECONDS_BETWEEN_LINES = 10
 
 

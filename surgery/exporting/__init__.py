@@ -1,0 +1,1 @@
+"""Rewrite a checkpoint for where it is served: as a stock architecture, or as GGUF."""

@@ -1,0 +1,117 @@
+"""Hold an export to the model that it came from, loading it as a stranger would: with transformers alone."""
+
+import gc
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from surgery.checkpoint.loading import load_model, load_tokenizer
+from surgery.checkpoint.source import Source
+from surgery.checkpoint.trust import TRUSTED
+from surgery.data import Corpus
+from surgery.errors import SurgeryError
+from surgery.progress import say
+from surgery.runtime import Runtime
+
+CHECKED_TOKENS = 512
+# Tokenizers differ in how they split digits, spaces, contractions and other scripts.
+AWKWARD_TEXT = "It's 1234567 km; I'LL  go.\n\n\tdef f(x):\n        return x  # naïve café, 東京, 🙂\n"
+# An export may differ by this many times the KL that running in the saved dtype causes, or by the floor.
+NOISE_MULTIPLE, KL_FLOOR = 5, 1e-5
+
+
+@dataclass(frozen=True)
+class Gap:
+    dtype: str  # in which both models ran
+    largest_logit_gap: float
+    kl: float
+    allowed_kl: float
+
+
+def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime) -> list[Gap]:
+    """In float32, and in the saved dtype. Only one model is loaded at a time."""
+    length = min(CHECKED_TOKENS, source.architecture.positions)
+    tokens = Corpus(None).tokens(_same_tokenizer(source, exported), length)[None]
+    runtimes = [replace(runtime, dtype=dtype) for dtype in dict.fromkeys([torch.float32, saved])]
+    pairs = []
+    for each in runtimes:
+        say(f"Comparing logits in {each.dtype_name}...")
+        pairs.append(
+            (_logits(load_model(source, each), tokens), _logits(_load_stock(exported, each), tokens))
+        )
+    allowed = max(KL_FLOOR, NOISE_MULTIPLE * _kl(pairs[0][0], pairs[-1][0]))
+    gaps = [
+        Gap(each.dtype_name, (ours - stock).abs().max().item(), _kl(ours, stock), allowed)
+        for each, (ours, stock) in zip(runtimes, pairs, strict=True)
+    ]
+    for gap in gaps:
+        if not gap.kl <= allowed:  # NaN fails too
+            raise SurgeryError(
+                f"In {gap.dtype}, the export differs from {source.name} by a KL of {gap.kl:.2g}, where "
+                f"rounding explains {allowed:.2g}. Nothing was written. Serve it with trust_remote_code=True."
+            )
+    return gaps
+
+
+def _same_tokenizer(source: Source, exported: Path) -> Any:
+    """transformers chooses a tokenizer's class by model_type too."""
+    ours = load_tokenizer(source)
+    stock = AutoTokenizer.from_pretrained(exported, trust_remote_code=TRUSTED.get())
+    if any(len({repr(read(each)) for each in (ours, stock)}) > 1 for read in _TOKENIZER_TRAITS):
+        raise SurgeryError(
+            f"transformers would read the export's tokenizer as {type(stock).__name__}, "
+            "which gives other tokens. Nothing was written. Serve it with trust_remote_code=True."
+        )
+    return ours
+
+
+_TOKENIZER_TRAITS: list[Callable[[Any], Any]] = [
+    lambda tokenizer: tokenizer(AWKWARD_TEXT).input_ids,
+    lambda tokenizer: (tokenizer.eos_token_id, tokenizer.chat_template),
+]
+
+
+def _load_stock(folder: Path, runtime: Runtime) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=runtime.dtype,
+        device_map=runtime.device,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if unmatched := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+        raise SurgeryError(
+            f"The export does not match its architecture in {unmatched[0]}. Nothing was written."
+        )
+    return model
+
+
+@torch.no_grad()
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    gc.collect()  # the previous model holds reference cycles
+    with _ProductsInFloat32() if model.device.type == "cpu" else nullcontext():
+        return model(tokens.to(model.device), use_cache=False).logits[0].float().cpu()
+
+
+class _ProductsInFloat32(TorchFunctionMode):
+    """What 16-bit hardware computes. A CPU without it would be hundreds of times slower."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func not in (F.linear, torch.addmm) or kwargs:
+            return func(*args, **kwargs or {})
+        return func(*(each if each is None else each.float() for each in args)).to(args[0].dtype)
+
+
+def _kl(reference: Tensor, other: Tensor) -> float:
+    reference, other = (logits.double().log_softmax(dim=-1) for logits in (reference, other))
+    return (reference.exp() * (reference - other)).sum(dim=-1).mean().item()

@@ -1,0 +1,82 @@
+"""The export stage. It refuses what it can from the config, before it imports torch."""
+
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from surgery import provenance
+from surgery.checkpoint.output import Output, default_output
+from surgery.checkpoint.side_files import copy_side_files
+from surgery.checkpoint.source import LICENCES, Source
+from surgery.errors import SurgeryError
+from surgery.exporting.engines import require_engine
+from surgery.exporting.gguf import UNQUANTISED, LlamaCpp
+from surgery.exporting.routes import find_route
+from surgery.settings import ExportSettings
+
+if TYPE_CHECKING:
+    from surgery.exporting.check import Gap
+
+
+@dataclass(frozen=True)
+class Export:
+    model: str
+    output: str
+    model_type: str
+    gguf: str | None  # the file's path
+    gaps: list["Gap"]  # of the stock model from the unexported one. Empty if it was stock already
+    seconds: float
+
+
+def export_checkpoint(
+    source: Source, settings: ExportSettings, path: str | Path | None, overwrite: bool
+) -> Export:
+    started, model, name = time.perf_counter(), source.architecture, Path(source.name).name
+    route, quant = find_route(model), (settings.quant or UNQUANTISED[model.dtype]).upper()
+    if route.model_type is None:
+        raise SurgeryError(f"{source.name} has no stock architecture. {route.obstacle}")
+    if settings.gguf:
+        require_engine(model, "llama.cpp")
+    elif not model.bundled:
+        raise SurgeryError(f"{source.name} is stock {model.family.title} already. For llama.cpp, add --gguf.")
+    llama_cpp = LlamaCpp.find(settings.llama_cpp, quant) if settings.gguf else None
+    path = path or default_output(source.folder, f"{name}-{'gguf' if llama_cpp else 'stock'}")
+    output, gguf = (
+        Output.choose(path, source.folder, overwrite),
+        f"{name}-{quant}.gguf" if llama_cpp else None,
+    )
+
+    from surgery.checkpoint.reader import TensorReader
+    from surgery.exporting.stock import write_stock
+    from surgery.runtime import Runtime
+
+    runtime = Runtime.choose(settings.device)
+    output.require_space(TensorReader(source).total_bytes * (2 + model.bundled if gguf else 1))
+    with output.writing() as folder, TemporaryDirectory(dir=folder) as scratch:
+        stock = Path(scratch) if gguf else folder
+        gaps = write_stock(source, route.model_type, stock, runtime) if model.bundled else []
+        if llama_cpp and gguf:
+            llama_cpp.convert(stock if gaps else source.folder, model.dtype, quant, folder / gguf, stock)
+            _check_gguf(llama_cpp, folder / gguf, source)
+            copy_side_files(source, folder, LICENCES)
+        shutil.rmtree(scratch)
+        details = {"model_type": route.model_type, "gguf": gguf, "gaps": list(map(asdict, gaps))}
+        recorded = settings.model_dump(include={"gguf", "quant"}, exclude_defaults=True)
+        stage = provenance.describe_stage("export", source, recorded, **details)
+        provenance.write_record(folder, source, stage, None, unwritten=[])
+    file = str(output.path / gguf) if gguf else None
+    return Export(source.name, str(output.path), route.model_type, file, gaps, time.perf_counter() - started)
+
+
+def _check_gguf(llama_cpp: LlamaCpp, gguf: Path, source: Source) -> None:
+    from surgery.checkpoint.loading import load_tokenizer
+    from surgery.exporting.check import AWKWARD_TEXT
+
+    tokenizer, texts = load_tokenizer(source), [AWKWARD_TEXT]
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": "Hello, is anyone there?"}]
+        texts.append(tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
+    llama_cpp.check(gguf, tokenizer, texts)

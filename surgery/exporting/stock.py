@@ -1,0 +1,53 @@
+"""Write a bundled checkpoint as a stock one, a block at a time."""
+
+from pathlib import Path
+
+import torch
+
+from surgery.checkpoint.reader import TensorReader
+from surgery.checkpoint.side_files import copy_side_files
+from surgery.checkpoint.source import CONFIG, Source
+from surgery.checkpoint.writer import ShardWriter, rounded
+from surgery.documents import write_json
+from surgery.exporting import routes
+from surgery.exporting.bigcode import AsBigCode
+from surgery.exporting.check import Gap, compare
+from surgery.exporting.deepseek import AsDeepSeek
+from surgery.exporting.phi import AsPhi
+from surgery.exporting.qwen import AsQwen
+from surgery.exporting.rewriting import Rewriter, Tensors
+from surgery.progress import track
+from surgery.runtime import Runtime, memory_advice
+
+REWRITERS: dict[str, type[Rewriter]] = {
+    routes.QWEN: AsQwen,
+    routes.DEEPSEEK: AsDeepSeek,
+    routes.PHI: AsPhi,
+    routes.BIGCODE: AsBigCode,
+}
+
+
+def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime) -> list[Gap]:
+    reader, model = TensorReader(source), source.architecture
+    rewriter, dtype = REWRITERS[model_type](reader), reader.read(model.embedding_weight).dtype
+
+    def read(layer: int | None, prefix: str) -> Tensors:
+        names = reader.names(layer)
+        return {name.removeprefix(prefix): reader.read(name).to(torch.float32, copy=True) for name in names}
+
+    with ShardWriter(folder) as writer:
+
+        def write(tensors: Tensors, prefix: str) -> None:
+            for name, tensor in tensors.items():
+                writer.add(prefix + name, rounded(prefix + name, tensor, dtype))
+
+        write(rewriter.outside_blocks(read(None, "")), "")
+        for layer in track(range(model.layers), f"Writing {model_type}"):
+            write(
+                rewriter.block(read(layer, model.block_prefix(layer)), layer), f"{rewriter.blocks}.{layer}."
+            )
+    copy_side_files(source, folder)
+    identity = {"model_type": model_type, "architectures": [rewriter.architecture]}
+    write_json(folder / CONFIG, identity | rewriter.config() | {"dtype": str(dtype).removeprefix("torch.")})
+    with memory_advice("The check loads the whole model in float32. Try --device cpu, or a larger machine."):
+        return compare(source, folder, dtype, runtime)

@@ -1,0 +1,27 @@
+"""Put any text in Markdown so that it stays text."""
+
+import re
+
+
+def code(text: str) -> str:
+    """For a paragraph. A table's cell would end at a bar."""
+    fence = _fence(text, 1)
+    return f"{fence} {_one_line(text)} {fence}" if "`" in text else f"`{_one_line(text)}`"
+
+
+def block(language: str, lines: list[str]) -> str:
+    fence = _fence("".join(lines), 3)
+    return "\n".join([fence + language, *map(_one_line, lines), fence])
+
+
+def table(headers: list[str], rows: list[list[str]]) -> str:
+    """Of our own words and figures."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)

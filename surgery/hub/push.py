@@ -1,0 +1,130 @@
+"""The push stage: one commit to the Hub, with the user's own login. No torch."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    errors,
+    get_token,
+)
+from huggingface_hub.utils import validate_repo_id
+
+from surgery.errors import SurgeryError, first_line
+from surgery.hub.parcel import Parcel, pack, shadowing
+from surgery.progress import say
+from surgery.settings import PushSettings
+
+PAUSES = 1, 4, 15, 60  # seconds before each retry
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Push:
+    model: str
+    repo_id: str
+    revision: str
+    files: dict[str, int]  # their bytes
+    deleted: list[str]  # from the repo, since they would shadow the new ones
+    url: str | None  # of the commit. A dry run has none
+
+
+def push_folder(folder: Path, settings: PushSettings, dry_run: bool) -> Push:
+    parcel, (repo_id, exists) = pack(folder.expanduser().resolve()), check_repo(settings)
+    api, revision, url = HfApi(), settings.revision, None
+    with _hub_errors(repo_id):
+        if not dry_run:
+            _patiently(lambda: api.create_repo(repo_id, private=settings.private or None, exist_ok=True))
+            check_repo(settings)  # someone may have made it public meanwhile
+            if revision != "main":
+                _patiently(lambda: api.create_branch(repo_id, branch=revision, exist_ok=True))
+        deleted = shadowing(_remote_files(repo_id, revision), parcel) if exists or not dry_run else []
+        if not dry_run:
+            url = _commit(repo_id, revision, parcel, deleted)
+    sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in parcel.items()}
+    return Push(str(folder), repo_id, revision, sizes, deleted, url)
+
+
+def check_repo(settings: PushSettings) -> tuple[str, bool]:
+    """The repo's whole id, and whether it exists. It only reads."""
+    if (repo_id := settings.repo_id) is None:
+        raise SurgeryError("This recipe ends with a push. Name the repo with --repo-id.")
+    with _hub_errors(repo_id):
+        validate_repo_id(repo_id)
+        if not get_token():
+            raise SurgeryError("Pushing needs a token that can write. Run `hf auth login`, or set HF_TOKEN.")
+        user = _patiently(HfApi().whoami)["name"]  # a bad token would otherwise look like a missing repo
+        whole = repo_id if "/" in repo_id else f"{user}/{repo_id}"
+        try:
+            private = _patiently(lambda: HfApi().repo_info(whole)).private
+        except errors.RepositoryNotFoundError:
+            return whole, False
+    if settings.private and not private:
+        raise SurgeryError(
+            f"{whole} is already public, so nothing was sent. Make it private on the Hub, or name another."
+        )
+    return whole, True
+
+
+def _remote_files(repo_id: str, revision: str) -> list[str]:
+    try:
+        return _patiently(lambda: HfApi().list_repo_files(repo_id, revision=revision))
+    except errors.RevisionNotFoundError:  # in a dry run. The branch would start from main
+        return _patiently(lambda: HfApi().list_repo_files(repo_id))
+
+
+def _commit(repo_id: str, revision: str, parcel: Parcel, deleted: list[str]) -> str:
+    say(f"Sending {len(parcel)} files to {repo_id}...")
+    additions = [CommitOperationAdd(name, content) for name, content in parcel.items()]
+
+    def attempt() -> str:
+        # An attempt that seemed to fail may have landed, and deleting a file twice is an error.
+        left = set(deleted).intersection(HfApi().list_repo_files(repo_id, revision=revision))
+        operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, sorted(left))]
+        message = "Upload a model with a smaller KV cache"
+        return (
+            HfApi().create_commit(repo_id, operations, commit_message=message, revision=revision).commit_url
+        )
+
+    return _patiently(attempt)
+
+
+def _patiently(request: Callable[[], Answer]) -> Answer:
+    for pause in PAUSES:
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code < 500:
+                raise
+            say(f"The Hub answered {error.response.status_code}. Trying again in {pause} s...")
+            time.sleep(pause)
+    return request()
+
+
+@contextmanager
+def _hub_errors(repo_id: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise SurgeryError(f"{repo_id!r} is not a repo's id. Give it as OWNER/NAME.") from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        advice = {
+            401: "It does not accept your token. Run `hf auth login`, or set HF_TOKEN.",
+            403: "Your token may not write there. Check the owner, and log in with a token that can write.",
+        }.get(status, f"{error.server_message or first_line(error)} The same command can be run again.")
+        raise SurgeryError(f"The Hub answered {status} for {repo_id}. {advice}") from error
+    # The client wraps a failed upload of a large file in a RuntimeError.
+    except (errors.HTTPError, OSError, RuntimeError, ValueError) as error:
+        raise SurgeryError(
+            f"Could not push to {repo_id} ({first_line(error.__cause__ or error)}). "
+            "Check the network, and run the same command again."
+        ) from error
