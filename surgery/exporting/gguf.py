@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from surgery.architecture import Architecture
 from surgery.errors import SurgeryError
 from surgery.progress import say
 
 CONVERTER, QUANTISER, TOKENISER = "convert_hf_to_gguf.py", "llama-quantize", "llama-tokenize"
 UNQUANTISED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-GGUF_STRING = 8
+GGUF_UINT32, GGUF_STRING = 4, 8
 HOW_TO_GET = (
     "Get it with: git clone https://github.com/ggml-org/llama.cpp && cd llama.cpp && cmake -B build && "
     "cmake --build build && pip install sentencepiece. Then name that folder with --llama-cpp."
@@ -47,9 +48,9 @@ class LlamaCpp:
                 )
         return cls(programs)
 
-    def convert(self, checkpoint: Path, dtype: str, quant: str, output: Path, scratch: Path) -> None:
+    def convert(self, checkpoint: Path, model: Architecture, quant: str, output: Path, scratch: Path) -> None:
         whole = scratch / "whole.gguf" if QUANTISER in self.programs else output
-        kind = UNQUANTISED[dtype] if QUANTISER in self.programs else quant
+        kind = UNQUANTISED[model.dtype] if QUANTISER in self.programs else quant
         say("Converting to GGUF...")
         # It would otherwise name the model after the scratch folder.
         self._run(
@@ -61,6 +62,9 @@ class LlamaCpp:
             kind.lower(),
             f"--model-name={output.stem}",
         )
+        if model.linear:
+            # The converter looks for the rotary share where transformers no longer puts it, and takes 1/4.
+            _set_integer(whole, "qwen35.rope.dimension_count", model.head_dim)
         if whole != output:
             say(f"Quantising to {quant}...")
             self._run(QUANTISER, whole, output, quant)
@@ -88,6 +92,14 @@ class LlamaCpp:
             ending = "\n".join(done.stderr.strip().splitlines()[-8:])
             raise SurgeryError(f"llama.cpp's {name} failed, and nothing was written. It ended:\n{ending}")
         return done.stdout
+
+
+def _set_integer(gguf: Path, key: str, value: int) -> None:
+    entry = key.encode() + struct.pack("<I", GGUF_UINT32)
+    with gguf.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        if (place := content.find(entry)) < 0:
+            raise SurgeryError(f"llama.cpp's converter wrote no {key}. Nothing was written. Try build 9222.")
+        struct.pack_into("<I", content, place + len(entry), value)
 
 
 def _holds_string(gguf: Path, key: str, value: str) -> bool:

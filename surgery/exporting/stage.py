@@ -59,7 +59,7 @@ def export_checkpoint(
         stock = Path(scratch) if gguf else folder
         gaps = write_stock(source, route.model_type, stock, runtime) if model.bundled else []
         if llama_cpp and gguf:
-            llama_cpp.convert(stock if gaps else source.folder, model.dtype, quant, folder / gguf, stock)
+            llama_cpp.convert(stock if gaps else source.folder, model, quant, folder / gguf, stock)
             _check_gguf(llama_cpp, folder / gguf, source)
             copy_side_files(source, folder, LICENCES)
         shutil.rmtree(scratch)
