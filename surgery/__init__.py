@@ -6,10 +6,21 @@ from typing import TYPE_CHECKING, Any
 from surgery.errors import SurgeryError
 
 if TYPE_CHECKING:
-    from surgery.api import convert, eval, export, inspect, push, recipes, run, uptrain
+    from surgery.api import convert, eval, export, inspect, push, recipes, run, sweep, uptrain
 
 __version__ = "0.1.0"
-__all__ = ["SurgeryError", "convert", "eval", "export", "inspect", "push", "recipes", "run", "uptrain"]
+__all__ = [
+    "SurgeryError",
+    "convert",
+    "eval",
+    "export",
+    "inspect",
+    "push",
+    "recipes",
+    "run",
+    "sweep",
+    "uptrain",
+]
 
 
 def __getattr__(name: str) -> Any:

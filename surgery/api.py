@@ -31,12 +31,14 @@ from surgery.settings import (
     PushSettings,
     UptrainSettings,
 )
+from surgery.sweeping.plan import plan_sweep
 
 if TYPE_CHECKING:
     from surgery.conversion import Conversion
-    from surgery.evaluation.comparison import Evaluation
+    from surgery.evaluation.results import Evaluation
     from surgery.exporting.stage import Export
     from surgery.hub.push import Push
+    from surgery.sweeping.results import Sweep
     from surgery.uptraining import Uptraining
 
 
@@ -175,22 +177,83 @@ def eval(
     speed: bool = True,
     recall: bool = True,
     recall_lengths: str | Sequence[int] | None = None,
+    contexts: str | Sequence[int] | None = None,
+    batch_sizes: str | Sequence[int] | None = None,
+    largest_batch: bool = False,
+    chat: bool = True,
+    tasks: str | Sequence[str] | None = None,
+    task_limit: int | None = None,
+    fp8_cache: bool = False,
     prompt: str | None = None,
     record: bool = True,
     device: str = "auto",
     dtype: Dtype = "auto",
+    output: str | Path | None = None,
+    overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> "Evaluation":
     """Measure quality, recall, cache and speed, beside `baseline` if there is one.
 
     With `record`, a local output of this package gets the result in its card.
+    `output` is a folder for a report.
     """
     settings = EvalSettings.from_arguments(locals())
     source = Source.locate(model)
-    from surgery.evaluation.preparation import set_exam
+    from surgery.evaluating import evaluate
 
     with trusting(trust_remote_code):
-        return set_exam(source, settings).sit(source)
+        return evaluate(source, settings, output, overwrite)
+
+
+def sweep(
+    model: str | Path | None = None,
+    *,
+    recipe: str | Path | None = None,
+    max_kl: float | None = None,
+    max_cache: float | str | None = None,
+    context: int | None = None,
+    engine: Engine | None = None,
+    fp8: bool = True,
+    data: str | Path | None = None,
+    eval_data: str | Path | None = None,
+    text_field: str | None = None,
+    target_field: str | None = None,
+    tokens: int | str | None = None,
+    uptrain_tokens: int | str | None = None,
+    seq_len: int | None = None,
+    tune: bool | None = None,
+    seed: int | None = None,
+    windows: int | None = None,
+    speed: bool | None = None,
+    recall: bool | None = None,
+    recall_lengths: str | Sequence[int] | None = None,
+    contexts: str | Sequence[int] | None = None,
+    batch_sizes: str | Sequence[int] | None = None,
+    largest_batch: bool | None = None,
+    chat: bool | None = None,
+    tasks: str | Sequence[str] | None = None,
+    task_limit: int | None = None,
+    prompt: str | None = None,
+    keep_models: str | Path | None = None,
+    device: str | None = None,
+    dtype: Dtype | None = None,
+    output: str | Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    dry_run: bool = False,
+    trust_remote_code: bool = False,
+) -> "Sweep":
+    """Make several conversions of `model`, score them all on one text, and write a report.
+
+    `max_kl` and `max_cache`, a share of the source's, choose the best. Points that an earlier run into the
+    same `output` finished are reused, unless `overwrite`. Arguments that are given win over the recipe's.
+    """
+    plan = plan_sweep(dict(locals()))
+    from surgery.sweeping.costs import estimate_sweep
+    from surgery.sweeping.runner import run_sweep
+
+    with trusting(trust_remote_code):
+        return estimate_sweep(plan) if dry_run else run_sweep(plan, overwrite, resume)
 
 
 def export(

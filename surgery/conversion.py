@@ -11,13 +11,13 @@ import torch
 from surgery import provenance
 from surgery.architecture import Architecture, break_even
 from surgery.calibration.report import Calibration
+from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.packing import attention_parameters, pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import CONFIG
 from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.documents import write_json
-from surgery.exporting.routes import Route, find_route
 from surgery.inspection import parallel_warning
 from surgery.methods.linear.widening import widen
 from surgery.methods.pooling import POOLING
@@ -25,6 +25,7 @@ from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.planning import Plan
 from surgery.progress import say, track
+from surgery.routes import Route, find_route
 
 if TYPE_CHECKING:
     from surgery.calibration.driver import NewTensors
@@ -66,7 +67,7 @@ class Conversion:
     warnings: list[str]
 
 
-def convert_checkpoint(plan: Plan) -> Conversion:
+def convert_checkpoint(plan: Plan, text: CalibrationText | None = None) -> Conversion:
     started = time.perf_counter()
     source, settings = plan.source, plan.settings
     if (settings.calibrates or len(plan.recipe["stages"]) > 1) and (
@@ -75,7 +76,7 @@ def convert_checkpoint(plan: Plan) -> Conversion:
         say(f"The result will not export to a stock architecture. {route.obstacle}")
     with plan.output.writing() as folder:
         provenance.earlier_stages(source)  # refuses a later format before any work
-        new_tensors, calibration = _fit(plan, folder) if settings.calibrates else (None, None)
+        new_tensors, calibration = _fit(plan, folder, text) if settings.calibrates else (None, None)
         if calibration and calibration.ranking:
             plan = plan.ranked(calibration.ranking)
         reader, converted = TensorReader(source), plan.converted
@@ -148,7 +149,7 @@ def _describe(
     )
 
 
-def _fit(plan: Plan, folder: Path) -> tuple["NewTensors", Calibration]:
+def _fit(plan: Plan, folder: Path, text: CalibrationText | None) -> tuple["NewTensors", Calibration]:
     # Here, so that pooling never waits for transformers to be imported.
     from surgery.calibration.driver import calibrate
     from surgery.estimation import require_disk
@@ -157,7 +158,7 @@ def _fit(plan: Plan, folder: Path) -> tuple["NewTensors", Calibration]:
     require_disk(plan)
     with TemporaryDirectory(dir=folder) as scratch:
         method = method_for(plan.settings.method, plan.converted.kv_heads, plan.converted.latent)
-        return calibrate(plan, method, Path(scratch))
+        return calibrate(plan, method, Path(scratch), text)
 
 
 def _pooled_attention(reader: TensorReader, plan: Plan) -> "NewTensors":

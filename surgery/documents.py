@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,13 @@ def read_json(path: Path, most_bytes: int = INDEX_BYTES) -> dict[str, Any]:
         raise SurgeryError(f"{path} must hold a JSON object. Repair it or download it again.")
     _check_nesting(content, path, most_bytes)
     return content
+
+
+def as_json(result: Any) -> dict[str, Any]:
+    """A dataclass, less the fields that have no value."""
+    return asdict(
+        result, dict_factory=lambda items: {key: value for key, value in items if value is not None}
+    )
 
 
 def json_text(content: dict[str, Any]) -> str:

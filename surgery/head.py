@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -21,7 +22,8 @@ class Head:
     @classmethod
     def of(cls, model: Any, architecture: Architecture) -> "Head":
         module = model.get_output_embeddings()
-        head = cls._around(module.weight, module.bias, architecture)
+        with align_module_device(module):  # it may be offloaded
+            head = cls._around(module.weight, module.bias, architecture)
         scaled = architecture.family.encoder_decoder and model.config.scale_decoder_outputs
         return replace(head, scale=architecture.hidden**-0.5) if scaled else head
 

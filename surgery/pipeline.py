@@ -18,7 +18,8 @@ from surgery.training.plan import TrainingPlan, find_teacher, launched_processes
 
 if TYPE_CHECKING:
     from surgery.conversion import Conversion
-    from surgery.evaluation.comparison import Evaluation, Exam
+    from surgery.evaluation.comparison import Exam
+    from surgery.evaluation.results import Evaluation
     from surgery.hub.push import Push
     from surgery.uptraining import Uptraining
 

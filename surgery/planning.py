@@ -8,8 +8,8 @@ from surgery.architecture import Architecture
 from surgery.calibration.report import LayerRank
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
+from surgery.engines import require_engine
 from surgery.errors import SurgeryError
-from surgery.exporting.engines import require_engine
 from surgery.latent_plan import plan_latent
 from surgery.linear_plan import LinearPlan, plan_swap, plan_widening
 from surgery.recipe import Recipe

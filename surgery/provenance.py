@@ -1,18 +1,16 @@
 """surgery.json and the card: what made a checkpoint. Loading needs neither. No torch."""
 
 import os
-import platform
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import surgery
+from surgery.cards import card
 from surgery.checkpoint.output import list_files
 from surgery.checkpoint.source import CARD, RECORD, Source
 from surgery.documents import json_text, read_json, write_json
 from surgery.errors import SurgeryError
-from surgery.hub import card
+from surgery.versions import versions
 
 FORMAT_VERSION = 1
 
@@ -35,13 +33,12 @@ def describe_source(source: Source) -> dict[str, str | None]:
 
 
 def describe_stage(verb: str, source: Source, settings: dict[str, Any], **details: Any) -> dict[str, Any]:
-    libraries = {name: version(name) for name in ("torch", "transformers", "safetensors")}
     return {
         "verb": verb,
         "source": describe_source(source),
         "settings": settings,
         **details,
-        "versions": {"surgery": surgery.__version__, "python": platform.python_version(), **libraries},
+        "versions": versions(),
     }
 
 
@@ -79,10 +76,15 @@ def add_evaluation(source: Source, baseline: Source | None, result: dict[str, An
     exam = {key: result[key] for key in ("data", "seq_len", "windows", "dtype")}
     exam["baseline"] = baseline and describe_source(baseline)["model"]
     measured, baseline_measured = (
-        result[role] and {key: result[role][key] for key in ("perplexity", "recall")}
+        result[role] and {key: result[role][key] for key in ("perplexity", "recall", "tasks")}
         for role in ("model", "baseline")
     )
-    figures = {"kl": result["kl"], "measured": measured, "baseline_measured": baseline_measured}
+    figures = {
+        "task_limit": result["task_limit"],
+        "kl": result["kl"],
+        "measured": measured,
+        "baseline_measured": baseline_measured,
+    }
     others = [e for e in measured_on(record, source.digest)["evaluations"] if e | exam != e]
     record["evaluations"] = [*others, exam | figures | {"weights_sha256": source.digest}]
     models = [baseline.name] if baseline and baseline.revision else []

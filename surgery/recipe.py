@@ -45,12 +45,13 @@ class Stage(Settings):
         return given
 
 
-class Recipe(Settings):
+class Versioned(Settings):
+    """What every kind of recipe has."""
+
     format_version: Count = FORMAT_VERSION
     description: str = ""
     model: str | None = None
     output: str | None = None
-    stages: list[Stage] = Field(min_length=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -61,6 +62,10 @@ class Recipe(Settings):
                 f"it has format {version}; this version reads up to {FORMAT_VERSION}. Upgrade surgery."
             )
         return given
+
+
+class Recipe(Versioned):
+    stages: list[Stage] = Field(min_length=1)
 
     @model_validator(mode="after")
     def _converts_first(self) -> Self:
@@ -125,4 +130,6 @@ def load_recipe(name: str | Path) -> Recipe:
         raise SurgeryError(
             f"Recipe {name} must be a YAML mapping with a `stages` list. See `surgery recipes`."
         )
+    if content.keys() & {"points", "grid"}:
+        raise SurgeryError(f"{name} is a sweep's recipe. Run it with `surgery sweep --recipe`.")
     return Recipe.build(content, where=f"Recipe {name}")

@@ -1,5 +1,6 @@
 """Where to compute, and in which dtype."""
 
+import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ import psutil
 import torch
 
 from surgery.errors import SurgeryError, first_line
+from surgery.units import format_bytes
+from surgery.versions import versions
 
 
 @dataclass(frozen=True)
@@ -58,16 +61,28 @@ class Runtime:
             return torch.cuda.mem_get_info(self.device)[0]
         return psutil.virtual_memory().available
 
+    def described(self) -> dict[str, str]:
+        """The hardware, and the versions that a figure depends on."""
+        cpu = getattr(torch.cpu, "get_capabilities", lambda: {})().get("cpu_name") or platform.machine()
+        hardware = {"CPU": str(cpu), "threads": str(torch.get_num_threads())}
+        if self.device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(self.device)
+            hardware = {"GPU": f"{gpu.name}, {format_bytes(gpu.total_memory)}"} | hardware
+        return hardware | versions()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On a CPU or MPS, torch has no error type for it.
+    said = "can't allocate memory" in str(error) or "out of memory" in str(error)
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
 
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise SurgeryError(f"Out of memory. {advice}") from error
-    except RuntimeError as error:
-        # On a CPU or MPS, torch has no error type for it.
-        if "can't allocate memory" in str(error) or "out of memory" in str(error):
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
             raise SurgeryError(f"Out of memory. {advice}") from error
         raise
 

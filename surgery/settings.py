@@ -30,7 +30,7 @@ from surgery.choices import (
 )
 from surgery.errors import SurgeryError
 from surgery.linear_specs import GROWING, parse_layers, parse_ratios
-from surgery.units import parse_count, parse_duration
+from surgery.units import parse_count, parse_duration, parse_share
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Length = Annotated[int, Field(gt=1, strict=True)]
@@ -76,7 +76,12 @@ PAIRS_NEEDED = (
 
 
 def _split_commas(given: Any) -> Any:
-    return given.split(",") if isinstance(given, str) else [given] if isinstance(given, int) else given
+    if isinstance(given, str):
+        return [entry.strip() for entry in given.split(",")]
+    return [given] if isinstance(given, int) else given
+
+
+Counts = Annotated[list[Tokens], BeforeValidator(_split_commas)]
 
 
 class Settings(BaseModel):
@@ -241,11 +246,39 @@ class EvalSettings(Settings):
     batch_size: Count = 1
     speed: bool = True
     recall: bool = True
-    recall_lengths: Annotated[list[Tokens], BeforeValidator(_split_commas)] | None = None
+    recall_lengths: Counts | None = None
+    contexts: Counts | None = None
+    batch_sizes: Counts | None = None
+    largest_batch: bool = False
+    chat: bool = True
+    tasks: Annotated[list[str], BeforeValidator(_split_commas)] | None = None
+    task_limit: Count | None = None
+    fp8_cache: bool = False
     prompt: str | None = None
     record: bool = True
     device: str = "auto"
     dtype: Dtype = "auto"
+
+    @model_validator(mode="after")
+    def _nothing_unused(self) -> Self:
+        if (self.contexts or self.batch_sizes or self.largest_batch) and (self.fp8_cache or not self.speed):
+            raise ValueError(
+                "--no-speed and --fp8-cache time nothing, "
+                "so leave out --contexts, --batch-sizes and --largest-batch."
+            )
+        if 1 in (self.contexts or []):
+            raise ValueError("a context of 1 leaves nothing to decode. Give --contexts of 2 or more.")
+        if self.task_limit and not self.tasks:
+            raise ValueError("--task-limit needs --tasks.")
+        return self
+
+
+class SweepSettings(Settings):
+    max_kl: Amount | None = None
+    max_cache: Annotated[float, Field(gt=0, le=1), BeforeValidator(parse_share)] | None = None
+    context: Count | None = None
+    fp8: bool = True
+    keep_models: str | None = None
 
 
 class ExportSettings(Settings):

@@ -21,6 +21,15 @@ def parse_duration(text: str) -> float:
     return sum(float(n or 0) * unit for n, unit in zip(match.groups(), (86_400, 3600, 60, 1), strict=True))
 
 
+def parse_share(given: str | float) -> float:
+    """`25%`, `0.25` or `1/4`."""
+    text = str(given).strip()
+    try:
+        return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+    except (ValueError, ZeroDivisionError, OverflowError) as error:
+        raise ValueError(f"{text!r} is not a share. Write it as 25%, 0.25 or 1/4.") from error
+
+
 def format_bytes(count: float) -> str:
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count >= 1024**power:

@@ -16,7 +16,7 @@ def invoke(*arguments):
 
 @pytest.mark.parametrize("verb", main.commands)
 def test_each_command_has_exactly_its_functions_arguments(verb):
-    flags = {parameter.name for parameter in main.commands[verb].params} - {"as_json"}
+    flags = {parameter.name for parameter in main.commands[verb].params} - {"json_wanted"}
     assert flags == set(inspect.signature(getattr(surgery, verb)).parameters)
 
 

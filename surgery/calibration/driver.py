@@ -40,11 +40,13 @@ def activation_budget() -> int:
 
 @torch.no_grad()
 @memory_advice("Lower --seq-len or choose another --device. Finished layers are kept for --resume.")
-def calibrate(plan: Plan, method: Method, scratch: Path) -> tuple[NewTensors, Calibration]:
-    """Activations that outgrow memory go to `scratch`."""
+def calibrate(
+    plan: Plan, method: Method, scratch: Path, text: CalibrationText | None = None
+) -> tuple[NewTensors, Calibration]:
+    """Activations that outgrow memory go to `scratch`. `text` is the plan's, if it has been made already."""
     settings, layers = plan.settings, plan.converted.layers
     runtime = Runtime.choose(settings.device, settings.dtype)
-    text = choose_text(plan.source, settings, runtime)
+    text = text or choose_text(plan.source, settings, runtime)
     reader = TensorReader(plan.source)
     journal = _open_journal(plan, text)
     activations = Activations(scratch, activation_budget(), runtime.device)

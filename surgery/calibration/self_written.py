@@ -16,13 +16,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from surgery.architecture import DTYPE_BYTES, Architecture
 from surgery.calibration.activations import load_tensors
-from surgery.calibration.reserved_cache import reserved_cache
 from surgery.calibration.script import Sample, Script
 from surgery.checkpoint.loading import count_parameters, load_model
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.writer import save_tensors
 from surgery.errors import SurgeryError
+from surgery.evaluation.reserved_cache import reserved_cache
 from surgery.evaluation.serving import advance
 from surgery.planning import text_shape
 from surgery.progress import say, track

@@ -20,6 +20,8 @@ from surgery.errors import SurgeryError, first_line
 from surgery.modeling import modeling_surgery
 from surgery.runtime import Runtime
 
+MOST_OF_A_DEVICE = 0.85  # for weights
+
 
 def model_class(architecture: Architecture) -> Any:
     return getattr(modeling_surgery if architecture.bundled else transformers, architecture.class_name)
@@ -51,7 +53,16 @@ def count_parameters(architecture: Architecture) -> tuple[int, int]:
     return in_blocks, model.num_parameters() - in_blocks
 
 
-def load_model(source: Source, runtime: Runtime) -> PreTrainedModel:
+def placement(architecture: Architecture, runtime: Runtime) -> Any:
+    """The device, or "auto" for accelerate to spread a model that outgrows it: over GPUs, then the CPU."""
+    if runtime.device.type != "cuda":
+        return runtime.device
+    torch.cuda.empty_cache()  # what an earlier model left would count as taken
+    weights = sum(count_parameters(architecture)) * runtime.dtype.itemsize
+    return "auto" if weights > MOST_OF_A_DEVICE * runtime.free_memory() else runtime.device
+
+
+def load_model(source: Source, runtime: Runtime, spread: bool = False) -> PreTrainedModel:
     TensorReader(source)  # downloads the weights, and explains a damaged checkpoint
     with _quiet_transformers(), _without_adapter(source) as folder:
         model, report = model_class(source.architecture).from_pretrained(
@@ -60,7 +71,7 @@ def load_model(source: Source, runtime: Runtime) -> PreTrainedModel:
             attn_implementation=source.architecture.attention_kernel,
             weights_only=True,
             dtype=runtime.dtype,
-            device_map=runtime.device,
+            device_map=placement(source.architecture, runtime) if spread else runtime.device,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )

@@ -49,6 +49,19 @@ class Output:
         output._check_replaceable()
         return output
 
+    @classmethod
+    def for_report(
+        cls, path: str | Path, source: Path, overwrite: bool, continues: str | None = None
+    ) -> "Output":
+        """It never replaces a model. A report by the verb that it `continues` needs no `overwrite`."""
+        record = Path(path).expanduser() / RECORD
+        verb = read_json(record).get("report", "") if record.is_file() else None
+        if verb == "":
+            raise SurgeryError(
+                f"{path} holds a model, which a report never replaces. Choose another folder with -o."
+            )
+        return cls.choose(path, source, overwrite or (verb is not None and verb == continues))
+
     @property
     def staging(self) -> Path:
         return self._beside("partial")

@@ -30,10 +30,9 @@ class StateFile:
         sync(draft)
         draft.replace(self.path)
 
-    def damaged(self, cause: Exception) -> SurgeryError:
+    def damaged(self, cause: Exception, restart: str = "leave out --resume") -> SurgeryError:
         return SurgeryError(
-            f"The unfinished run in {self.path.parent} is damaged ({cause}). "
-            "To start again, leave out --resume."
+            f"The unfinished run in {self.path.parent} is damaged ({cause}). To start again, {restart}."
         )
 
 

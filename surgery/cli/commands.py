@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from typing import Any, get_args
 
 import click
@@ -16,6 +15,8 @@ from surgery.cli.options import (
     by_part_option,
     compute_options,
     device_option,
+    engine_option,
+    exam_options,
     folder_options,
     json_option,
     latent_options,
@@ -23,15 +24,17 @@ from surgery.cli.options import (
     method_options,
     output_options,
     private_option,
+    seed_option,
     target_option,
     text_options,
     trust_option,
+    tune_option,
     windows_option,
 )
 from surgery.cli.tuning import tuned_process
 
 
-def call(verb: str, as_json: bool, **arguments: Any) -> None:
+def call(verb: str, json_wanted: bool, **arguments: Any) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     calibrates = (
@@ -46,9 +49,10 @@ def call(verb: str, as_json: bool, **arguments: Any) -> None:
         raise click.ClickException(str(error)) from error
     if verb == "uptrain" and os.environ.get("RANK", "0") != "0":
         return  # one process of a launch reports for all
-    if as_json:
-        present = asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
-        click.echo(json.dumps(present, indent=2))
+    if json_wanted:
+        from surgery.documents import as_json
+
+        click.echo(json.dumps(as_json(result), indent=2))
     else:
         from surgery.cli.tables import show
 
@@ -84,7 +88,7 @@ def inspect(**arguments: Any) -> None:
 @latent_options
 @text_options("Text to fit on: {}.  [default: the model writes its own]", "up to 2048")
 @click.option("--tokens", metavar="N", help="Tokens to fit on, as 32768 or 32k.  [default: 64k]")
-@click.option("--tune/--no-tune", default=True, help="End a fit by tuning its gains on KL.  [default: tune]")
+@tune_option
 @compute_options()
 @output_options
 @json_option
@@ -124,7 +128,7 @@ def convert(**arguments: Any) -> None:
     metavar="WEIGHT",
     help="A penalty on value heads that share a key and overlap.  [default: 0]",
 )
-@click.option("--seed", type=int, help="[default: 0]")
+@seed_option
 @click.option("--eval-every", type=int, metavar="STEPS", help="On held-out text.  [default: up to 250]")
 @click.option("--tracker", type=click.Choice(get_args(Tracker)), help="Also log to this.")
 @compute_options(TrainingDtype)
@@ -140,18 +144,42 @@ def uptrain(**arguments: Any) -> None:
 @click.option("--baseline", metavar="MODEL", help="The model to compare with, usually the source.")
 @text_options("Text to score: {}.  [default: the Python manual]", "up to 1024")
 @target_option
-@windows_option
 @click.option("--batch-size", type=int, metavar="B", help="Windows a step, timing included.  [default: 1]")
-@click.option("--speed/--no-speed", default=True, help="Time prefill and decoding.  [default: speed]")
-@click.option("--recall/--no-recall", default=True, help="Run passkey and copy probes.  [default: recall]")
-@click.option("--recall-lengths", metavar="L,L", help="As 1k,4k.  [default: 1/8, 1/2 and all of --seq-len]")
-@click.option("--prompt", help="Also show how each model continues this text.")
+@exam_options
+@click.option("--fp8-cache", is_flag=True, help="Round MODEL's cache to FP8, and not the baseline's.")
 @click.option("--record/--no-record", default=True, help="In an output's model card.  [default: record]")
 @compute_options()
+@click.option("-o", "--output", "--report", metavar="DIR", help="Write a report here.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier report.")
 @json_option
 def eval(**arguments: Any) -> None:
     """Measure quality, recall, cache and speed, beside a baseline."""
     call("eval", **arguments)
+
+
+@main.command()
+@click.argument("model", required=False)
+@click.option("--recipe", metavar="FILE", help="The points to try.  [default: from the model's shape]")
+@click.option("--max-kl", type=float, metavar="KL", help="Choose the smallest cache within this.")
+@click.option("--max-cache", metavar="SHARE", help="Choose the least KL within this, as 25%.")
+@click.option("--context", type=int, metavar="L", help="At which caches are compared.  [default: up to 8192]")
+@engine_option
+@click.option("--fp8/--no-fp8", default=True, help="Score each with an FP8 cache too.  [default: fp8]")
+@text_options("Text to fit and train on: {}.  [default: the model writes its own]", "each stage's")
+@target_option
+@click.option("--tokens", metavar="N", help="Tokens to fit on.  [default: 64k]")
+@tune_option
+@click.option("--uptrain-tokens", metavar="N", help="Also distil every point on this many.")
+@seed_option
+@click.option("--eval-data", metavar="DATA", help="Text to score.  [default: what the fits leave of --data]")
+@exam_options
+@click.option("--keep-models", metavar="DIR", help="Keep each point here.  [default: delete it once scored]")
+@compute_options()
+@output_options
+@json_option
+def sweep(**arguments: Any) -> None:
+    """Try several conversions, and report quality against cache."""
+    call("sweep", **arguments)
 
 
 @main.command()

@@ -17,7 +17,13 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return apply
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+json_option = click.option(
+    "--json", "json_wanted", is_flag=True, help="Print one JSON object and nothing else."
+)
+engine_option = click.option(
+    "--for", "engine", type=click.Choice(get_args(Engine)), help="Permit only shapes that this loads."
+)
+seed_option = click.option("--seed", type=int, help="[default: 0]")
 method_options = options(
     click.option("--groups", type=int, metavar="G", help="K/V heads to keep; 1 is MQA."),
     click.option("--keep", type=float, metavar="SHARE", help="Or keep at most this share of them, as 0.25."),
@@ -27,13 +33,8 @@ method_options = options(
         help="How to share heads. Only fit gives a usable model without training.  "
         "[default: mean, or fit beside linear layers]",
     ),
-    click.option(
-        "--for",
-        "engine",
-        type=click.Choice(get_args(Engine)),
-        help="Refuse a shape that this would not load.",
-    ),
-    click.option("--seed", type=int, help="[default: 0]"),
+    engine_option,
+    seed_option,
 )
 linear_options = options(
     click.option(
@@ -86,6 +87,28 @@ target_option = click.option(
 )
 windows_option = click.option(
     "--windows", type=int, metavar="N", help="Windows to score, or for T5, pairs.  [default: up to 8, or 128]"
+)
+tune_option = click.option(
+    "--tune/--no-tune", default=None, help="End a fit by tuning its gains on KL.  [default: tune]"
+)
+exam_options = options(
+    windows_option,
+    click.option("--speed/--no-speed", default=None, help="Time prefill and decoding.  [default: speed]"),
+    click.option(
+        "--contexts", metavar="L,L", help="Time at these too, as 1k,8k.  [default: three in a report]"
+    ),
+    click.option("--batch-sizes", metavar="B,B", help="And in batches of these, as 1,16."),
+    click.option("--largest-batch", is_flag=True, default=None, help="Find what a CUDA GPU can hold."),
+    click.option(
+        "--recall/--no-recall", default=None, help="Run passkey and copy probes.  [default: recall]"
+    ),
+    click.option(
+        "--recall-lengths", metavar="L,L", help="As 1k,4k.  [default: 1/8, 1/2 and all of --seq-len]"
+    ),
+    click.option("--chat/--no-chat", default=None, help="Judge a chat model's replies.  [default: chat]"),
+    click.option("--tasks", metavar="TASK,TASK", help="Of lm-evaluation-harness, by name or YAML file."),
+    click.option("--task-limit", type=int, metavar="N", help="Examples of each task.  [default: all]"),
+    click.option("--prompt", help="Also show how each model continues this text."),
 )
 
 

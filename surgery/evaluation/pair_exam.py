@@ -28,8 +28,11 @@ class PairExam(Exam):
     @classmethod
     def of(cls, source: Source, blank: Exam) -> "PairExam":
         settings, packer = blank.settings, PairPacker(blank.tokenizer, blank.seq_len, source.architecture)
-        if settings.recall_lengths:
-            raise SurgeryError(f"{source.name} does not continue text, so leave out --recall-lengths.")
+        for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache"):
+            if getattr(settings, key):
+                raise SurgeryError(
+                    f"{source.name} does not continue text, so leave out --{key.replace('_', '-')}."
+                )
         corpus = blank.corpus
         pairs = list(islice(packer.encode(corpus.pieces(blank.tokenizer)), settings.windows or DEFAULT_PAIRS))
         if len(pairs) < (settings.windows or 1):
@@ -51,11 +54,11 @@ class PairExam(Exam):
             "state_bytes": 0,
         }
 
-    def _speed(self, model: Any) -> dict[str, float]:
+    def _speed(self, model: Any, source: Source) -> dict[str, Any]:
         """With a whole window on each side. Prefill includes the encoder."""
         filled = partial(_filled, (self.settings.batch_size, self.seq_len))
-        source, target = filled([p.source for p in self.pairs]), filled([p.tokens for p in self.pairs])
-        return asdict(measure_speed(Answerer(model, source), target, self.runtime))
+        sources, targets = filled([p.source for p in self.pairs]), filled([p.tokens for p in self.pairs])
+        return asdict(measure_speed(Answerer(model, sources), targets, self.runtime))
 
     def _continue(self, model: Any, prompt: str, positions: int) -> str:
         source = self.tokenizer(prompt, return_tensors="pt", truncation=True, max_length=positions).input_ids

@@ -9,19 +9,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from surgery.data import with_bos
 from surgery.errors import SurgeryError
+from surgery.evaluation.results import Recall
 
 DEPTHS = 0.0, 0.25, 0.5, 0.75  # one trial each: the share of the filler that comes before the thing to fetch
 DEFAULT_SHARES = 8, 2, 1  # of the scoring window
 SHORTEST = 16
 LONGEST_COPY, COPY_CUE = 32, 2  # the first tokens of the repeat only say what to copy
 STATEMENT, QUESTION = "\nThe secret code is {}. Remember it.\n", "\nThe secret code is"
-
-
-@dataclass(frozen=True)
-class Recall:
-    length: int
-    passkey: float | None  # the share of five-digit codes given back whole, if the length has room for one
-    copy: float  # the share of a random run's tokens that are predicted when it comes again
 
 
 @dataclass(frozen=True)

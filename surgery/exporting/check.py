@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from surgery.checkpoint.loading import load_model, load_tokenizer
+from surgery.checkpoint.loading import load_model, load_tokenizer, placement
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import TRUSTED
 from surgery.data import Corpus
@@ -45,7 +45,10 @@ def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime
     for each in runtimes:
         say(f"Comparing logits in {each.dtype_name}...")
         pairs.append(
-            (_logits(load_model(source, each), tokens), _logits(_load_stock(exported, each), tokens))
+            (
+                logits_of(load_model(source, each, spread=True), tokens),
+                logits_of(_load_stock(exported, source, each), tokens),
+            )
         )
     allowed = max(KL_FLOOR, NOISE_MULTIPLE * _kl(pairs[0][0], pairs[-1][0]))
     gaps = [
@@ -79,11 +82,12 @@ _TOKENIZER_TRAITS: list[Callable[[Any], Any]] = [
 ]
 
 
-def _load_stock(folder: Path, runtime: Runtime) -> Any:
+def _load_stock(folder: Path, source: Source, runtime: Runtime) -> Any:
+    gc.collect()  # the previous model holds reference cycles
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=runtime.dtype,
-        device_map=runtime.device,
+        device_map=placement(source.architecture, runtime),
         trust_remote_code=False,
         output_loading_info=True,
     )
@@ -95,7 +99,7 @@ def _load_stock(folder: Path, runtime: Runtime) -> Any:
 
 
 @torch.no_grad()
-def _logits(model: Any, tokens: Tensor) -> Tensor:
+def logits_of(model: Any, tokens: Tensor) -> Tensor:
     gc.collect()  # the previous model holds reference cycles
     with _ProductsInFloat32() if model.device.type == "cpu" else nullcontext():
         return model(tokens.to(model.device), use_cache=False).logits[0].float().cpu()

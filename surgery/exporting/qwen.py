@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from surgery.exporting.rewriting import Rewriter, Tensors, fill_biases
-from surgery.exporting.routes import softmax_interval
 from surgery.modeling.linear_attention import EPSILON
 from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, LinearShape
+from surgery.routes import softmax_interval
 
 # Of the shrink that makes a Q/K norm linear, this much is in the norm before it. More would not fit in
 # bfloat16 as a gain less one, and less would push the weights below what float16 and Q8_0 can hold.

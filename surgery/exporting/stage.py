@@ -11,10 +11,10 @@ from surgery import provenance
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.side_files import copy_side_files
 from surgery.checkpoint.source import LICENCES, Source
+from surgery.engines import require_engine
 from surgery.errors import SurgeryError
-from surgery.exporting.engines import require_engine
 from surgery.exporting.gguf import UNQUANTISED, LlamaCpp
-from surgery.exporting.routes import find_route
+from surgery.routes import find_route
 from surgery.settings import ExportSettings
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
+from surgery import routes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import copy_side_files
 from surgery.checkpoint.source import CONFIG, Source
 from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.documents import write_json
-from surgery.exporting import routes
 from surgery.exporting.bigcode import AsBigCode
 from surgery.exporting.check import Gap, compare
 from surgery.exporting.deepseek import AsDeepSeek

@@ -1,1 +1,1 @@
-"""What is published: the model card, the record without local paths, and the upload."""
+"""Send an output to the Hub."""

@@ -4,11 +4,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from surgery import provenance
+from surgery.cards import card
+from surgery.cards.public import without_paths
 from surgery.checkpoint.source import CARD, CONFIG, INDEX, LICENCES, RECORD, SIDE_FILES, SINGLE_FILE, Source
 from surgery.documents import json_text, read_json
 from surgery.errors import SurgeryError
-from surgery.hub import card
-from surgery.hub.public import without_paths
 
 PICTURES = ".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp"
 # Whatever transformers might read in place of what is sent, or beside it.
@@ -18,9 +18,9 @@ Parcel = dict[str, Path | bytes]
 
 
 def pack(folder: Path) -> Parcel:
-    if not (folder / RECORD).is_file():
-        raise SurgeryError(f"{folder} has no {RECORD}. Give a local folder that surgery wrote.")
     record = provenance.read_record(folder)
+    if "stages" not in record:
+        raise SurgeryError(f"{folder} has no {RECORD} of a model. Give a local model that surgery wrote.")
     if record.get("evaluations"):
         record = provenance.measured_on(record, Source.locate(folder).digest)
     text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).exists() else card.render(record)

@@ -9,10 +9,12 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+CACHE_NAMES = "cache", "past_key_values", "layer_past"
+
 
 def find_cache(arguments: dict[str, Any]) -> Any:
     """Take the cache out of a block's keyword arguments. Its name depends on the family and the version."""
-    found = [arguments.pop(name, None) for name in ("cache", "past_key_values", "layer_past")]
+    found = [arguments.pop(name, None) for name in CACHE_NAMES]
     cache = next((candidate for candidate in found if candidate is not None), None)
     if cache is None and arguments.get("use_cache") and not torch.is_grad_enabled():
         raise RuntimeError("use_cache is set, but this transformers passes its cache under an unknown name.")

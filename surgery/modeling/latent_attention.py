@@ -59,7 +59,8 @@ class LatentAttention(nn.Module):
             latent, rotary = cache.update(latent, rotary, self.layer_idx)
         # Past about a head's size in new tokens, rebuilding keys and values is the lesser work.
         few = tokens == 1 or (attention_mask is not None and tokens < min(shape.head_dim, latent.shape[2]))
-        attend = self.absorbed if few and cache is not None else self.rebuilt
+        offloaded = self.k_up_proj.weight.is_meta  # accelerate brings a weight back only to call its module
+        attend = self.absorbed if few and cache is not None and not offloaded else self.rebuilt
         return self.o_proj(attend(query, latent, rotary, attention_mask).transpose(1, 2).flatten(2)), None
 
     def rebuilt(self, query: Tensor, latent: Tensor, rotary: Tensor, mask: Tensor | None) -> Tensor:

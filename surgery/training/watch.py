@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from surgery.hub.card import PLOT
+from surgery.cards.card import PLOT
 from surgery.progress import say
 from surgery.training.cluster import Cluster
 from surgery.training.plan import TrainingPlan

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import surgery
-from surgery.calibration.reserved_cache import reserved_cache
 from surgery.calibration.self_written import draw_tokens, with_quotes
 from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
+from surgery.evaluation.reserved_cache import reserved_cache
 from surgery.evaluation.serving import advance
 from surgery.runtime import Runtime
 from surgery.settings import ConvertSettings

@@ -11,8 +11,8 @@ from surgery import SurgeryError
 from surgery.checkpoint.source import Source
 from surgery.cli import main
 from surgery.exporting import bigcode
-from surgery.exporting.routes import find_route
 from surgery.planning import settle_shape
+from surgery.routes import find_route
 from surgery.settings import ConvertSettings
 from tests import tiny
 

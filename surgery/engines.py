@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from surgery.architecture import Architecture
 from surgery.choices import Engine
 from surgery.errors import SurgeryError
-from surgery.exporting.routes import BIGCODE, DEEPSEEK, PHI, QWEN, find_route, rope_scaling, softmax_interval
+from surgery.routes import BIGCODE, DEEPSEEK, PHI, QWEN, find_route, rope_scaling, softmax_interval
 
 # The latent, the rotary key and a head: the one shape that all of vLLM's dense CUDA kernels for MLA take.
 VLLM_LATENT = 512, 64, 128
@@ -20,6 +20,11 @@ def require_engine(model: Architecture, engine: Engine, layers_known: bool = Tru
         obstacles = _against_llama_cpp(model, route.model_type, layers_known)
     if obstacle := route.obstacle or next(obstacles, None):
         raise SurgeryError(f"{engine} would not load this conversion of {model.name}. {obstacle}")
+
+
+def layers_between(model: Architecture, interval: int) -> str:
+    """The --linear-layers that keeps softmax in every `interval`-th layer."""
+    return ",".join(str(layer) for layer in range(model.layers) if (layer + 1) % interval)
 
 
 def _against_vllm(model: Architecture, model_type: str | None) -> Iterator[str]:
@@ -50,5 +55,5 @@ def _against_llama_cpp(model: Architecture, model_type: str | None, layers_known
             yield "It needs --key-dim and --value-dim to be equal."
         if not (layers_known and softmax_interval(model)):
             interval = max(2, round(model.layers / (model.layers - len(model.linear))))
-            layers = ",".join(str(layer) for layer in range(model.layers) if (layer + 1) % interval)
+            layers = layers_between(model, interval)
             yield f"It needs the softmax layers evenly spaced. Use --linear-layers {layers}."

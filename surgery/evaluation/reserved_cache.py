@@ -1,4 +1,4 @@
-"""A KV cache for writing a known number of tokens.
+"""A KV cache for a known number of tokens.
 
 DynamicCache copies all that it holds at every step, and StaticCache attends over its empty slots.
 """

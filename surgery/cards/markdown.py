@@ -9,13 +9,18 @@ def code(text: str) -> str:
     return f"{fence} {_one_line(text)} {fence}" if "`" in text else f"`{_one_line(text)}`"
 
 
+def text(words: str) -> str:
+    """For anywhere, a table's cell too."""
+    return re.sub(r"[][\\`*_<>|&#!~$@:]", r"\\\g<0>", _one_line(words))
+
+
 def block(language: str, lines: list[str]) -> str:
     fence = _fence("".join(lines), 3)
     return "\n".join([fence + language, *map(_one_line, lines), fence])
 
 
 def table(headers: list[str], rows: list[list[str]]) -> str:
-    """Of our own words and figures."""
+    """Its cells are Markdown."""
     return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
 
 

@@ -18,9 +18,12 @@ def commands(stages: list[dict[str, Any]]) -> Iterator[str]:
     model = stages[0]["source"]["model"]
     for number, stage in enumerate(stages, start=1):
         output = "model" if number == len(stages) else f"stage-{number}"
-        flags = _flags(stage["settings"], SETTINGS[stage["verb"]])
-        yield shlex.join(["surgery", stage["verb"], model, *flags, "-o", output])
+        yield command(stage["verb"], model, stage["settings"], output)
         model = output
+
+
+def command(verb: str, model: str, settings: dict[str, Any], output: str) -> str:
+    return shlex.join(["surgery", verb, model, *_flags(settings, SETTINGS[verb]), "-o", output])
 
 
 def _flags(settings: dict[str, Any], kind: type[Settings]) -> Iterator[str]:

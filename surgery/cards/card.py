@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from surgery.hub import markdown
-from surgery.hub.commands import commands
-from surgery.hub.markdown import code
-from surgery.hub.public import without_paths
+from surgery.cards import markdown
+from surgery.cards.commands import commands
+from surgery.cards.markdown import code
+from surgery.cards.public import without_paths
 from surgery.units import format_bytes
 
 PLOT = "training.png"
@@ -126,6 +126,12 @@ def _evaluation(result: dict[str, Any]) -> Iterator[str]:
             if probed[0][probe] is not None:
                 label = f"{probe.title()} at {probed[0]['length']:,} tokens"
                 rows.append([label, *(f"{each[probe]:.0%}" for each in probed)])
+    for task, scores in (models[0].get("tasks") or {}).items():
+        for metric in scores:
+            label = markdown.text(f"{task}, {metric}") + (
+                f", first {n:,}" if (n := result["task_limit"]) else ""
+            )
+            rows.append([label, *(f"{each['tasks'][task][metric]:.3f}" for each in models)])
     yield markdown.table(["", *["This model", "Baseline"][: len(models)]], rows)
 
 

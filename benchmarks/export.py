@@ -1,0 +1,51 @@
+"""Export a model, and score it beside the unexported one in float32 and bfloat16, with transformers alone.
+
+python benchmarks/export.py model-hybrid --score wiki.test.raw
+"""
+
+import math
+import tempfile
+from pathlib import Path
+
+import click
+import torch
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import surgery
+from surgery.data import Corpus, cut_windows
+from surgery.exporting.check import logits_of
+from surgery.runtime import Runtime
+
+
+def perplexity(folder: str, windows: torch.Tensor, dtype: torch.dtype, bundled: bool) -> float:
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, device_map=Runtime.choose().device, trust_remote_code=bundled
+    )
+    losses = [F.cross_entropy(logits_of(model, window[None])[:-1], window[1:]) for window in windows]
+    return math.exp(sum(losses) / len(losses))
+
+
+@click.command(help=__doc__)
+@click.argument("model")
+@click.option("--score", required=True)
+@click.option("--windows", "count", default=2)
+@click.option("--seq-len", default=1024)
+def main(model: str, score: str, count: int, seq_len: int) -> None:
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        export = surgery.export(model, output=Path(scratch, "stock"))
+        print(export.model_type, *export.gaps, sep="\n", flush=True)
+        tokens = Corpus(score).tokens(AutoTokenizer.from_pretrained(export.output), count * seq_len)
+        windows = cut_windows(tokens, seq_len)
+        for dtype in (torch.float32, torch.bfloat16):
+            ours, stock = (
+                perplexity(model, windows, dtype, True),
+                perplexity(export.output, windows, dtype, False),
+            )
+            print(
+                f"{dtype}: perplexity {ours:.3f}, exported {stock:.3f} ({stock / ours - 1:+.3%})", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The model card, and Markdown in which any text stays text."""

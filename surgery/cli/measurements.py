@@ -1,0 +1,137 @@
+"""Evaluations and sweeps as people read them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from surgery.cli.console import line, table
+from surgery.evaluation.results import Evaluation, Measurements
+from surgery.progress import say
+from surgery.sweeping.results import SOURCE, Sweep
+from surgery.units import format_bytes, format_duration
+
+LOAD_SPEEDS: dict[str, Any] = {
+    "prefill_tokens_per_second": ("Prefill", "{:,.0f}".format),
+    "decode_tokens_per_second": ("Decode", "{:,.1f}".format),
+}
+
+
+def show_break_even(tokens: int | None) -> None:
+    if tokens is not None:
+        line(f"The linear layers save memory past {tokens:,} tokens of context.")
+
+
+def show_evaluation(result: Evaluation) -> None:
+    models = {"Model": result.model} | ({"Baseline": result.baseline} if result.baseline else {})
+    for role, measured in models.items():
+        line(f"{role}: {measured.name}" + ", with an FP8 cache" * (result.fp8_cache and role == "Model"))
+    amount = "pairs" if result.model.cache_bytes_per_source_token else f"x {result.seq_len:,} tokens"
+    line(f"{result.windows} {amount} of {result.data}, on {result.device} in {result.dtype}")
+
+    def row(label: str, key: str, style: Callable[[float], str]) -> list[list[str]]:
+        values = [getattr(measured, key) for measured in models.values()]
+        if not any(values) or None in values:
+            return []
+        ratio = [f"{values[0] / values[1]:,.2f}x" if values[1] else ""] if result.baseline else []
+        return [[label, *map(style, values), *ratio]]
+
+    rows = row("Perplexity", "perplexity", "{:,.2f}".format)
+    if result.baseline:
+        rows.append(["KL, nats a token", f"{result.kl:.4f}"])
+        rows.append(["KL, worst window", f"{result.worst_window_kl:.4f}"])
+        rows.append(["Top-1 agreement", f"{result.top1_agreement:.1%}"])
+    for place, probed in enumerate(result.model.recall or []):
+        for probe in ("passkey", "copy"):
+            if getattr(probed, probe) is not None:
+                found = [getattr((measured.recall or [])[place], probe) for measured in models.values()]
+                rows.append([f"{probe.title()} at {probed.length:,}", *map("{:.0%}".format, found)])
+    rows += _chat(result, list(models.values()))
+    for task, scores in (result.model.tasks or {}).items():
+        for metric in scores:
+            rows.append(
+                [f"{task}, {metric}", *(f"{(m.tasks or {})[task][metric]:.3f}" for m in models.values())]
+            )
+    rows += row("Parameters", "parameters", "{:,}".format)
+    rows += row("Cache a token", "cache_bytes_per_token", format_bytes)
+    rows += row("Cache a source token", "cache_bytes_per_source_token", format_bytes)
+    rows += row("Fixed state", "state_bytes", format_bytes)
+    rows += row("Prefill, tokens/s", "prefill_tokens_per_second", "{:,.0f}".format)
+    rows += row("Decode, tokens/s", "decode_tokens_per_second", "{:,.1f}".format)
+    rows += _loads(list(models.values()))
+    table(["", *models, *["Ratio"] * bool(result.baseline)], rows)
+    show_break_even(result.break_even_tokens)
+    if result.prompt:
+        line(f"Prompt: {result.prompt!r}")
+        for role, measured in models.items():
+            line(f"{role}: {measured.sample!r}")
+    if result.report:
+        line(f"Report: {result.report}")
+
+
+def _chat(result: Evaluation, models: list[Measurements]) -> Iterator[list[str]]:
+    if chats := [measured.chat for measured in models if measured.chat]:
+        if result.reply_kl is not None:
+            yield ["KL on replies", f"{result.reply_kl:.4f}"]
+        yield [f"Of {chats[0].turns} turns, ended", *(f"{chat.ended:.0%}" for chat in chats)]
+        yield [f"Of {chats[0].turns} turns, looped", *(f"{chat.looped:.0%}" for chat in chats)]
+
+
+def _loads(models: list[Measurements]) -> Iterator[list[str]]:
+    """The rows above have the speed at --seq-len, so a lone load adds only its memory."""
+    for loads in zip(*(measured.loads or [] for measured in models), strict=True):
+        rows = {"peak_memory_bytes": ("Peak memory", format_bytes)}
+        if len(models[0].loads or []) > 1 or any(load.out_of_memory for load in loads):
+            rows = LOAD_SPEEDS | rows
+        for key, (label, style) in rows.items():
+            values = [getattr(load, key) for load in loads]
+            if any(values) or key == "decode_tokens_per_second":
+                cells = [style(value) if value else "out of memory" for value in values]
+                ratio = [f"{values[0] / values[1]:,.2f}x"] if len(values) > 1 and all(values) else []
+                yield [f"{label} at {loads[0].context:,} x {loads[0].batch_size}", *cells, *ratio]
+    if models[0].largest_batch is not None:
+        yield ["Largest batch", *(f"{measured.largest_batch:,}" for measured in models)]
+
+
+def show_sweep(result: Sweep) -> None:
+    cache = f"Cache at {result.context:,}"
+    if result.baseline is None:
+        rows = [
+            [
+                p.name,
+                f"{p.cache_share:.1%}",
+                format_bytes(p.estimate.memory_bytes),
+                format_duration(p.estimate.seconds),
+            ]
+            for p in result.points
+            if p.estimate
+        ]
+        table(["", cache, "Memory", "Time to make"], rows)
+        total = format_duration(sum(point.estimate.seconds for point in result.points if point.estimate))
+        line(f"Would write {result.output}, after about {total} and the time to score them.")
+        return
+    rows = [[SOURCE, "100.0%", *_figures(result.baseline, None), ""]]
+    for point in result.points:
+        figures = _figures(point.evaluation.model, point.kl) if point.evaluation else ["failed"]
+        made = [format_duration(point.seconds)] if point.seconds and not point.fp8_cache else []
+        rows.append([point.name, f"{point.cache_share:.1%}", *figures, *made])
+    table(["", cache, "Perplexity", "KL", "Copy", "Decode, tokens/s", "Made in"], rows)
+    exam = next(point.evaluation for point in result.points if point.evaluation)
+    line(f"On {exam.windows} windows of {exam.data}, which no point learnt from. Report: {result.report}")
+    for point in result.points:
+        if point.error:
+            say(f"Warning: {point.name} failed, and running this again retries it. {point.error}")
+    line(result.verdict or "To choose among these, run this again with --max-kl or --max-cache.")
+    if result.best and result.best.command:
+        line(result.best.command)
+
+
+def _figures(measured: Measurements, kl: float | None) -> list[str]:
+    """Recall and speed are at the longest length."""
+    decode = (
+        measured.loads[-1].decode_tokens_per_second if measured.loads else measured.decode_tokens_per_second
+    )
+    return [
+        f"{measured.perplexity:,.2f}",
+        "" if kl is None else f"{kl:.4f}",
+        f"{measured.recall[-1].copy:.0%}" if measured.recall else "",
+        f"{decode:,.1f}" if decode else "out of memory" * bool(measured.loads),
+    ]

@@ -1,0 +1,93 @@
+"""Speed and memory across contexts and batch sizes. Running out of memory at one of them is a result."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery.architecture import Architecture
+from surgery.evaluation.reserved_cache import reserved_cache
+from surgery.evaluation.results import Load
+from surgery.evaluation.serving import advance, measure_speed
+from surgery.runtime import Runtime, is_out_of_memory
+
+
+@dataclass(frozen=True)
+class Server:
+    model: Any
+    architecture: Architecture
+    runtime: Runtime
+    text: Tensor  # repeated to fill a context
+
+    def empty_cache(self, context: int) -> Any:
+        """Written in place, as an engine's is. None is transformers' own, which alone can slide."""
+        sliding = any(window and window < context for window in self.architecture.sliding_windows)
+        return None if sliding else reserved_cache(self.architecture.layers, context)
+
+    def load(self, context: int, batch_size: int) -> Load:
+        def step(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+            return advance(self.model, tokens, self.empty_cache(context) if cache is None else cache)
+
+        self._release()
+        # A CPU would swap or be killed rather than raise.
+        if (
+            self.runtime.device.type != "cuda"
+            and batch_size * self._held(context) > self.runtime.free_memory()
+        ):
+            return Load(context, batch_size, out_of_memory=True)
+        for device in self._gpus:
+            torch.cuda.reset_peak_memory_stats(device)
+        try:
+            speed = measure_speed(step, self._tokens(context).repeat(batch_size, 1), self.runtime)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return Load(context, batch_size, out_of_memory=True)
+        peak = sum(map(torch.cuda.max_memory_allocated, self._gpus))
+        return Load(context, batch_size, **asdict(speed), peak_memory_bytes=peak or None)
+
+    def largest_batch(self, context: int) -> int:
+        """That can decode with a full cache. Only one sequence is prefilled, as engines do few at once."""
+        tokens = self._tokens(context)
+
+        def fits(batch_size: int) -> bool:
+            self._release()
+            try:
+                _, cache = advance(self.model, tokens[:, :-1])
+                cache.batch_repeat_interleave(batch_size)
+                advance(self.model, tokens[:, -1:].repeat(batch_size, 1), cache)
+            except torch.OutOfMemoryError:
+                return False
+            return True
+
+        room = sum(torch.cuda.mem_get_info(device)[1] for device in self._gpus)
+        return largest(fits, room // self._held(context))
+
+    @property
+    def _gpus(self) -> set[torch.device]:
+        return {weight.device for weight in self.model.parameters() if weight.is_cuda}
+
+    def _held(self, context: int) -> int:
+        dtype = self.runtime.dtype_name
+        return self.architecture.cache_bytes(context, dtype) + self.architecture.state_bytes(dtype)
+
+    def _tokens(self, context: int) -> Tensor:
+        return self.text[torch.arange(context) % len(self.text)][None]
+
+    def _release(self) -> None:
+        """A failed attempt's traceback holds its tensors."""
+        if self._gpus:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def largest(fits: Callable[[int], bool], most: int) -> int:
+    """By bisection, or 0 if not even 1 fits."""
+    least = 0
+    while least < most:
+        middle = (least + most + 1) // 2
+        least, most = (middle, most) if fits(middle) else (least, middle - 1)
+    return least

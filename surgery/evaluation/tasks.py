@@ -1,0 +1,63 @@
+"""Task scores, through lm-evaluation-harness."""
+
+import difflib
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from surgery.errors import SurgeryError, first_line
+
+
+@dataclass(frozen=True)
+class Tasks:
+    names: list[str]  # the harness's, or paths of its YAML files
+    limit: int | None
+    manager: Any
+
+    @classmethod
+    def load(cls, names: list[str], limit: int | None) -> "Tasks":
+        """Their data is fetched now, so that a fault comes before any model is loaded."""
+        if find_spec("lm_eval") is None:
+            raise SurgeryError(
+                "--tasks needs lm-evaluation-harness. In surgery's clone: pip install '.[tasks]'"
+            )
+        from lm_eval.tasks import TaskManager
+
+        named = [name for name in names if not Path(name).is_file()]
+        manager = TaskManager(include_defaults=bool(named))
+        for name in named:
+            if name not in manager.all_tasks:
+                close = difflib.get_close_matches(name, manager.all_tasks, n=1)
+                hint = f"Did you mean {close[0]}?" if close else "See `lm-eval ls tasks`."
+                raise SurgeryError(f"There is no task or file {name}. {hint}")
+        try:
+            manager.load(names)
+        except Exception as error:  # a task is a program, and raises what it likes
+            raise SurgeryError(f"--tasks {','.join(names)} did not load: {first_line(error)}") from error
+        return cls(names, limit, manager)
+
+    def score(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, dict[str, float]]:
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        backend = "seq2seq" if model.config.is_encoder_decoder else "causal"
+        found = simple_evaluate(
+            HFLM(model, backend=backend, tokenizer=tokenizer, batch_size=batch_size),
+            tasks=list(self.names),
+            task_manager=self.manager,
+            limit=self.limit,
+            bootstrap_iters=0,
+            log_samples=False,
+        )
+        # A score's key is "metric,filter". A group stands for its members.
+        members = {task for group in found.get("groups", {}) for task in found["group_subtasks"][group]}
+        return {
+            task: {
+                key.removesuffix(",none"): float(value)
+                for key, value in scores.items()
+                if "," in key and "_stderr" not in key
+            }
+            for task, scores in found["results"].items()
+            if task not in members
+        }

@@ -1,0 +1,144 @@
+"""Settle a sweep's points from the config alone, so that a refusal precedes any work. No torch."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from surgery.architecture import Architecture
+from surgery.cards.commands import command
+from surgery.checkpoint.output import Output, default_output
+from surgery.checkpoint.source import Source
+from surgery.errors import SurgeryError
+from surgery.planning import settle_shape
+from surgery.progress import say
+from surgery.reporting.entries import DEFAULT_CONTEXT
+from surgery.settings import CALIBRATION_KEYS, ConvertSettings, EvalSettings, SweepSettings, UptrainSettings
+from surgery.sweeping.defaults import default_points
+from surgery.sweeping.recipe import SweepRecipe
+from surgery.training.plan import plan_training
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    settings: ConvertSettings
+    converted: Architecture  # with stand-ins for any layers that are yet to be chosen
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    source: Source
+    candidates: list[Candidate]
+    training: UptrainSettings | None  # of every point
+    exam: EvalSettings
+    settings: SweepSettings
+    context: int
+    output: Output
+
+    def folder_name(self, candidate: Candidate) -> str:
+        words = "".join(letter if letter.isalnum() else " " for letter in candidate.name).split()
+        return "-".join([Path(self.source.name).name, *words]).lower()[:200]
+
+    def command(self, candidate: Candidate) -> str:
+        name = self.folder_name(candidate)
+        start = f"{name}-start" if self.training else name
+        commands = [command("convert", self.source.name, candidate.settings.recorded(), start)]
+        if self.training:
+            commands.append(command("uptrain", start, self.training.model_dump(), name))
+        return " && ".join(commands)
+
+
+def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
+    """`flags` are the arguments of the verb, which win over its recipe."""
+    settings = SweepSettings.from_arguments(flags)
+    recipe = SweepRecipe.load(flags["recipe"]) if flags["recipe"] else SweepRecipe.build({})
+    source = Source.locate(flags["model"] or recipe.model or ".")
+    if source.architecture.linear or source.architecture.latent:
+        raise SurgeryError(f"{source.name} has linear or latent layers already. Sweep its source.")
+    path = (
+        flags["output"] or recipe.output or default_output(source.folder, f"{Path(source.name).name}-sweep")
+    )
+    output = Output.for_report(path, source.folder, flags["overwrite"], continues="sweep")
+
+    training = recipe.uptrain or (UptrainSettings.build({}) if flags["uptrain_tokens"] else None)
+    if training:
+        inherited = {key: value for key, value in recipe.convert.items() if key in ("data", "text_field")}
+        training = UptrainSettings.build(inherited | training.model_dump(exclude_unset=True))
+        teacher = training.teacher or source.name  # a source that is itself an output has an older one
+        training = training.override(**flags | {"tokens": flags["uptrain_tokens"], "teacher": teacher})
+    exam = recipe.eval.override(
+        **flags | {"data": flags["eval_data"], "baseline": source.name, "record": False}
+    )
+    if exam.fp8_cache:
+        raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out fp8_cache.")
+    context = source.architecture.window_length(settings.context, DEFAULT_CONTEXT, "--context")
+    plan = SweepPlan(source, _candidates(source, recipe, flags), training, exam, settings, context, output)
+    for candidate in plan.candidates:
+        if training:
+            model = replace(source, architecture=candidate.converted)
+            plan_training(model, Source.locate(str(training.teacher)), training, output, {}, resume=False)
+    return plan
+
+
+def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> list[Candidate]:
+    model, named = source.architecture, recipe.named_points()
+    shared = ConvertSettings.build(recipe.convert).override(**flags)
+    found: dict[str, Candidate] = {}
+    refusals = []
+    for point in named or default_points(model, shared.engine):
+        settings = ConvertSettings.build(recipe.convert | point).override(**flags)
+        if not settings.calibrates:
+            settings = ConvertSettings.build(settings.model_dump(exclude=CALIBRATION_KEYS))
+        try:
+            settings, converted, _ = settle_shape(model, settings)
+        except SurgeryError as error:
+            if named:
+                raise SurgeryError(
+                    f"The point {json.dumps(point, default=str)} cannot be made. {error}"
+                ) from error
+            refusals.append(f"Leaving out {_name(settings, point)}: {error}")
+            continue
+        # Flags may have made two points the same.
+        candidate = Candidate(_name(settings, point), settings, converted)
+        found.setdefault(json.dumps(settings.recorded()), candidate)
+    if not found:
+        raise SurgeryError("\n".join([f"No conversion suits {source.name}.", *refusals[-3:]]))
+    for refusal in refusals:
+        say(refusal)
+    return _named_apart(list(found.values()))
+
+
+def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
+    """Its method and size, then whatever else sets it apart. Never a path."""
+    parts, layers = [], settings.linear_layers
+    if settings.latent_dim:
+        parts.append(f"MLA {settings.latent_dim}" + (f"+{settings.rope_dim}" if settings.rope_dim else ""))
+    if layers:
+        parts.append(f"linear {layers}" if len(layers) < 12 else f"linear {layers[:8]}...")
+    if settings.groups:
+        parts.append(f"{settings.method} {'MQA' if settings.groups == 1 else f'GQA-{settings.groups}'}")
+    said = {
+        "latent_dim",
+        "rope_dim",
+        "linear_layers",
+        "groups",
+        "keep",
+        "method",
+        "data",
+        "text_field",
+        "device",
+    }
+    others = {key: getattr(settings, key) for key in point if key not in said}
+    parts += [f"{key.replace('_', ' ')} {str(value).lower()}" for key, value in others.items()]
+    return ", ".join(parts)
+
+
+def _named_apart(candidates: list[Candidate]) -> list[Candidate]:
+    names = [candidate.name for candidate in candidates]
+    return [
+        replace(each, name=f"{each.name} ({names[: place + 1].count(each.name)})")
+        if names.count(each.name) > 1
+        else each
+        for place, each in enumerate(candidates)
+    ]

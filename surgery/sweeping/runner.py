@@ -1,0 +1,108 @@
+"""Make and score each point of a sweep, and report on them all."""
+
+import shutil
+import time
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from surgery.checkpoint.source import Source
+from surgery.conversion import convert_checkpoint
+from surgery.data import digest
+from surgery.errors import SurgeryError, first_line
+from surgery.evaluation.comparison import Sitting
+from surgery.evaluation.results import Evaluation
+from surgery.pipeline import plan_uptraining
+from surgery.planning import plan_conversion
+from surgery.progress import say
+from surgery.recipe import Recipe
+from surgery.reporting.files import PAGE, write_report
+from surgery.sweeping.ledger import Finished, Ledger, fingerprint
+from surgery.sweeping.plan import Candidate, SweepPlan
+from surgery.sweeping.results import Sweep
+from surgery.sweeping.summary import Outcome, summarise
+from surgery.sweeping.text import Texts
+from surgery.uptraining import uptrain_checkpoint
+
+
+def run_sweep(plan: SweepPlan, afresh: bool, resume: bool) -> Sweep:
+    started = time.perf_counter()
+    with plan.output.writing() as folder:
+        ledger = Ledger(plan.output, afresh)
+        runner = _Runner(plan, ledger, resume)
+        control = runner.control()
+        outcomes: list[Outcome] = []
+        for number, candidate in enumerate(plan.candidates, start=1):
+            say(f"Point {number} of {len(plan.candidates)}: {candidate.name}")
+            outcomes.append((candidate, runner.outcome(candidate)))
+        if not any(isinstance(outcome, Finished) for _, outcome in outcomes):
+            raise SurgeryError(f"Every point failed. The first: {outcomes[0][1]}")
+        sweep, report = summarise(plan, control, outcomes)
+        sweep = replace(sweep, report=str(plan.output.path / PAGE), seconds=time.perf_counter() - started)
+        ledger.save(folder)
+        write_report(folder, report, sweep, "sweep")
+    return sweep
+
+
+class _Runner:
+    def __init__(self, plan: SweepPlan, ledger: Ledger, resume: bool) -> None:
+        self._plan, self._ledger, self._resume, self._texts = plan, ledger, resume, Texts(plan)
+        self._exam = exam = self._texts.exam()
+        rounds = plan.settings.fp8 and not plan.source.architecture.family.encoder_decoder
+        untimed = {"fp8_cache": True, "contexts": None, "batch_sizes": None, "largest_batch": False}
+        self._rounded = [replace(exam, settings=exam.settings.model_copy(update=untimed))] * rounds
+        scored = digest(torch.cat(exam.windows))
+        self._identity = plan.source.digest, scored, exam.settings.model_dump(), str(exam.runtime), rounds
+
+    def control(self) -> list[Evaluation]:
+        """The source with an FP8 cache, if that is wanted."""
+        if (key := fingerprint(self._identity)) not in self._ledger.points:
+            evaluations = [exam.sit(self._plan.source, self._baseline) for exam in self._rounded]
+            self._ledger.add(key, Finished(evaluations, [], [], None))
+        return self._ledger.points[key].evaluations
+
+    def outcome(self, candidate: Candidate) -> Finished | str:
+        """Or why it failed. A failure is not saved, so the next run tries again."""
+        settings, training = candidate.settings, self._plan.training
+        try:
+            text = self._texts.to_fit_on(settings) if settings.data else None
+            causes = settings.recorded(), text and text.digest, training and training.model_dump()
+            key, kept = fingerprint(self._identity, *causes), self._kept(candidate)
+            if key in self._ledger.points and (kept is None or kept.exists()):
+                say("It had finished.")
+                return self._ledger.points[key]
+            scratch = self._plan.output.unfinished / key
+            self._ledger.add(key, self._measure(candidate, scratch))
+        except Exception as error:  # whatever stops one point, the others are still worth having
+            known = isinstance(error, SurgeryError)
+            reason = str(error if known else SurgeryError(f"{type(error).__name__}: {first_line(error)}"))
+            say(f"Warning: {candidate.name} failed. {reason}")
+            return reason
+        shutil.rmtree(scratch, ignore_errors=True)
+        return self._ledger.points[key]
+
+    @cached_property
+    def _baseline(self) -> Sitting | None:
+        return self._exam.sit_baseline()
+
+    def _kept(self, candidate: Candidate) -> Path | None:
+        folder = self._plan.settings.keep_models
+        return Path(folder, self._plan.folder_name(candidate)).expanduser() if folder else None
+
+    def _measure(self, candidate: Candidate, scratch: Path) -> Finished:
+        plan, started = self._plan, time.perf_counter()
+        final = self._kept(candidate) or scratch / "model"
+        start = scratch / "start" if plan.training else final
+        stages = [{"convert": candidate.settings}]
+        recipe = Recipe.build({"model": plan.source.name, "output": start, "stages": stages})
+        converting = plan_conversion(recipe, overwrite=True, resume=self._resume)
+        calibration = convert_checkpoint(converting, self._texts.to_fit_on(candidate.settings)).calibration
+        if plan.training:
+            recipe = Recipe.build({"model": start, "output": final, "stages": [{"uptrain": plan.training}]})
+            uptrain_checkpoint(plan_uptraining(recipe, True, self._resume), time.perf_counter())
+        seconds, model = time.perf_counter() - started, Source.locate(final)
+        evaluations = [exam.sit(model, self._baseline) for exam in (self._exam, *self._rounded)]
+        errors = [layer.error for layer in calibration.layers] if calibration else []
+        return Finished(evaluations, list(model.architecture.linear), errors, seconds)

@@ -1,0 +1,70 @@
+"""From a sweep's saved figures to its result and its report. No torch."""
+
+from dataclasses import replace
+
+from surgery.architecture import Architecture
+from surgery.evaluation.results import Evaluation
+from surgery.reporting.entries import Entry, Report, kind_of, served_bytes
+from surgery.sweeping.ledger import Finished
+from surgery.sweeping.plan import Candidate, SweepPlan
+from surgery.sweeping.results import FP8_SUFFIX, SOURCE, Point, Sweep, choose
+
+Outcome = tuple[Candidate, Finished | str]  # a string says why it failed
+
+
+def unmeasured(
+    plan: SweepPlan, name: str, command: str | None, model: Architecture, fp8_cache: bool
+) -> Point:
+    held = served_bytes(model, plan.context, fp8_cache)
+    return Point(name, command, fp8_cache, held, held / served_bytes(plan.source.architecture, plan.context))
+
+
+def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome]) -> tuple[Sweep, Report]:
+    exam = next(outcome.evaluations[0] for _, outcome in outcomes if isinstance(outcome, Finished))
+    assert exam.baseline is not None
+    source = plan.source.architecture
+    entries, points = [Entry(SOURCE, SOURCE, source, exam.baseline, None)], []
+
+    def add(name: str, kind: str, model: Architecture, command: str | None, finished: Finished) -> None:
+        for found in finished.evaluations:
+            label = name + FP8_SUFFIX * found.fp8_cache
+            # Its folder is gone, and the baseline is stated once.
+            found = replace(found, model=replace(found.model, name=label), baseline=None)
+            entries.append(Entry(label, kind, model, found.model, found, finished.layer_errors, command))
+            blank = unmeasured(plan, label, command, model, found.fp8_cache)
+            points.append(
+                replace(
+                    blank,
+                    kl=found.kl,
+                    evaluation=found,
+                    layer_errors=finished.layer_errors,
+                    seconds=finished.seconds,
+                )
+            )
+
+    add(SOURCE, SOURCE, source, None, Finished(control, [], [], None))
+    for candidate, outcome in outcomes:
+        model, command = candidate.converted, plan.command(candidate)
+        if isinstance(outcome, str):
+            points.append(replace(unmeasured(plan, candidate.name, command, model, False), error=outcome))
+            continue
+        if model.linear:
+            model = model.with_linear(dict(zip(outcome.linear_layers, model.linear.values(), strict=True)))
+        add(candidate.name, kind_of(model, candidate.settings.method), model, command, outcome)
+
+    best, verdict = choose(points, plan.settings)
+    sweep = Sweep(
+        plan.source.name, str(plan.output.path), plan.context, exam.baseline, points, best, verdict, None, 0
+    )
+    failures = {point.name: point.error for point in points if point.error}
+    name, command_line = (best.name, best.command) if best else (None, None)
+    return sweep, Report(
+        f"Conversions of {plan.source.name}",
+        exam,
+        entries,
+        plan.context,
+        verdict,
+        name,
+        command_line,
+        failures,
+    )
