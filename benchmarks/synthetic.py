@@ -18,13 +18,7 @@ SHARD_BYTES = 4 * 10**9
 DISTINCT_WEIGHTS = 2**22 + 1  # repeated, since drawing billions takes minutes
 
 
-@click.command(help=__doc__)
-@click.argument("folder", type=click.Path(path_type=Path))
-@click.option("--layers", default=32)
-@click.option("--heads", default=32)
-@click.option("--head-dim", default=128)
-@click.option("--vocabulary", default=32_000)
-def main(folder: Path, layers: int, heads: int, head_dim: int, vocabulary: int) -> None:
+def write(folder: Path, layers: int, heads: int, head_dim: int, vocabulary: int) -> None:
     config = LlamaConfig(
         hidden_size=heads * head_dim,
         intermediate_size=heads * head_dim * 43 // 16,
@@ -57,6 +51,16 @@ def main(folder: Path, layers: int, heads: int, head_dim: int, vocabulary: int) 
     for file in set(weight_map.values()):
         save_file({name: drawn(shapes[name]) for name in shapes if weight_map[name] == file}, folder / file)
     write_json(folder / INDEX, {"metadata": {"total_size": written}, "weight_map": weight_map})
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--layers", default=32)
+@click.option("--heads", default=32)
+@click.option("--head-dim", default=128)
+@click.option("--vocabulary", default=32_000)
+def main(folder: Path, layers: int, heads: int, head_dim: int, vocabulary: int) -> None:
+    write(folder, layers, heads, head_dim, vocabulary)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def convert_checkpoint(plan: Plan, text: CalibrationText | None = None) -> Conve
         provenance.earlier_stages(source)  # refuses a later format before any work
         new_tensors, calibration = _fit(plan, folder, text) if settings.calibrates else (None, None)
         if calibration and calibration.ranking:
-            plan = plan.ranked(calibration.ranking)
+            plan = plan.ranked([rank.layer for rank in calibration.ranking])
         reader, converted = TensorReader(source), plan.converted
         plan.output.require_space(reader.total_bytes)
         streamed = _widened_attention if settings.widens else _pooled_attention

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from surgery.architecture import Architecture
-from surgery.calibration.report import LayerRank
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.engines import require_engine
@@ -39,10 +38,10 @@ class Plan:
     recipe: dict[str, Any]  # resolved, as surgery.json records it
     resume: bool
 
-    def ranked(self, ranking: list[LayerRank]) -> "Plan":
+    def ranked(self, ranking: list[int]) -> "Plan":
         """With the first layers of `ranking` as its linear ones."""
         assert self.linear is not None
-        chosen = [rank.layer for rank in ranking[: len(self.linear.layers)]]
+        chosen = ranking[: len(self.linear.layers)]
         return replace(self, converted=self.converted.with_linear(self.linear.placed(chosen)))
 
 

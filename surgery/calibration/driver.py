@@ -54,7 +54,7 @@ def calibrate(
         journal.ranking = list(map(asdict, rank_layers(reader, text, activations, runtime, settings.seed)))
     ranking = [LayerRank(**rank) for rank in journal.ranking or []]
     if ranking:
-        plan = plan.ranked(ranking)
+        plan = plan.ranked([rank.layer for rank in ranking])
         say(f"Swapping layers {', '.join(map(str, plan.converted.linear))}.")
     layerwise = LayerwisePass(reader, plan.converted, text, activations, runtime, settings.seed)
     streams = [(stream, index) for stream in (SOURCE, CONVERTED) for index in range(len(text.batches))]

@@ -1,0 +1,121 @@
+"""Each kind of decoding at long context, beside the speed-ups that its bytes and its arithmetic predict.
+
+python benchmarks/decoding.py HuggingFaceTB/SmolLM2-1.7B
+
+MODEL gives only a shape, and must be a Llama. Weights and caches are random, and the output head is left out.
+"""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import torch
+from torch.profiler import DeviceType, profile
+
+from surgery.architecture import Architecture
+from surgery.checkpoint.loading import count_parameters, model_class, model_config
+from surgery.checkpoint.source import Source
+from surgery.evaluation.reserved_cache import reserved_cache
+from surgery.modeling.linear_state import StateLayer
+from surgery.planning import settle_shape
+from surgery.runtime import Runtime
+from surgery.settings import ConvertSettings
+
+REBUILDING = "MLA, rebuilding K and V"
+
+
+def kinds(source: Architecture) -> dict[str, Architecture]:
+    """GQA and MLA keep a quarter of the cache, and the hybrid half of its layers."""
+    latent = {"latent_dim": source.cached // 4 - min(64, source.head_dim)}
+    shapes = {"GQA": {"keep": 0.25}, "MQA": {"groups": 1}, "MLA": latent, REBUILDING: latent}
+    shapes["hybrid"] = {"linear_layers": "50%"}
+    converted = {kind: settle_shape(source, ConvertSettings(**shape))[1] for kind, shape in shapes.items()}
+    return {"source": source} | converted
+
+
+@dataclass(frozen=True)
+class Step:
+    """One token for each sequence of a batch."""
+
+    model: Architecture
+    context: int
+    batch_size: int
+    runtime: Runtime
+
+    @property
+    def bytes_read(self) -> int:
+        model, dtype = self.model, self.runtime.dtype_name
+        held = model.cache_bytes(self.context, dtype) + model.state_bytes(dtype)
+        return count_parameters(model)[0] * self.runtime.dtype.itemsize + self.batch_size * held
+
+    @property
+    def products(self) -> int:
+        model, latent = self.model, self.model.latent
+        width = 2 * latent.latent_dim + latent.rope_dim if latent else 2 * model.head_dim
+        softmax = (model.layers - len(model.linear)) * model.query_heads * width * self.context
+        linear = sum(3 * shape.states * shape.key_dim * shape.value_dim for shape in model.linear.values())
+        return self.batch_size * (count_parameters(model)[0] + softmax + linear)
+
+    @torch.no_grad()
+    def measure(self, repeats: int, rebuilding: bool) -> tuple[float, dict[str, float]]:
+        """Median seconds, and those of each operator on a CPU or of each kernel on a GPU."""
+        with self.runtime.device:
+            model = model_class(self.model)(model_config(self.model)).to(self.runtime.dtype).eval().base_model
+            tokens, cache = torch.zeros(self.batch_size, 1, dtype=torch.long), self._cache(repeats + 2)
+        for block in model.layers if rebuilding else []:
+            block.self_attn.absorbed = block.self_attn.rebuilt
+        seconds = []
+        for _ in range(1 + repeats):
+            started = self.runtime.clock()
+            model(tokens, past_key_values=cache)
+            seconds.append(self.runtime.clock() - started)
+        with profile() as profiled:
+            model(tokens, past_key_values=cache)
+            self.runtime.clock()
+        events = profiled.key_averages()
+        kernels = {e.key: e.self_device_time_total / 1e6 for e in events if e.device_type == DeviceType.CUDA}
+        return statistics.median(seconds[1:]), kernels or {e.key: e.self_cpu_time_total / 1e6 for e in events}
+
+    def _cache(self, room: int) -> Any:
+        model, latent = self.model, self.model.latent
+        cache = reserved_cache(model.layers, self.context + room)
+        widths = (latent.latent_dim, latent.rope_dim) if latent else (model.head_dim, model.head_dim)
+        for layer in range(model.layers):
+            if layer in model.linear:
+                StateLayer.of(cache, layer).advance(self.context, None, None)
+                continue
+            shapes = ((self.batch_size, model.kv_heads, self.context, width) for width in widths)
+            cache.update(*(torch.randn(shape, dtype=self.runtime.dtype) for shape in shapes), layer)
+        return cache
+
+
+def compare(name: str, layers: int, context: int, batch_size: int, repeats: int, runtime: Runtime) -> None:
+    config = Source.locate(name).architecture.config | {"num_hidden_layers": layers}
+    source = None
+    for kind, model in kinds(Architecture.read(name, config)).items():
+        step = Step(model, context, batch_size, runtime)
+        seconds, parts = step.measure(1 if kind == REBUILDING else repeats, kind == REBUILDING)
+        costs = {"measured": seconds, "by bytes": step.bytes_read, "by arithmetic": step.products}
+        if runtime.device.type == "cuda":  # an engine hides the launches, which Python does not
+            costs["in kernels alone"] = sum(parts.values())
+        source = source or costs
+        gains = ", ".join(f"{source[how] / cost:.2f}x {how}" for how, cost in costs.items())
+        slowest = sorted(parts, key=parts.get, reverse=True)[:3]
+        shares = ", ".join(f"{part[:60]} {parts[part] / sum(parts.values()):.0%}" for part in slowest)
+        print(f"{kind}: {1000 * seconds:,.1f} ms a step; {gains}\n    {shares}", flush=True)
+
+
+@click.command(help=__doc__)
+@click.argument("model")
+@click.option("--layers", default=2)
+@click.option("--context", default=4096)
+@click.option("--batch-size", default=8)
+@click.option("--repeats", default=9)
+@click.option("--dtype", default="auto")
+def main(model: str, layers: int, context: int, batch_size: int, repeats: int, dtype: str) -> None:
+    compare(model, layers, context, batch_size, repeats, Runtime.choose(dtype=dtype))
+
+
+if __name__ == "__main__":
+    main()

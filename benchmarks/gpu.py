@@ -1,0 +1,128 @@
+"""Run every CUDA path offline, on random layers shaped like Llama-2-7B's. A fault stops only its step.
+
+python benchmarks/gpu.py
+
+`--device cpu --small` checks this script itself.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import click
+import decoding
+import synthetic
+import torch
+
+import surgery
+from surgery.runtime import Runtime
+
+AGREEMENT = 0.01  # between perplexities on the device and on the CPU, both in float32
+Steps = Iterator[tuple[str, Callable[[], object]]]
+
+
+class Bench:
+    def __init__(self, folder: Path, device: str, small: bool) -> None:
+        self._folder, self._device, self._small = folder, device, small
+        self._source, self._text = folder / "source", argparse.__file__
+        heads, size, vocabulary = (4, 16, 512) if small else (32, 128, 32_000)
+        synthetic.write(self._source, 2, heads, size, vocabulary)
+        self._window = 64 if small else 1024
+        self._shapes = {
+            "GQA": {"keep": 0.25, "method": "fit"},
+            "MQA": {"groups": 1},
+            "MLA": {"latent_dim": 16 if small else 512, "latent_norm": True},
+            "hybrid": {"linear_layers": "50%"},
+        }
+
+    def steps(self) -> Steps:
+        for kind in self._shapes:
+            yield f"convert to {kind}", partial(self._convert, kind)
+            yield f"train {kind}", partial(self._train, kind)
+            yield f"serve {kind}", partial(self._serve, kind)
+            yield f"{kind} against the CPU", partial(self._agree, kind)
+        for kind in ("MLA", "hybrid"):
+            yield f"export {kind}", partial(self._export, kind)
+        shape = (256, 2) if self._small else (4096, 32)
+        yield (
+            "decode",
+            partial(decoding.compare, str(self._source), 2, *shape, 20, Runtime.choose(self._device)),
+        )
+
+    def _convert(self, kind: str) -> object:
+        # The first fit has the source write its text, and the others read a file.
+        text = {"tokens": 8 * self._window, "seq_len": self._window, "device": self._device}
+        text = {} if kind == "MQA" else text if kind == "GQA" else text | {"data": self._text}
+        found = surgery.convert(self._source, output=self._folder / kind, **self._shapes[kind], **text)
+        return found.calibration and f"held-out KL {found.calibration.kl:.3f}"
+
+    def _train(self, kind: str) -> object:
+        budget = {
+            "tokens": 4 * self._window,
+            "seq_len": self._window,
+            "gradient_checkpointing": kind == "MLA",
+        }
+        places = {"data": self._text, "output": self._folder / "trained", "overwrite": True}
+        training = surgery.uptrain(self._folder / kind, device=self._device, **budget, **places).training
+        speed = f"{training.tokens_per_second:,.0f} tokens/s"
+        return f"KL {training.before.kl:.3f} to {training.after.kl:.3f}, {speed}"
+
+    def _serve(self, kind: str) -> object:
+        shape = {"seq_len": self._window, "windows": 1, "contexts": [4 * self._window], "batch_sizes": [8]}
+        cuda = Runtime.choose(self._device).device.type == "cuda"
+        found = surgery.eval(
+            self._folder / kind, device=self._device, largest_batch=cuda, prompt="a", **shape
+        )
+        return found.model.loads[-1], f"largest batch {found.model.largest_batch}"
+
+    def _agree(self, kind: str) -> object:
+        scoring = {"seq_len": 128, "windows": 1, "speed": False, "recall": False, "dtype": "float32"}
+        gaps = []
+        for fp8_cache in (False, True):
+            ours, cpu = (
+                surgery.eval(
+                    self._folder / kind, device=device, fp8_cache=fp8_cache, **scoring
+                ).model.perplexity
+                for device in (self._device, "cpu")
+            )
+            gaps.append(abs(ours / cpu - 1))
+        if not max(gaps) < AGREEMENT:
+            raise ValueError(f"Perplexities differ by {gaps}.")
+        return "perplexity differs by {:.1e}, and with an FP8 cache by {:.1e}".format(*gaps)
+
+    def _export(self, kind: str) -> object:
+        return surgery.export(
+            self._folder / kind, device=self._device, output=self._folder / f"{kind}-stock"
+        ).gaps
+
+
+@click.command(help=__doc__)
+@click.option("--device", default="cuda")
+@click.option("--small", is_flag=True, help="Layers of 4 heads of size 16.")
+def main(device: str, small: bool) -> None:
+    runtime, failed, begun = Runtime.choose(device), [], time.perf_counter()
+    print(runtime.described(), flush=True)
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        os.environ["SURGERY_CACHE"] = scratch
+        for name, step in Bench(Path(scratch), device, small).steps():
+            started = runtime.clock()
+            try:
+                outcome = step()
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+                outcome = "FAILED"
+            print(f"{name}, {runtime.clock() - started:.0f} s: {outcome or 'done'}", flush=True)
+            torch.cuda.empty_cache()
+    print(f"{time.perf_counter() - begun:.0f} s in all")
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
