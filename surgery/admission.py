@@ -9,6 +9,8 @@ from surgery.modeling.family import BUNDLED_PREFIX, Family
 
 QUANTISED = "is quantised. Convert the unquantised model first, and quantise the result."
 
+EXPORTED_TYPES = "qwen3_5_text", "deepseek_v3", "gpt_bigcode"
+
 
 def family_of(name: str, config: dict[str, Any]) -> Family:
     model_type = config.get("model_type")
@@ -19,6 +21,11 @@ def family_of(name: str, config: dict[str, Any]) -> Family:
         raise SurgeryError(
             f"{name} is a multimodal wrapper ({model_type}) around a text model, which is not supported. "
             "Save its language model on its own, and convert that."
+        )
+    if model_type in EXPORTED_TYPES:
+        raise SurgeryError(
+            f"{name} has model_type {model_type!r}, which surgery writes but does not read. "
+            "If it is an export, use the model that it was exported from."
         )
     if family is None:
         raise SurgeryError(

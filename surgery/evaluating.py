@@ -28,10 +28,8 @@ def evaluate(
 
 
 def _report(result: Evaluation, source: Source, baseline: Source | None) -> Report:
-    model = source.architecture
-    fits = [stage["calibration"] for stage in provenance.earlier_stages(source) if "calibration" in stage]
-    errors = [layer["error"] for layer in fits[-1]["layers"]] if fits else []
-    name, kind = "model + FP8" if result.fp8_cache else "model", kind_of(model, "fit" if fits else None)
+    model, errors = source.architecture, provenance.layer_errors(source)
+    name, kind = "model + FP8" if result.fp8_cache else "model", kind_of(model, "fit" if errors else None)
     entries, title = [Entry(name, kind, model, result.model, result, errors)], source.name
     if baseline and result.baseline:
         entries.insert(0, Entry("baseline", "source", baseline.architecture, result.baseline, None))

@@ -28,6 +28,12 @@ def earlier_stages(source: Source) -> list[dict[str, Any]]:
     return list(read_record(source.folder).get("stages", []))
 
 
+def layer_errors(model: Source) -> list[float]:
+    """Held out, after its last fit. Empty if it has had none."""
+    fits = [stage["calibration"] for stage in earlier_stages(model) if "calibration" in stage]
+    return [layer["error"] for fit in fits[-1:] for layer in fit["layers"]]
+
+
 def describe_source(source: Source) -> dict[str, str | None]:
     return {"model": source.name if source.revision else str(source.folder), "revision": source.revision}
 

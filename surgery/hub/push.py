@@ -38,7 +38,12 @@ class Push:
 
 
 def push_folder(folder: Path, settings: PushSettings, dry_run: bool) -> Push:
-    parcel, (repo_id, exists) = pack(folder.expanduser().resolve()), check_repo(settings)
+    parcel = pack(folder.expanduser().resolve())
+    if dry_run and settings.repo_id and not get_token():
+        say("You are not logged in, so the repo was not looked at. A push needs `hf auth login`.")
+        repo_id, exists = settings.repo_id, False
+    else:
+        repo_id, exists = check_repo(settings)
     api, revision, url = HfApi(), settings.revision, None
     with _hub_errors(repo_id):
         if not dry_run:

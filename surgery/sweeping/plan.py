@@ -40,6 +40,10 @@ class SweepPlan:
         words = "".join(letter if letter.isalnum() else " " for letter in candidate.name).split()
         return "-".join([Path(self.source.name).name, *words]).lower()[:200]
 
+    def kept(self, candidate: Candidate) -> Path | None:
+        folder = self.settings.keep_models
+        return Path(folder, self.folder_name(candidate)).expanduser() if folder else None
+
     def command(self, candidate: Candidate) -> str:
         name = self.folder_name(candidate)
         start = f"{name}-start" if self.training else name
@@ -60,6 +64,8 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
         flags["output"] or recipe.output or default_output(source.folder, f"{Path(source.name).name}-sweep")
     )
     output = Output.for_report(path, source.folder, flags["overwrite"], continues="sweep")
+    if settings.keep_models and Path(settings.keep_models).expanduser().resolve().is_relative_to(output.path):
+        raise SurgeryError(f"Each run replaces {output.path}, so give --keep-models a folder outside it.")
 
     training = recipe.uptrain or (UptrainSettings.build({}) if flags["uptrain_tokens"] else None)
     if training:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from surgery import provenance
+from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
 from surgery.conversion import convert_checkpoint
 from surgery.data import digest
@@ -31,7 +33,7 @@ def run_sweep(plan: SweepPlan, afresh: bool, resume: bool) -> Sweep:
     started = time.perf_counter()
     with plan.output.writing() as folder:
         ledger = Ledger(plan.output, afresh)
-        runner = _Runner(plan, ledger, resume)
+        runner = _Runner(plan, ledger, afresh, resume)
         control = runner.control()
         outcomes: list[Outcome] = []
         for number, candidate in enumerate(plan.candidates, start=1):
@@ -47,7 +49,8 @@ def run_sweep(plan: SweepPlan, afresh: bool, resume: bool) -> Sweep:
 
 
 class _Runner:
-    def __init__(self, plan: SweepPlan, ledger: Ledger, resume: bool) -> None:
+    def __init__(self, plan: SweepPlan, ledger: Ledger, afresh: bool, resume: bool) -> None:
+        self._afresh = afresh
         self._plan, self._ledger, self._resume, self._texts = plan, ledger, resume, Texts(plan)
         self._exam = exam = self._texts.exam()
         rounds = plan.settings.fp8 and not plan.source.architecture.family.encoder_decoder
@@ -69,12 +72,18 @@ class _Runner:
         try:
             text = self._texts.to_fit_on(settings) if settings.data else None
             causes = settings.recorded(), text and text.digest, training and training.model_dump()
-            key, kept = fingerprint(self._identity, *causes), self._kept(candidate)
+            key, kept = fingerprint(self._identity, *causes), self._plan.kept(candidate)
             if key in self._ledger.points and (kept is None or kept.exists()):
                 say("It had finished.")
                 return self._ledger.points[key]
+            keeping = kept and Output.choose(kept, self._plan.source.folder, self._afresh)
             scratch = self._plan.output.unfinished / key
-            self._ledger.add(key, self._measure(candidate, scratch))
+            model, finished = self._measure(candidate, scratch)
+            self._ledger.add(key, finished)
+            if keeping:
+                with keeping.writing() as folder:
+                    for path in model.iterdir():
+                        shutil.move(path, folder)
         except Exception as error:  # whatever stops one point, the others are still worth having
             known = isinstance(error, SurgeryError)
             reason = str(error if known else SurgeryError(f"{type(error).__name__}: {first_line(error)}"))
@@ -87,22 +96,18 @@ class _Runner:
     def _baseline(self) -> Sitting | None:
         return self._exam.sit_baseline()
 
-    def _kept(self, candidate: Candidate) -> Path | None:
-        folder = self._plan.settings.keep_models
-        return Path(folder, self._plan.folder_name(candidate)).expanduser() if folder else None
-
-    def _measure(self, candidate: Candidate, scratch: Path) -> Finished:
+    def _measure(self, candidate: Candidate, scratch: Path) -> tuple[Path, Finished]:
         plan, started = self._plan, time.perf_counter()
-        final = self._kept(candidate) or scratch / "model"
-        start = scratch / "start" if plan.training else final
-        stages = [{"convert": candidate.settings}]
-        recipe = Recipe.build({"model": plan.source.name, "output": start, "stages": stages})
-        converting = plan_conversion(recipe, overwrite=True, resume=self._resume)
-        calibration = convert_checkpoint(converting, self._texts.to_fit_on(candidate.settings)).calibration
-        if plan.training:
+        start, final = scratch / "start", scratch / ("trained" if plan.training else "start")
+        if not (self._resume and start.exists()):
+            stages = [{"convert": candidate.settings}]
+            recipe = Recipe.build({"model": plan.source.name, "output": start, "stages": stages})
+            converting = plan_conversion(recipe, overwrite=True, resume=self._resume)
+            convert_checkpoint(converting, self._texts.to_fit_on(candidate.settings))
+        if plan.training and not (self._resume and final.exists()):
             recipe = Recipe.build({"model": start, "output": final, "stages": [{"uptrain": plan.training}]})
             uptrain_checkpoint(plan_uptraining(recipe, True, self._resume), time.perf_counter())
         seconds, model = time.perf_counter() - started, Source.locate(final)
         evaluations = [exam.sit(model, self._baseline) for exam in (self._exam, *self._rounded)]
-        errors = [layer.error for layer in calibration.layers] if calibration else []
-        return Finished(evaluations, list(model.architecture.linear), errors, seconds)
+        errors = provenance.layer_errors(model) if candidate.settings.calibrates else []
+        return final, Finished(evaluations, list(model.architecture.linear), errors, seconds)

@@ -152,6 +152,24 @@ def test_every_point_can_be_uptrained_on_the_same_tokens(llama, text):
     assert "&& surgery uptrain" in result.points[0].command
 
 
+def test_resuming_reuses_a_made_model_and_keeping_replaces_none(llama, text, monkeypatch):
+    def kill(call):
+        if call == 1:
+            raise KeyboardInterrupt
+
+    made = calls(monkeypatch, runner, "convert_checkpoint")
+    calls(monkeypatch, runner, "uptrain_checkpoint", kill)
+    options = QUICK | {"recipe": recipe("points: [{groups: 2}]"), "data": text, "keep_models": "kept"}
+    with pytest.raises(KeyboardInterrupt):
+        surgery.sweep(llama, uptrain_tokens=64, **options)
+    surgery.sweep(llama, uptrain_tokens=64, resume=True, **options)
+    assert len(made) == 1
+    kept = tiny.contents(Path("kept"))
+    with pytest.raises(SurgeryError, match="already exists"):
+        surgery.sweep(llama, **options)
+    assert tiny.contents(Path("kept")) == kept
+
+
 def test_the_default_points_suit_every_family(source):
     kinds = {candidate.name.split()[0] for candidate in planned(source).candidates}
     no_latent = source.name in ("qwen3", "phi", "olmo", "olmo2", "gemma2", "stablelm", "cohere")
@@ -196,6 +214,7 @@ def test_the_choice_is_the_best_within_the_budget(budget, best):
         ("stages: [convert]", {}, "for `surgery run`"),
         ("format_version: 2", {}, "Upgrade surgery"),
         (POOLED, {"max_cache": "3GB"}, "is not a share"),
+        (POOLED, {"keep_models": "llama-sweep/models"}, "outside it"),
         (POOLED, {"context": 65}, "has 64 positions"),
     ],
 )
