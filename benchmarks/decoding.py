@@ -17,6 +17,7 @@ from surgery.architecture import Architecture
 from surgery.checkpoint.loading import count_parameters, model_class, model_config
 from surgery.checkpoint.source import Source
 from surgery.evaluation.reserved_cache import reserved_cache
+from surgery.evaluation.serving import cache_argument
 from surgery.modeling.linear_state import StateLayer
 from surgery.planning import settle_shape
 from surgery.runtime import Runtime
@@ -65,13 +66,13 @@ class Step:
             tokens, cache = torch.zeros(self.batch_size, 1, dtype=torch.long), self._cache(repeats + 2)
         for block in model.layers if rebuilding else []:
             block.self_attn.absorbed = block.self_attn.rebuilt
-        seconds = []
+        seconds, cached = [], {cache_argument(model): cache}
         for _ in range(1 + repeats):
             started = self.runtime.clock()
-            model(tokens, past_key_values=cache)
+            model(tokens, **cached)
             seconds.append(self.runtime.clock() - started)
         with profile() as profiled:
-            model(tokens, past_key_values=cache)
+            model(tokens, **cached)
             self.runtime.clock()
         events = profiled.key_averages()
         kernels = {e.key: e.self_device_time_total / 1e6 for e in events if e.device_type == DeviceType.CUDA}

@@ -8,7 +8,6 @@ from surgery.modeling.families import FAMILIES
 from surgery.modeling.family import BUNDLED_PREFIX, Family
 
 QUANTISED = "is quantised. Convert the unquantised model first, and quantise the result."
-
 EXPORTED_TYPES = "qwen3_5_text", "deepseek_v3", "gpt_bigcode"
 
 

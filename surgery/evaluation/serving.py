@@ -28,7 +28,7 @@ class Speed:
 @torch.no_grad()
 def advance(model: PreTrainedModel, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
     """Feed [batch, n] tokens. Returns the next token's logits and the grown cache."""
-    name = _cache_argument(model)
+    name = cache_argument(model)
     output = model(tokens.to(model.device), use_cache=True, logits_to_keep=1, **{name: cache})
     return output.logits[:, -1], output[name]
 
@@ -41,7 +41,7 @@ class Answerer:
 
     @torch.no_grad()
     def __call__(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        model, name = self._model, _cache_argument(self._model)
+        model, name = self._model, cache_argument(self._model)
         if cache is None:
             self._encoded = model.encoder(self._source)
         inputs = {"decoder_input_ids": tokens.to(model.device), "encoder_outputs": self._encoded, name: cache}
@@ -49,7 +49,7 @@ class Answerer:
         return output.logits[:, -1], output[name]
 
 
-def _cache_argument(model: PreTrainedModel) -> str:
+def cache_argument(model: PreTrainedModel) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 

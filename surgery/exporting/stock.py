@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 
 from surgery import routes
+from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import copy_side_files
-from surgery.checkpoint.source import CONFIG, Source
+from surgery.checkpoint.source import CONFIG, TOKENIZER_CONFIG, Source
 from surgery.checkpoint.writer import ShardWriter, rounded
-from surgery.documents import write_json
+from surgery.documents import read_json, write_json
 from surgery.exporting.bigcode import AsBigCode
 from surgery.exporting.check import Gap, compare
 from surgery.exporting.deepseek import AsDeepSeek
@@ -25,6 +26,13 @@ REWRITERS: dict[str, type[Rewriter]] = {
     routes.PHI: AsPhi,
     routes.BIGCODE: AsBigCode,
 }
+
+
+def _state_special_tokens(source: Source, path: Path) -> None:
+    """GPT-2 leaves them to its tokenizer's class, and the new model_type may choose another."""
+    stated, special = read_json(path) if path.exists() else {}, load_tokenizer(source).special_tokens_map
+    if special.keys() - stated.keys():
+        write_json(path, special | stated)
 
 
 def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime) -> list[Gap]:
@@ -47,6 +55,7 @@ def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime)
                 rewriter.block(read(layer, model.block_prefix(layer)), layer), f"{rewriter.blocks}.{layer}."
             )
     copy_side_files(source, folder)
+    _state_special_tokens(source, folder / TOKENIZER_CONFIG)
     identity = {"model_type": model_type, "architectures": [rewriter.architecture]}
     write_json(folder / CONFIG, identity | rewriter.config() | {"dtype": str(dtype).removeprefix("torch.")})
     with memory_advice("The check loads the whole model in float32. Try --device cpu, or a larger machine."):

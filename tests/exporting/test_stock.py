@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import surgery
 from surgery import SurgeryError
@@ -178,3 +178,11 @@ def test_an_engine_permits_only_what_it_loads(engine, family, changes, asked, re
     else:
         with pytest.raises(SurgeryError, match=refusal):
             settle(family, changes, asked | {"engine": engine})
+
+
+def test_special_tokens_that_a_class_implied_are_stated_and_the_export_is_refused_by_name(gpt2, out):
+    (gpt2 / "tokenizer_config.json").write_text('{"model_max_length": 64}')  # as GPT-2's own is
+    surgery.export(surgery.convert(gpt2, groups=1).output, output=out)
+    assert AutoTokenizer.from_pretrained(out).eos_token == tiny.END
+    with pytest.raises(SurgeryError, match="model that it was exported from"):
+        surgery.eval(out)

@@ -108,6 +108,7 @@ def test_what_is_wrong_here_is_said_before_anything_is_sent(hub, model, gpt2, te
     refused("Check the network")
     monkeypatch.delenv("HF_TOKEN")
     refused("hf auth login")
+    assert "model.safetensors" in surgery.push(model, REPO, dry_run=True).files
     (model / "model.safetensors").unlink()
     refused("lacks model.safetensors")
 
