@@ -26,6 +26,7 @@ CHECKED_TOKENS = 512
 AWKWARD_TEXT = "It's 1234567 km; I'LL  go.\n\n\tdef f(x):\n        return x  # naïve café, 東京, 🙂\n"
 # An export may differ by this many times the KL that running in the saved dtype causes, or by the floor.
 NOISE_MULTIPLE, KL_FLOOR = 5, 1e-5
+KL_CEILING = 0.02  # in float32. A model that rounding ruins would otherwise excuse any export
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,18 @@ def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime
                 logits_of(_load_stock(exported, source, each), tokens),
             )
         )
-    allowed = max(KL_FLOOR, NOISE_MULTIPLE * _kl(pairs[0][0], pairs[-1][0]))
+    noise = max(KL_FLOOR, NOISE_MULTIPLE * _kl(pairs[0][0], pairs[-1][0]))
     gaps = [
         Gap(each.dtype_name, (ours - stock).abs().max().item(), _kl(ours, stock), allowed)
-        for each, (ours, stock) in zip(runtimes, pairs, strict=True)
+        for each, (ours, stock), allowed in zip(
+            runtimes, pairs, [min(noise, KL_CEILING), noise], strict=False
+        )
     ]
     for gap in gaps:
         if not gap.kl <= allowed:  # NaN fails too
             raise SurgeryError(
                 f"In {gap.dtype}, the export differs from {source.name} by a KL of {gap.kl:.2g}, where "
-                f"rounding explains {allowed:.2g}. Nothing was written. Serve it with trust_remote_code=True."
+                f"{gap.allowed_kl:.2g} is allowed. Nothing was written. Serve it with trust_remote_code=True."
             )
     return gaps
 

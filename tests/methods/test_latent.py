@@ -204,3 +204,12 @@ def test_what_cannot_work_is_refused_from_the_config(source, asked, message):
     (source / "model.safetensors").unlink()
     with pytest.raises(SurgeryError, match=message):
         surgery.convert(source, **asked)
+
+
+def test_frequencies_that_barely_turn_in_a_window_get_ordinary_weights(job, out):
+    source = tiny.save(
+        tiny.build("llama", rope_parameters={"rope_type": "default", "rope_theta": 1e9}), "source"
+    )
+    surgery.convert(source, latent_dim=16, rope_dim=tiny.HEAD_DIM, latent_norm=True, **job)
+    name = "model.layers.0.self_attn.q_proj.weight"
+    assert tiny.tensors(out)[name].norm() < 10 * tiny.tensors(source)[name].norm()

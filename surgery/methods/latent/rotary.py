@@ -19,6 +19,9 @@ from surgery.modeling.latent_shape import LatentShape
 ROUNDS = 10
 # A head ignores distant tokens only while their logits stay low, so every distance counts a little.
 BROAD_WEIGHT = 0.1
+# The share of attention taken to lie so far back that every frequency has turned. Without it, a frequency that
+# barely turns in a window is read with huge weights, which the position-free key must then cancel.
+FAR_WEIGHT = 1e-3
 TINY = 1e-60
 
 
@@ -60,6 +63,8 @@ def _about_the_mean_turn(statistics: AttentionStatistics) -> AttentionStatistics
     deviations = turns - (statistics.turn_sum / (mass[:, None] + TINY))[:, None]
     shares = F.normalize(1 / torch.arange(1, len(turns) + 1).to(mass), p=1, dim=0)  # alike for each octave
     broad = BROAD_WEIGHT * mass[:, None, None] * ((deviations.mT * shares) @ deviations.conj())
+    rotating = torch.arange(turns.shape[1], device=mass.device) < 2 * statistics.rotary_pairs
+    broad += FAR_WEIGHT * mass[:, None, None] * rotating.diag()
     anchor_kernel = without(statistics.anchor_kernel, statistics.first_cross, statistics.first_mass)
     return replace(
         statistics,
