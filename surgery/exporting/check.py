@@ -52,14 +52,13 @@ def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime
             )
         )
     noise = max(KL_FLOOR, NOISE_MULTIPLE * _kl(pairs[0][0], pairs[-1][0]))
+    allowances = [min(noise, KL_CEILING), noise][: len(runtimes)]
     gaps = [
         Gap(each.dtype_name, (ours - stock).abs().max().item(), _kl(ours, stock), allowed)
-        for each, (ours, stock), allowed in zip(
-            runtimes, pairs, [min(noise, KL_CEILING), noise], strict=False
-        )
+        for each, (ours, stock), allowed in zip(runtimes, pairs, allowances, strict=True)
     ]
     for gap in gaps:
-        if not gap.kl <= allowed:  # NaN fails too
+        if not gap.kl <= gap.allowed_kl:  # NaN fails too
             raise SurgeryError(
                 f"In {gap.dtype}, the export differs from {source.name} by a KL of {gap.kl:.2g}, where "
                 f"{gap.allowed_kl:.2g} is allowed. Nothing was written. Serve it with trust_remote_code=True."

@@ -19,7 +19,7 @@ from surgery.modeling.latent_shape import LatentShape
 ROUNDS = 10
 # A head ignores distant tokens only while their logits stay low, so every distance counts a little.
 BROAD_WEIGHT = 0.1
-# The share of attention taken to lie so far back that every frequency has turned. Without it, a frequency that
+# The share of attention taken to lie so far back that every frequency has turned. Without it, one that
 # barely turns in a window is read with huge weights, which the position-free key must then cancel.
 FAR_WEIGHT = 1e-3
 TINY = 1e-60
