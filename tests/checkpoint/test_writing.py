@@ -34,7 +34,7 @@ def test_side_files_come_along_and_only_the_head_count_changes(tmp_path, out):
         "tokenizer.json",
         "tokenizer_config.json",
     }
-    assert after.keys() == side | {"config.json", "model.safetensors", "surgery.json"}
+    assert after.keys() == side | {"config.json", "model.safetensors", "surgery.json", "README.md"}
     assert all(after[name] == before[name] for name in side)
     assert json.loads(after["config.json"]) == json.loads(before["config.json"]) | {"num_key_value_heads": 2}
     assert hidden_files() == []
