@@ -11,7 +11,6 @@ import torch
 from surgery import provenance
 from surgery.architecture import Architecture, break_even
 from surgery.calibration.report import Calibration
-from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.packing import attention_parameters, pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
@@ -29,6 +28,7 @@ from surgery.routes import Route, find_route
 
 if TYPE_CHECKING:
     from surgery.calibration.driver import NewTensors
+    from surgery.calibration.windows import CalibrationText
     from surgery.estimation import Estimate
 
 RUINED = (
@@ -67,7 +67,7 @@ class Conversion:
     warnings: list[str]
 
 
-def convert_checkpoint(plan: Plan, text: CalibrationText | None = None) -> Conversion:
+def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Conversion:
     started = time.perf_counter()
     source, settings = plan.source, plan.settings
     if (settings.calibrates or len(plan.recipe["stages"]) > 1) and (
@@ -149,7 +149,7 @@ def _describe(
     )
 
 
-def _fit(plan: Plan, folder: Path, text: CalibrationText | None) -> tuple["NewTensors", Calibration]:
+def _fit(plan: Plan, folder: Path, text: "CalibrationText | None") -> tuple["NewTensors", Calibration]:
     # Here, so that pooling never waits for transformers to be imported.
     from surgery.calibration.driver import calibrate
     from surgery.estimation import require_disk

@@ -51,7 +51,7 @@ def test_the_output_is_the_input_with_new_weights_and_a_record(gpt2, text, out):
     surgery.uptrain("pooled", data=text, tokens=256, output=out)
     before, after = tiny.contents(Path("pooled")), tiny.contents(out)
     different = {name for name in after if after[name] != before.get(name)}
-    assert different == {"model.safetensors", "surgery.json", "training.jsonl", "training.png"}
+    assert different == {"README.md", "model.safetensors", "surgery.json", "training.jsonl", "training.png"}
     assert before.keys() <= after.keys()
     assert [stage["verb"] for stage in json.loads(after["surgery.json"])["stages"]] == ["convert", "uptrain"]
     assert not list(out.parent.glob(".out*"))
