@@ -113,7 +113,11 @@ def show_sweep(result: Sweep) -> None:
         figures = _figures(point.evaluation.model, point.kl) if point.evaluation else ["failed"]
         made = [format_duration(point.seconds)] if point.seconds and not point.fp8_cache else []
         rows.append([point.name, f"{point.cache_share:.1%}", *figures, *made])
-    table(["", cache, "Perplexity", "KL", "Copy", "Decode, tokens/s", "Made in"], rows)
+    # Headings on two lines leave room for the names in 80 columns.
+    table(
+        ["", cache.replace(" at ", " at\n"), "Perplexity", "KL", "Copy", "Decode,\ntokens/s", "Made\nin"],
+        rows,
+    )
     exam = next(point.evaluation for point in result.points if point.evaluation)
     line(f"On {exam.windows} windows of {exam.data}, which no point learnt from. Report: {result.report}")
     for point in result.points:

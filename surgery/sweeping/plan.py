@@ -136,7 +136,9 @@ def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
         "device",
     }
     others = {key: getattr(settings, key) for key in point if key not in said}
-    parts += [f"{key.replace('_', ' ')} {str(value).lower()}" for key, value in others.items()]
+    for key, value in others.items():
+        words = key.replace("_", " ")
+        parts.append(words if value is True else f"no {words}" if value is False else f"{words} {value}")
     return ", ".join(parts)
 
 
