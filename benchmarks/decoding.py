@@ -28,7 +28,8 @@ REBUILDING = "MLA, rebuilding K and V"
 
 def kinds(source: Architecture) -> dict[str, Architecture]:
     """GQA and MLA keep a quarter of the cache, and the hybrid half of its layers."""
-    latent = {"latent_dim": source.cached // 4 - min(64, source.head_dim)}
+    rope_dim = min(64, source.head_dim) * source.family.rotary
+    latent = {"latent_dim": source.cached // 4 - rope_dim, "rope_dim": rope_dim}
     shapes = {"GQA": {"keep": 0.25}, "MQA": {"groups": 1}, "MLA": latent, REBUILDING: latent}
     shapes["hybrid"] = {"linear_layers": "50%"}
     converted = {kind: settle_shape(source, ConvertSettings(**shape))[1] for kind, shape in shapes.items()}

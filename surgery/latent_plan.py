@@ -5,7 +5,15 @@ from surgery.errors import SurgeryError
 from surgery.modeling.latent_shape import LatentShape
 from surgery.settings import ConvertSettings
 
-DEFAULT_ROPE_DIM = 64  # DeepSeek's
+WIDEST_DEFAULT_ROPE_DIM = 64  # DeepSeek's
+
+
+def default_rope_dim(source: Architecture, latent_dim: int) -> int:
+    """Halved until it is a quarter of the cache at most, since more starves the latent."""
+    width = min(WIDEST_DEFAULT_ROPE_DIM, source.head_dim) * source.family.rotary
+    while 3 * width > latent_dim and width % 4 == 0:
+        width //= 2
+    return width
 
 
 def plan_latent(source: Architecture, settings: ConvertSettings) -> LatentShape:
@@ -14,7 +22,7 @@ def plan_latent(source: Architecture, settings: ConvertSettings) -> LatentShape:
         raise SurgeryError(f"{source.name} {obstacle}, so it cannot have latent attention. Use --groups.")
     rope_dim = settings.rope_dim
     if rope_dim is None:
-        rope_dim = min(DEFAULT_ROPE_DIM, source.head_dim) * source.family.rotary
+        rope_dim = default_rope_dim(source, settings.latent_dim)
     if rope_dim and not source.family.rotary:
         raise SurgeryError(f"{source.name} has no rotary positions. Leave out --rope-dim.")
     if source.family.rotary and (rope_dim % 2 or not rope_dim):

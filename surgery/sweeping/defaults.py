@@ -6,7 +6,7 @@ from typing import Any
 from surgery.architecture import Architecture
 from surgery.choices import Engine
 from surgery.engines import VLLM_LATENT, layers_between
-from surgery.latent_plan import DEFAULT_ROPE_DIM
+from surgery.latent_plan import default_rope_dim
 
 FACTORS = 2, 4  # by which each method shrinks the cache
 
@@ -23,7 +23,7 @@ def default_points(model: Architecture, engine: Engine | None) -> Iterator[dict[
         yield {"latent_dim": VLLM_LATENT[0], "rope_dim": VLLM_LATENT[1], "latent_norm": True}
     else:  # at the sizes of the grouped points, so that the two can be compared
         for size in [2 * groups * model.head_dim for groups in counts] or [model.cached // 2]:
-            rope = min(DEFAULT_ROPE_DIM, model.head_dim, size // 4 * 2) * model.family.rotary
+            rope = default_rope_dim(model, size * 3 // 4)
             yield {"latent_dim": min(size - rope, model.hidden), "rope_dim": rope}
     for factor in (factor for factor in FACTORS if factor <= model.layers):
         regular = engine == "llama.cpp"

@@ -206,6 +206,11 @@ def test_what_cannot_work_is_refused_from_the_config(source, asked, message):
         surgery.convert(source, **asked)
 
 
+@pytest.mark.parametrize(("latent_dim", "rope_dim"), [(24, 8), (23, 4), (12, 4), (2, 2)])
+def test_the_default_rotary_key_shrinks_with_the_latent(llama, latent_dim, rope_dim):
+    assert surgery.convert(llama, latent_dim=latent_dim, dry_run=True).after.latent.rope_dim == rope_dim
+
+
 def test_frequencies_that_barely_turn_in_a_window_get_ordinary_weights(job, out):
     source = tiny.save(
         tiny.build("llama", rope_parameters={"rope_type": "default", "rope_theta": 1e9}), "source"

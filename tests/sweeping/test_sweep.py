@@ -56,7 +56,7 @@ def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_tha
     baselines, texts = calls(monkeypatch, Exam, "sit_baseline"), calls(monkeypatch, sweep_text, "choose_text")
     result = surgery.sweep(llama, data=text, max_cache="15%", keep_models="kept", **QUICK | FIT)
     assert [point.name for point in result.points if not point.fp8_cache] == [
-        *("mean GQA-2", "mean MQA", "fit GQA-2", "fit MQA", "MLA 24+8", "MLA 8+8", "linear 50%")
+        *("mean GQA-2", "mean MQA", "fit GQA-2", "fit MQA", "MLA 24+8", "MLA 12+4", "linear 50%")
     ]
     assert (len(baselines), len(texts)) == (1, 1)
     assert [point.cache_share for point in result.points[:5]] == [0.5, 0.5, 0.25, 0.25, 0.125]
