@@ -63,7 +63,8 @@ class Runtime:
 
     def described(self) -> dict[str, str]:
         """The hardware, and the versions that a figure depends on."""
-        cpu = getattr(torch.cpu, "get_capabilities", lambda: {})().get("cpu_name") or platform.machine()
+        capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+        cpu = capabilities.get("cpu_name") or platform.machine()
         hardware = {"CPU": str(cpu), "threads": str(torch.get_num_threads())}
         if self.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(self.device)
