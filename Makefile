@@ -28,8 +28,9 @@ $(LLAMA_CPP)/convert_hf_to_gguf.py: | $(READY)
 test: lint $(OLDEST)/.ready
 	OTHER_TRANSFORMERS=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8
 
+# The newer packages that these shadow register pytest plugins, which the older ones lack.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 $(BATTERY)
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n auto --maxprocesses 8 $(BATTERY)
 
 lint: $(READY)
 	$(BIN)/ruff check .
