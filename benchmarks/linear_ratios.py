@@ -48,7 +48,7 @@ def measure_row(
 @click.argument("model")
 @click.option("--data", required=True)
 @click.option("--score", required=True, help="Text to score, which must not be --data.")
-@click.option("--budget", nargs=2, default=("16k", "32k"), help="Tokens to fit on, and to train on.")
+@click.option("--budget", nargs=2, default=("8k", "16k"), help="Tokens to fit on, and to train on.")
 @click.option("--folder", default="out/ratios", type=click.Path(path_type=Path))
 def main(model: str, data: str, score: str, budget: tuple[str, str], folder: Path) -> None:
     path, head_dim = folder / "rows.json", surgery.inspect(model).head_dim
