@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := $(abspath $(VENV))/oldest
-BATTERY := tests/test_battery.py tests/test_t5.py tests/test_versions.py tests/modeling/test_hybrid.py tests/calibration/test_pass.py
+BATTERY := tests/test_battery.py tests/test_t5.py tests/released/test_checkpoints.py tests/modeling/test_hybrid.py tests/calibration/test_pass.py
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
 DEMO_MODEL ?= openai-community/gpt2
 

@@ -14,7 +14,7 @@ import surgery
 from surgery.modeling.families import FAMILIES
 from tests import tiny
 
-FROZEN = Path(__file__).parent / "frozen"
+FROZEN = Path(__file__).parents[1] / "frozen"
 # Each was written once, by the first release with its format. Never write one again.
 CHECKPOINTS = ["stock", "grouped-v1", "encoder-decoder-v1", "linear-v2", "latent-v3"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
