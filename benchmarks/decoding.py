@@ -13,15 +13,15 @@ import click
 import torch
 from torch.profiler import DeviceType, profile
 
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
 from surgery.checkpoint.loading import count_parameters, model_class, model_config
 from surgery.checkpoint.source import Source
-from surgery.evaluation.reserved_cache import reserved_cache
-from surgery.evaluation.serving import cache_argument
+from surgery.common.runtime import Runtime
+from surgery.conversion.planning import settle_shape
+from surgery.inference.decoding import cache_argument
+from surgery.inference.reserved_cache import reserved_cache
 from surgery.modeling.linear_state import StateLayer
-from surgery.planning import settle_shape
-from surgery.runtime import Runtime
-from surgery.settings import ConvertSettings
+from surgery.settings.base import ConvertSettings
 
 REBUILDING = "MLA, rebuilding K and V"
 

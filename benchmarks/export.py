@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import surgery
-from surgery.data import Corpus, cut_windows
+from surgery.common.runtime import Runtime
+from surgery.data.corpus import Corpus, cut_windows
 from surgery.exporting.check import logits_of
-from surgery.runtime import Runtime
 
 
 def perplexity(folder: str, windows: torch.Tensor, dtype: torch.dtype, bundled: bool) -> float:

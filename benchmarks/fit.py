@@ -26,8 +26,8 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
 
     from surgery.checkpoint.loading import load_model, load_tokenizer
     from surgery.checkpoint.source import Source
-    from surgery.data import Corpus, cut_windows
-    from surgery.runtime import Runtime
+    from surgery.common.runtime import Runtime
+    from surgery.data.corpus import Corpus, cut_windows
 
     source, runtime = Source.locate(model), Runtime.choose()
     loaded = load_model(source, runtime)

@@ -21,7 +21,7 @@ import synthetic
 import torch
 
 import surgery
-from surgery.runtime import Runtime
+from surgery.common.runtime import Runtime
 
 AGREEMENT = 0.01  # between perplexities on the device and on the CPU, both in float32
 Steps = Iterator[tuple[str, Callable[[], object]]]

@@ -13,17 +13,17 @@ import click
 import torch
 from torch import Tensor, nn
 
-from surgery.architecture import DTYPE_BYTES, Architecture
+from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.calibration.refit import error_scale
 from surgery.calibration.regression import Correction, Regression
 from surgery.checkpoint.loading import blocks_of, load_model
 from surgery.checkpoint.source import Source
-from surgery.data import Corpus, cut_windows
-from surgery.evaluation.comparison import Exam
+from surgery.data.corpus import Corpus, cut_windows
+from surgery.evaluation.evaluator import Exam
 from surgery.evaluation.preparation import set_exam
-from surgery.evaluation.quality import Readout, score
-from surgery.head import Head
-from surgery.settings import EvalSettings
+from surgery.inference.head import Head
+from surgery.inference.quality import Readout, score
+from surgery.settings.base import EvalSettings
 
 DAMPING = 0.03
 

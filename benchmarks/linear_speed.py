@@ -11,13 +11,13 @@ from torch import nn
 from transformers import DynamicCache, PreTrainedConfig
 
 from surgery.checkpoint.source import Source
-from surgery.evaluation.serving import cache_bytes
-from surgery.linear_plan import plan_swap
+from surgery.common.runtime import Runtime
+from surgery.common.units import format_bytes
+from surgery.inference.decoding import cache_bytes
 from surgery.modeling.grouped_attention import GroupedAttention
 from surgery.modeling.linear_attention import LinearAttention
-from surgery.runtime import Runtime
-from surgery.settings import ConvertSettings
-from surgery.units import format_bytes
+from surgery.settings.base import ConvertSettings
+from surgery.transforms.linear import plan_swap
 
 DECODE_STEPS, PREFILLS = 50, 3
 

@@ -14,7 +14,7 @@ import click
 from matplotlib.figure import Figure
 
 import surgery
-from surgery.units import parse_count
+from surgery.common.units import parse_count
 
 METHODS = "mean", "first", "random", "fit"
 

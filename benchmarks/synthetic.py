@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
 
 from surgery.checkpoint.source import INDEX
-from surgery.documents import write_json
+from surgery.common.json_yaml import write_json
 
 SHARD_BYTES = 4 * 10**9
 DISTINCT_WEIGHTS = 2**22 + 1  # repeated, since drawing billions takes minutes

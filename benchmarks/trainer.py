@@ -73,9 +73,9 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
 
     from surgery.checkpoint.loading import load_model, load_tokenizer
     from surgery.checkpoint.source import Source
-    from surgery.data import Corpus, cut_windows
-    from surgery.runtime import Runtime
-    from surgery.settings import UptrainSettings
+    from surgery.common.runtime import Runtime
+    from surgery.data.corpus import Corpus, cut_windows
+    from surgery.settings.base import UptrainSettings
     from surgery.training.parts import choose_trained
 
     converted = Source.locate(pooled)

@@ -2,13 +2,29 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import trusting
-from surgery.choices import (
+from surgery.conversion.inspection import inspect_architecture
+from surgery.conversion.planning import plan_conversion
+from surgery.pipeline import plan_uptraining, run_recipe
+from surgery.results.conversion import Conversion
+from surgery.results.evaluation import Evaluation
+from surgery.results.export import Export, Push
+from surgery.results.inspection import Inspection
+from surgery.results.recipes import RecipeList, Run, ShippedRecipe
+from surgery.results.sweep import Sweep
+from surgery.results.training import Uptraining
+from surgery.settings.base import (
+    ConvertSettings,
+    EvalSettings,
+    ExportSettings,
+    InspectSettings,
+    PushSettings,
+    UptrainSettings,
+)
+from surgery.settings.choices import (
     Dtype,
     Engine,
     Method,
@@ -19,39 +35,8 @@ from surgery.choices import (
     Trained,
     TrainingDtype,
 )
-from surgery.inspection import Inspection, inspect_architecture
-from surgery.pipeline import Run, plan_uptraining, run_recipe
-from surgery.planning import plan_conversion
-from surgery.recipe import Recipe, load_recipe, shipped_recipes
-from surgery.settings import (
-    ConvertSettings,
-    EvalSettings,
-    ExportSettings,
-    InspectSettings,
-    PushSettings,
-    UptrainSettings,
-)
+from surgery.settings.recipe import Recipe, load_recipe, shipped_recipes
 from surgery.sweeping.plan import plan_sweep
-
-if TYPE_CHECKING:
-    from surgery.conversion import Conversion
-    from surgery.evaluation.results import Evaluation
-    from surgery.exporting.stage import Export
-    from surgery.hub.push import Push
-    from surgery.sweeping.results import Sweep
-    from surgery.uptraining import Uptraining
-
-
-@dataclass(frozen=True)
-class ShippedRecipe:
-    name: str
-    description: str
-    path: str
-
-
-@dataclass(frozen=True)
-class RecipeList:
-    recipes: list[ShippedRecipe]
 
 
 def inspect(
@@ -98,7 +83,7 @@ def convert(
     resume: bool = False,
     dry_run: bool = False,
     trust_remote_code: bool = False,
-) -> "Conversion":
+) -> Conversion:
     """Write a copy of `model` that keeps `groups` K/V heads, or at most the share `keep` of them.
 
     `linear_layers`, a share such as "50%" or indices, are swapped to linear attention. That and the method
@@ -110,7 +95,7 @@ def convert(
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
     plan = plan_conversion(recipe, overwrite, resume)
-    from surgery.conversion import convert_checkpoint, estimate_conversion
+    from surgery.conversion.stage import convert_checkpoint, estimate_conversion
 
     with trusting(trust_remote_code):
         return estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
@@ -150,7 +135,7 @@ def uptrain(
     resume: bool = False,
     dry_run: bool = False,
     trust_remote_code: bool = False,
-) -> "Uptraining":
+) -> Uptraining:
     """Write a copy of `model` that has been trained to match `teacher`, or to predict `data`.
 
     `lr` and `clip` take a number, or a mapping from "q", "k", "v", "o", "rest" and "default" to numbers.
@@ -158,7 +143,7 @@ def uptrain(
     settings, started = UptrainSettings.from_arguments(locals()), time.perf_counter()
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"uptrain": settings}]})
     plan = plan_uptraining(recipe, overwrite, resume)
-    from surgery.uptraining import estimate_uptraining, uptrain_checkpoint
+    from surgery.training.stage import estimate_uptraining, uptrain_checkpoint
 
     with trusting(trust_remote_code):
         return (estimate_uptraining if dry_run else uptrain_checkpoint)(plan, started)
@@ -191,7 +176,7 @@ def eval(
     output: str | Path | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
-) -> "Evaluation":
+) -> Evaluation:
     """Measure quality, recall, cache and speed, beside `baseline` if there is one.
 
     With `record`, a local output of this package gets the result in its card.
@@ -199,7 +184,7 @@ def eval(
     """
     settings = EvalSettings.from_arguments(locals())
     source = Source.locate(model)
-    from surgery.evaluating import evaluate
+    from surgery.evaluation.stage import evaluate
 
     with trusting(trust_remote_code):
         return evaluate(source, settings, output, overwrite)
@@ -242,7 +227,7 @@ def sweep(
     resume: bool = False,
     dry_run: bool = False,
     trust_remote_code: bool = False,
-) -> "Sweep":
+) -> Sweep:
     """Make several conversions of `model`, score them all on one text, and write a report.
 
     `max_kl` and `max_cache`, a share of the source's, choose the best. Points that an earlier run into the
@@ -266,7 +251,7 @@ def export(
     output: str | Path | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
-) -> "Export":
+) -> Export:
     """Write a copy of `model` in a stock architecture, or with `gguf`, as a file for llama.cpp."""
     settings = ExportSettings.from_arguments(locals())
     from surgery.exporting.stage import export_checkpoint
@@ -277,7 +262,7 @@ def export(
 
 def push(
     model: str | Path, repo_id: str, *, private: bool = False, revision: str = "main", dry_run: bool = False
-) -> "Push":
+) -> Push:
     """Send an output to the Hub in one commit. `revision` is a branch, which is made if need be."""
     settings = PushSettings.from_arguments(locals())
     from surgery.hub.push import push_folder

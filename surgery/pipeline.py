@@ -1,38 +1,24 @@
 """Run a recipe's stages in order, having first refused whatever can be refused. No torch until then."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surgery import provenance
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import RECORD, Source
 from surgery.checkpoint.unfinished import require_same
+from surgery.common.progress import say
+from surgery.conversion.planning import Plan, plan_conversion, settle_shape
 from surgery.errors import SurgeryError
-from surgery.planning import Plan, plan_conversion, settle_shape
-from surgery.progress import say
-from surgery.recipe import Recipe
-from surgery.settings import ConvertSettings, UptrainSettings
+from surgery.provenance import record as provenance
+from surgery.results.recipes import Run
+from surgery.settings.base import ConvertSettings, UptrainSettings
+from surgery.settings.recipe import Recipe
 from surgery.training.plan import TrainingPlan, find_teacher, launched_processes, plan_training
 
 if TYPE_CHECKING:
-    from surgery.conversion import Conversion
-    from surgery.evaluation.comparison import Exam
-    from surgery.evaluation.results import Evaluation
-    from surgery.hub.push import Push
-    from surgery.uptraining import Uptraining
-
-
-@dataclass(frozen=True)
-class Run:
-    """A stage that a resumed run found finished is left out."""
-
-    conversion: "Conversion | None"
-    uptrainings: list["Uptraining"]
-    evaluations: list["Evaluation"]
-    widenings: list["Conversion"] = field(default_factory=list)  # the converts after the first stage
-    push: "Push | None" = None
+    from surgery.evaluation.evaluator import Exam
 
 
 def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingPlan:
@@ -57,9 +43,9 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
 
         check_repo(destination)
 
-    from surgery.conversion import estimate_conversion
+    from surgery.conversion.stage import estimate_conversion
     from surgery.evaluation.preparation import set_exam
-    from surgery.uptraining import estimate_uptraining
+    from surgery.training.stage import estimate_uptraining
 
     # Every output has the source's tokenizer and positions, so a bad later stage can be refused now.
     exams = {
@@ -87,8 +73,8 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
 def _run_stages(
     model: Source, plans: dict[int, Plan | TrainingPlan], exams: dict[int, "Exam"], resume: bool
 ) -> Run:
-    from surgery.conversion import convert_checkpoint
-    from surgery.uptraining import uptrain_checkpoint
+    from surgery.conversion.stage import convert_checkpoint
+    from surgery.training.stage import uptrain_checkpoint
 
     conversion, uptrainings, evaluations, widenings = None, [], [], []
     for index in sorted({*plans, *exams}):
@@ -115,7 +101,7 @@ def _widening(model: Source, settings: ConvertSettings, like: Plan | TrainingPla
 
 def _as_one_output(run: Run, output: str) -> Run:
     """The models on the way are gone, and so is the need for a warning to train."""
-    from surgery.conversion import RUINED, TRY_FIT
+    from surgery.conversion.stage import RUINED, TRY_FIT
 
     conversion = run.conversion
     if conversion and run.uptrainings:

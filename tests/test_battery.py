@@ -11,11 +11,11 @@ from torch.testing import assert_close
 
 import surgery
 from surgery.checkpoint.source import Source
-from surgery.conversion import convert_checkpoint
-from surgery.evaluation.serving import advance, cache_bytes, measure_cache
+from surgery.conversion.planning import plan_conversion
+from surgery.conversion.stage import convert_checkpoint
+from surgery.inference.decoding import advance, cache_bytes, measure_cache
 from surgery.modeling.families import FAMILIES
-from surgery.planning import plan_conversion
-from surgery.recipe import Recipe
+from surgery.settings.recipe import Recipe
 from tests import anatomy, tiny
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}

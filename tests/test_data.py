@@ -9,7 +9,7 @@ import pytest
 from transformers import GPT2Tokenizer
 
 from surgery import SurgeryError
-from surgery.data import Corpus
+from surgery.data.corpus import Corpus
 from tests import tiny
 
 TEXT = "café one\n\n two\nthree\n"

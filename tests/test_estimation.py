@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import surgery
-from surgery.units import parse_count
+from surgery.common.units import parse_count
 
 
 @pytest.mark.parametrize("method", ["mean", "fit"])

@@ -12,18 +12,21 @@ __init__
 api
 sweeping
 pipeline
-conversion uptraining evaluating exporting hub
-training reporting inspection
-estimation
+training
+conversion
+evaluation exporting hub
+reporting
+provenance
+transforms
 methods
 calibration
-evaluation
-planning provenance loss pairs
-engines linear_plan latent_plan cards head data windows
-routes recipe checkpoint
-architecture attention settings runtime
-admission layout documents linear_specs versions
-modeling errors choices units progress
+inference
+data
+checkpoint
+results settings
+architecture
+modeling common
+errors
 """
 DEPTH = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
 

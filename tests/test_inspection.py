@@ -5,7 +5,7 @@ import pytest
 
 import surgery
 from surgery.checkpoint.source import Source
-from surgery.inspection import parallel_warning
+from surgery.conversion.inspection import parallel_warning
 
 
 def config_only(**changes):

@@ -4,8 +4,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surgery.head import Head
-from surgery.loss import NextTokens, TeacherLogits, summed_loss
+from surgery.inference.head import Head
+from surgery.inference.loss import NextTokens, TeacherLogits, summed_loss
 
 TOKENS, HIDDEN, VOCABULARY = 50, 4, 30
 
@@ -22,7 +22,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("objective", ["lm", "distill"])
 @pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.3, 2.0)])
 def test_the_chunked_loss_equals_the_whole_one_and_never_holds_its_logits(objective, scale, cap, monkeypatch):
-    monkeypatch.setattr("surgery.loss.CPU_CHUNK_LOGITS", 7 * VOCABULARY)
+    monkeypatch.setattr("surgery.inference.loss.CPU_CHUNK_LOGITS", 7 * VOCABULARY)
     torch.manual_seed(0)
     inputs = [torch.randn(rows, HIDDEN, requires_grad=True) for rows in (TOKENS, VOCABULARY)]
     inputs.append(torch.randn(VOCABULARY, requires_grad=True))

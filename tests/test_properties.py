@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import surgery
-from surgery.linear_specs import parse_layers
-from surgery.settings import ConvertSettings
-from surgery.units import parse_count
+from surgery.common.units import parse_count
+from surgery.settings.base import ConvertSettings
+from surgery.settings.layer_specs import parse_layers
 from tests import tiny
 
 SEEDED = settings(

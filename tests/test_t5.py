@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.source import Source
-from surgery.data import Piece
-from surgery.head import Head
-from surgery.pairs import PairPacker
+from surgery.data.corpus import Piece
+from surgery.data.pairs import PairPacker
+from surgery.inference.head import Head
 from tests import tiny
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}

@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from surgery.checkpoint.loading import load_model, model_class, model_config
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import Source
+from surgery.common.runtime import Runtime
 from surgery.modeling.families import FAMILIES
 from surgery.modeling.linear_shape import LinearShape
-from surgery.runtime import Runtime
 
 HEADS, HEAD_DIM, LAYERS, POSITIONS = 4, 8, 2, 64
 END = "<|endoftext|>"

@@ -3,17 +3,12 @@
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
+from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.writer import save_tensors
 
 Key = tuple[str, int]  # a stream's name, and a batch's index
-
-
-def load_tensors(path: Path) -> dict[str, Tensor]:
-    with safe_open(path, framework="pt", backend="pread") as file:
-        return {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
 class Activations:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
 from surgery.calibration.call import AttentionCall
-from surgery.checkpoint.packing import pairs_as_halves
-from surgery.runtime import Runtime
+from surgery.checkpoint.qkv_layout import pairs_as_halves
+from surgery.common.runtime import Runtime
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what a block is called with, after its hidden states
 INTERCEPT = "surgery_intercept"

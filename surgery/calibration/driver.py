@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from surgery.calibration.activations import Activations
-from surgery.calibration.journal import Journal
+from surgery.calibration.batches import CalibrationText
+from surgery.calibration.block_loader import Skeleton
+from surgery.calibration.layer import Method
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
-from surgery.calibration.method import Method
 from surgery.calibration.ranking import rank_layers
-from surgery.calibration.report import Calibration, LayerRank, LayerReport, Tuning
-from surgery.calibration.skeleton import Skeleton
+from surgery.calibration.state import Journal
 from surgery.calibration.text import choose_text
 from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
-from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.reader import TensorReader
-from surgery.evaluation.quality import Quality, Readout, score
-from surgery.head import Head
-from surgery.planning import Plan
-from surgery.progress import say, track
-from surgery.runtime import Runtime, memory_advice
-from surgery.settings import LATENT_KEYS, LINEAR_KEYS
-from surgery.units import format_duration
+from surgery.common.progress import say, track
+from surgery.common.runtime import Runtime, memory_advice
+from surgery.common.units import format_duration
+from surgery.conversion.planning import Plan
+from surgery.inference.head import Head
+from surgery.inference.quality import Quality, Readout, score
+from surgery.results.calibration import Calibration, LayerRank, LayerReport, Tuning
+from surgery.settings.base import LATENT_KEYS, LINEAR_KEYS
 
 # What differs from the source in a block, or with None, outside the blocks.
 NewTensors = Callable[[int | None], dict[str, Tensor]]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from surgery.architecture import Architecture
-from surgery.checkpoint.packing import norm_shapes
+from surgery.architecture.model import Architecture
+from surgery.checkpoint.qkv_layout import norm_shapes
 
 # How far a factor moves for each unit of its parameter. One that acts on more of the model moves less.
 QUERY_REACH, OUTPUT_REACH, NORM_REACH, STREAM_REACH, REFIT_REACH = 1.0, 1.0, 0.5, 0.3, 4.0

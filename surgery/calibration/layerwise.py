@@ -11,20 +11,20 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from surgery.architecture import Architecture
-from surgery.attention import AttentionWeights
+from surgery.architecture.model import Architecture
+from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.activations import Activations
+from surgery.calibration.batches import CalibrationText
+from surgery.calibration.block_loader import Skeleton
 from surgery.calibration.blocks import Block
-from surgery.calibration.method import Example, Examples, Layer, Method, Replacement
-from surgery.calibration.refit import Projection, Refitter, Run, error_scale, rms
-from surgery.calibration.report import LayerReport
-from surgery.calibration.skeleton import Skeleton
+from surgery.calibration.layer import Example, Examples, Layer, Method, Replacement
+from surgery.calibration.refit import Projection, Refitter, RunBatch, error_scale, rms
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
-from surgery.calibration.windows import CalibrationText
-from surgery.checkpoint.packing import pack, stored_shapes, unpack
+from surgery.checkpoint.qkv_layout import pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
-from surgery.runtime import Runtime
+from surgery.common.runtime import Runtime
+from surgery.results.calibration import LayerReport
 
 SOURCE, CONVERTED = "source", "converted"
 OBSERVED_WINDOWS = 8
@@ -79,7 +79,7 @@ class LayerwisePass:
             neurons, result = block.finish(streams[CONVERTED, index], streams.pop(("attended", index)))
             return neurons, self.source.finite(result, layer)
 
-        def refit(name: str, projection: Projection, run: Run, goal: str, stream: str) -> None:
+        def refit(name: str, projection: Projection, run: RunBatch, goal: str, stream: str) -> None:
             refitted, step = self._refitter.refit(name, projection, run, goal, stream)
             steps.append(step)
             new.update(refitted)

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from surgery.calibration.activations import Activations
+from surgery.calibration.batches import CalibrationText
+from surgery.calibration.block_loader import Skeleton
 from surgery.calibration.blocks import Block
 from surgery.calibration.call import AttentionCall, attention_from
-from surgery.calibration.report import LayerRank
-from surgery.calibration.skeleton import Skeleton
-from surgery.calibration.windows import CalibrationText
 from surgery.checkpoint.reader import TensorReader
-from surgery.head import Head
-from surgery.loss import TeacherLogits, summed_loss
-from surgery.progress import track
-from surgery.runtime import Runtime
+from surgery.common.progress import track
+from surgery.common.runtime import Runtime
+from surgery.inference.head import Head
+from surgery.inference.loss import TeacherLogits, summed_loss
+from surgery.results.calibration import LayerRank
 
 WINDOWS, LONGEST_WINDOW = 3, 512  # the last window is for recall
 NEAR = 8

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from surgery.calibration.activations import Activations
+from surgery.calibration.batches import CalibrationText
 from surgery.calibration.regression import Correction, Regression
-from surgery.calibration.report import Step
-from surgery.calibration.windows import CalibrationText
-from surgery.runtime import Runtime
+from surgery.common.runtime import Runtime
+from surgery.results.calibration import Step
 
 # A refit's damping, as a share of each feature's variance, is one of these times its features over the
 # tokens. Held-out text picks it, and the step's length: with few tokens a feature, a whole step overfits.
 DAMPINGS = (2.0, 16.0)
 STEP_LENGTHS = (1.0, 0.5, 0.75, 1.25, 1.5, 2.0)
 
-Run = Callable[[int], tuple[Tensor, Tensor]]
+RunBatch = Callable[[int], tuple[Tensor, Tensor]]
 
 
 class Projection:
@@ -47,7 +47,7 @@ class Refitter:
         self,
         name: str,
         projection: Projection,
-        run: Run,
+        run: RunBatch,
         goal: str,
         stream: str,
     ) -> tuple[dict[str, Tensor], Step]:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from surgery.attention import AttentionWeights
+from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.call import AttentionCall, attention_from
-from surgery.calibration.rehearsal import Rehearsal, Sample
+from surgery.calibration.sampled_queries import Rehearsal, Sample
 
 SAMPLED_QUERIES = 512
 DIFFERENTIATED_QUERIES = 128

@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from surgery.calibration.self_written import self_written_windows
-from surgery.calibration.windows import CalibrationText, held_out_count
+from surgery.calibration.batches import CalibrationText, held_out_count
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
-from surgery.data import Corpus, cut_windows, with_bos
+from surgery.common.runtime import Runtime
+from surgery.data.corpus import Corpus, cut_windows, with_bos
+from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
-from surgery.planning import text_shape
-from surgery.runtime import Runtime
-from surgery.settings import ConvertSettings
+from surgery.inference.generated_text import self_written_windows
+from surgery.settings.base import ConvertSettings
 
 # Windows are drawn from this many times the text that is needed, so that they span more documents.
 POOL_FACTOR = 8

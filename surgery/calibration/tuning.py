@@ -14,18 +14,18 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from surgery.calibration.activations import Activations
+from surgery.calibration.batches import CalibrationText
+from surgery.calibration.block_loader import Skeleton
 from surgery.calibration.blocks import Block
 from surgery.calibration.gains import Gains
 from surgery.calibration.layerwise import SOURCE
-from surgery.calibration.skeleton import Skeleton
-from surgery.calibration.windows import CalibrationText
-from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
-from surgery.head import Head
-from surgery.loss import TeacherLogits, summed_loss
-from surgery.progress import track
-from surgery.runtime import Runtime
+from surgery.common.progress import track
+from surgery.common.runtime import Runtime
+from surgery.inference.head import Head
+from surgery.inference.loss import TeacherLogits, summed_loss
 
 MOST_STEPS, STEP_TOKENS = 24, 1024
 # The first step's length is RATE x the root of each layer's share of the KL: how far off its gains can be.

@@ -11,14 +11,14 @@ import torch
 import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
 from surgery.checkpoint.reader import STALE_BUFFERS, TensorReader
 from surgery.checkpoint.source import ADAPTER, TOKENIZER_CONFIG, VOCABULARIES, Source
 from surgery.checkpoint.trust import TRUSTED
-from surgery.documents import read_json
+from surgery.common.json_yaml import read_json
+from surgery.common.runtime import Runtime
 from surgery.errors import SurgeryError, first_line
 from surgery.modeling import modeling_surgery
-from surgery.runtime import Runtime
 
 MOST_OF_A_DEVICE = 0.85  # for weights
 

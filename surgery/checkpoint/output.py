@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from surgery.checkpoint.source import RECORD
-from surgery.documents import read_json
+from surgery.common.json_yaml import read_json
+from surgery.common.units import format_bytes
 from surgery.errors import SurgeryError
-from surgery.units import format_bytes
 
 
 def sync(path: Path) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from surgery.admission import QUANTISED
-from surgery.checkpoint.packing import stored_shapes
+from surgery.architecture.supported import QUANTISED
+from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.shards import PickledShard, Shard, open_shard
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError

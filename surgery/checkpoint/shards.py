@@ -72,3 +72,8 @@ Shard = SafetensorsShard | PickledShard
 
 def open_shard(path: Path) -> Shard:
     return (SafetensorsShard if path.suffix == ".safetensors" else PickledShard)(path)
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, framework="pt", backend="pread") as file:
+        return {name: file.get_tensor(name) for name in file.offset_keys()}

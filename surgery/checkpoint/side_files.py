@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 
 from surgery import modeling
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
 from surgery.checkpoint.source import TOKENIZER_CONFIG, Source
-from surgery.documents import read_json, write_json
+from surgery.common.json_yaml import read_json, write_json
 
 
 def copy_side_files(source: Source, folder: Path, patterns: tuple[str, ...] = ("*",)) -> None:

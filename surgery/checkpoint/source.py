@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from surgery.admission import QUANTISED, has_own_code
-from surgery.architecture import Architecture
-from surgery.documents import CONFIG_BYTES, read_front_matter, read_json
+from surgery.architecture.model import Architecture
+from surgery.architecture.supported import QUANTISED, has_own_code
+from surgery.common.json_yaml import CONFIG_BYTES, read_front_matter, read_json
 from surgery.errors import SurgeryError, first_line
 
 CONFIG = "config.json"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.output import sync
-from surgery.documents import read_json, write_json
+from surgery.common.json_yaml import read_json, write_json
 from surgery.errors import SurgeryError
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.source import INDEX, SINGLE_FILE
-from surgery.documents import write_json
+from surgery.common.json_yaml import write_json
 from surgery.errors import SurgeryError
 
 # safetensors writes a file whole, so this bounds memory: one shard starts to fill while another is written.

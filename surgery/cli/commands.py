@@ -9,7 +9,6 @@ from typing import Any, get_args
 import click
 
 import surgery
-from surgery.choices import Objective, StoredDtype, Tracker, Trained, TrainingDtype
 from surgery.cli.options import (
     budget_options,
     by_part_option,
@@ -31,7 +30,8 @@ from surgery.cli.options import (
     tune_option,
     windows_option,
 )
-from surgery.cli.tuning import tuned_process
+from surgery.cli.process_setup import tuned_process
+from surgery.settings.choices import Objective, StoredDtype, Tracker, Trained, TrainingDtype
 
 
 def call(verb: str, json_wanted: bool, **arguments: Any) -> None:
@@ -50,7 +50,7 @@ def call(verb: str, json_wanted: bool, **arguments: Any) -> None:
     if verb == "uptrain" and os.environ.get("RANK", "0") != "0":
         return  # one process of a launch reports for all
     if json_wanted:
-        from surgery.documents import as_json
+        from surgery.common.json_yaml import as_json
 
         click.echo(json.dumps(as_json(result), indent=2))
     else:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from surgery.cli.console import line, table
-from surgery.evaluation.results import Evaluation, Measurements
-from surgery.progress import say
-from surgery.sweeping.results import SOURCE, Sweep
-from surgery.units import format_bytes, format_duration
+from surgery.common.progress import say
+from surgery.common.units import format_bytes, format_duration
+from surgery.results.evaluation import Evaluation, Measurements
+from surgery.results.sweep import SOURCE, Sweep
 
 LOAD_SPEEDS: dict[str, Any] = {
     "prefill_tokens_per_second": ("Prefill", "{:,.0f}".format),

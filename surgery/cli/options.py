@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from surgery.choices import Dtype, Engine, Method, Mixer
+from surgery.settings.choices import Dtype, Engine, Method, Mixer
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:

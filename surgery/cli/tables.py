@@ -2,25 +2,21 @@
 
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from surgery.cli.console import line, table
 from surgery.cli.measurements import show_break_even, show_evaluation, show_sweep
-from surgery.progress import say
-from surgery.units import format_bytes, format_duration
-
-if TYPE_CHECKING:
-    from surgery.api import RecipeList
-    from surgery.calibration.report import Calibration
-    from surgery.conversion import Conversion
-    from surgery.estimation import Estimate
-    from surgery.exporting.stage import Export
-    from surgery.hub.push import Push
-    from surgery.inspection import Inspection
-    from surgery.modeling.latent_shape import LatentShape
-    from surgery.modeling.linear_shape import LinearShape
-    from surgery.pipeline import Run
-    from surgery.uptraining import Uptraining
+from surgery.common.progress import say
+from surgery.common.units import format_bytes, format_duration
+from surgery.modeling.latent_shape import LatentShape
+from surgery.modeling.linear_shape import LinearShape
+from surgery.results.calibration import Calibration
+from surgery.results.conversion import Conversion
+from surgery.results.estimate import Estimate
+from surgery.results.export import Export, Push
+from surgery.results.inspection import Inspection
+from surgery.results.recipes import RecipeList, Run
+from surgery.results.training import Uptraining
 
 
 def show(result: Any) -> None:
@@ -28,7 +24,7 @@ def show(result: Any) -> None:
     _RENDERERS[type(result).__name__](result)
 
 
-def _inspection(result: "Inspection") -> None:
+def _inspection(result: Inspection) -> None:
     window = f", sliding window {result.sliding_window:,}" if result.sliding_window else ""
     line(
         f"{result.model}: {result.family}, {result.attention}, {result.layers} layers, {result.query_heads} "
@@ -64,7 +60,7 @@ def _inspection(result: "Inspection") -> None:
         line(f"Beside that cache, each sequence has a fixed state of {format_bytes(result.state_bytes)}.")
 
 
-def _linear_layers(shapes: "dict[int, LinearShape]") -> None:
+def _linear_layers(shapes: dict[int, LinearShape]) -> None:
     for shape in dict.fromkeys(shapes.values()):
         layers = ", ".join(str(layer) for layer in shapes if shapes[layer] == shape)
         line(
@@ -73,7 +69,7 @@ def _linear_layers(shapes: "dict[int, LinearShape]") -> None:
         )
 
 
-def _latent(shape: "LatentShape | None") -> None:
+def _latent(shape: LatentShape | None) -> None:
     if shape:
         line(
             f"All heads share a latent of {shape.latent_dim} and a rotary key of {shape.rope_dim}. "
@@ -81,7 +77,7 @@ def _latent(shape: "LatentShape | None") -> None:
         )
 
 
-def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
+def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
     if result.estimate:
         line(f"Would write {result.output} ({result.method})")
     else:
@@ -141,7 +137,7 @@ def _conversion(result: "Conversion", suggest_eval: bool = True) -> None:
         say(f"Warning: {warning}")
 
 
-def _calibration(result: "Calibration") -> None:
+def _calibration(result: Calibration) -> None:
     line(
         f"On {result.held_out_tokens:,} tokens kept aside from {result.data}: KL {result.kl:.3f} "
         f"(worst window {result.worst_window_kl:.3f}), perplexity {result.perplexity:,.2f} against the "
@@ -149,7 +145,7 @@ def _calibration(result: "Calibration") -> None:
     )
 
 
-def _uptraining(result: "Uptraining", suggest_eval: bool = True) -> None:
+def _uptraining(result: Uptraining, suggest_eval: bool = True) -> None:
     work = f"{result.objective}, {result.steps:,} steps of {result.batch_size} x {result.seq_len:,} tokens"
     if result.estimate:
         line(f"Would write {result.output} ({work})")
@@ -170,7 +166,7 @@ def _uptraining(result: "Uptraining", suggest_eval: bool = True) -> None:
         say(f"Warning: {warning}")
 
 
-def _estimate(result: "Estimate") -> None:
+def _estimate(result: Estimate) -> None:
     rows = [
         ["Download", format_bytes(result.download_bytes)],
         ["Disk, at most", format_bytes(result.disk_bytes)],
@@ -182,7 +178,7 @@ def _estimate(result: "Estimate") -> None:
     table(["", "Estimate"], rows)
 
 
-def _export(result: "Export") -> None:
+def _export(result: Export) -> None:
     line(f"Wrote {result.gguf or result.output} ({result.model_type}, {format_duration(result.seconds)})")
     if result.gaps:
         table(
@@ -196,13 +192,13 @@ def _export(result: "Export") -> None:
         line("llama.cpp reads the same token ids from it, and any chat template is whole.")
 
 
-def _push(result: "Push") -> None:
+def _push(result: Push) -> None:
     rows = [[name, format_bytes(size)] for name, size in result.files.items()]
     table(["File", "Size"], rows + [[name, "delete"] for name in result.deleted])
     line(f"Pushed: {result.url}" if result.url else f"Would push to {result.repo_id}, {result.revision}.")
 
 
-def _run(result: "Run") -> None:
+def _run(result: Run) -> None:
     if result.conversion:
         _conversion(result.conversion, suggest_eval=not (result.evaluations or result.uptrainings))
     for widening in result.widenings:
@@ -218,7 +214,7 @@ def _run(result: "Run") -> None:
         _push(result.push)
 
 
-def _recipes(result: "RecipeList") -> None:
+def _recipes(result: RecipeList) -> None:
     width = max(len(recipe.name) for recipe in result.recipes)
     for recipe in result.recipes:
         line(f"{recipe.name:{width}}  {recipe.description}")

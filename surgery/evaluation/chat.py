@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from surgery.data import Corpus
+from surgery.data.corpus import Corpus
 from surgery.errors import SurgeryError, first_line
-from surgery.evaluation.results import Chat
+from surgery.results.evaluation import Chat
 
 LONGEST_REPLY = 192
 # A reply loops if most runs of this many tokens, in its second half, have come before.

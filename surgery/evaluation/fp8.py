@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
 from surgery.checkpoint.loading import blocks_of
 from surgery.modeling.grouped_attention import CACHE_NAMES
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.architecture import Architecture
-from surgery.evaluation.reserved_cache import reserved_cache
-from surgery.evaluation.results import Load
-from surgery.evaluation.serving import advance, measure_speed
-from surgery.runtime import Runtime, is_out_of_memory
+from surgery.architecture.model import Architecture
+from surgery.common.runtime import Runtime, is_out_of_memory
+from surgery.evaluation.speed import measure_speed
+from surgery.inference.decoding import advance
+from surgery.inference.reserved_cache import reserved_cache
+from surgery.results.evaluation import Load
 
 
 @dataclass(frozen=True)

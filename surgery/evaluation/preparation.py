@@ -7,18 +7,18 @@ from torch import Tensor
 
 from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
 from surgery.checkpoint.source import Source
-from surgery.data import Corpus, cut_windows
+from surgery.common.runtime import Runtime
+from surgery.data.corpus import Corpus, cut_windows
+from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text
 from surgery.errors import SurgeryError
 from surgery.evaluation.chat import Interview
-from surgery.evaluation.comparison import Exam
-from surgery.evaluation.pair_exam import PairExam
+from surgery.evaluation.evaluator import Exam
 from surgery.evaluation.recall import make_probes
+from surgery.evaluation.seq2seq import PairExam
 from surgery.evaluation.tasks import Tasks
-from surgery.planning import DEFAULT_PAIR_LEN, check_text
-from surgery.runtime import Runtime
-from surgery.settings import EvalSettings
+from surgery.settings.base import EvalSettings
 
-DEFAULT_SEQ_LEN = 1024
+DEFAULT_SCORED_LEN = 1024
 DEFAULT_WINDOWS = 8
 REPORT_PROMPT = "The best way to learn a new language is"
 LONGEST_REPORT_CONTEXT = 8192  # on a GPU. A CPU stops at the scoring window
@@ -38,7 +38,7 @@ def set_exam(
     baseline = Source.locate(settings.baseline) if settings.baseline else None
     check_text(source, baseline, settings)
     sources, paired = [source, baseline] if baseline else [source], source.architecture.family.encoder_decoder
-    default = DEFAULT_PAIR_LEN if paired else DEFAULT_SEQ_LEN
+    default = DEFAULT_PAIR_LEN if paired else DEFAULT_SCORED_LEN
     length = min(each.architecture.window_length(settings.seq_len, default) for each in sources)
     for each in sources:
         each.architecture.window_length(max(settings.recall_lengths or [0]), length, "--recall-lengths")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from surgery.data import with_bos
+from surgery.data.corpus import with_bos
 from surgery.errors import SurgeryError
-from surgery.evaluation.results import Recall
+from surgery.results.evaluation import Recall
 
 DEPTHS = 0.0, 0.25, 0.5, 0.75  # one trial each: the share of the filler that comes before the thing to fetch
 DEFAULT_SHARES = 8, 2, 1  # of the scoring window

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from surgery.checkpoint.loading import load_model, load_tokenizer, placement
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import TRUSTED
-from surgery.data import Corpus
+from surgery.common.progress import say
+from surgery.common.runtime import Runtime
+from surgery.data.corpus import Corpus
 from surgery.errors import SurgeryError
-from surgery.progress import say
-from surgery.runtime import Runtime
+from surgery.results.export import Gap
 
 CHECKED_TOKENS = 512
 # Tokenizers differ in how they split digits, spaces, contractions and other scripts.
@@ -27,14 +28,6 @@ AWKWARD_TEXT = "It's 1234567 km; I'LL  go.\n\n\tdef f(x):\n        return x  # n
 # An export may differ by this many times the KL that running in the saved dtype causes, or by the floor.
 NOISE_MULTIPLE, KL_FLOOR = 5, 1e-5
 KL_CEILING = 0.02  # in float32. A model that rounding ruins would otherwise excuse any export
-
-
-@dataclass(frozen=True)
-class Gap:
-    dtype: str  # in which both models ran
-    largest_logit_gap: float
-    kl: float
-    allowed_kl: float
 
 
 def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime) -> list[Gap]:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
+from surgery.common.progress import say
 from surgery.errors import SurgeryError
-from surgery.progress import say
 
 CONVERTER, QUANTISER, TOKENISER = "convert_hf_to_gguf.py", "llama-quantize", "llama-tokenize"
 UNQUANTISED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}

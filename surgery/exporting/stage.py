@@ -2,33 +2,20 @@
 
 import shutil
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
-from surgery import provenance
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.side_files import copy_side_files
 from surgery.checkpoint.source import LICENCES, Source
-from surgery.engines import require_engine
 from surgery.errors import SurgeryError
 from surgery.exporting.gguf import UNQUANTISED, LlamaCpp
-from surgery.routes import find_route
-from surgery.settings import ExportSettings
-
-if TYPE_CHECKING:
-    from surgery.exporting.check import Gap
-
-
-@dataclass(frozen=True)
-class Export:
-    model: str
-    output: str
-    model_type: str
-    gguf: str | None  # the file's path
-    gaps: list["Gap"]  # of the stock model from the unexported one. Empty if it was stock already
-    seconds: float
+from surgery.exporting.targets.engines import require_engine
+from surgery.exporting.targets.registry import find_route
+from surgery.provenance import record as provenance
+from surgery.results.export import Export
+from surgery.settings.base import ExportSettings
 
 
 def export_checkpoint(
@@ -50,8 +37,8 @@ def export_checkpoint(
     )
 
     from surgery.checkpoint.reader import TensorReader
+    from surgery.common.runtime import Runtime
     from surgery.exporting.stock import write_stock
-    from surgery.runtime import Runtime
 
     runtime = Runtime.choose(settings.device)
     output.require_space(TensorReader(source).total_bytes * (2 + model.bundled if gguf else 1))

@@ -4,21 +4,22 @@ from pathlib import Path
 
 import torch
 
-from surgery import routes
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import copy_side_files
 from surgery.checkpoint.source import CONFIG, TOKENIZER_CONFIG, Source
 from surgery.checkpoint.writer import ShardWriter, rounded
-from surgery.documents import read_json, write_json
-from surgery.exporting.bigcode import AsBigCode
-from surgery.exporting.check import Gap, compare
-from surgery.exporting.deepseek import AsDeepSeek
-from surgery.exporting.phi import AsPhi
-from surgery.exporting.qwen import AsQwen
-from surgery.exporting.rewriting import Rewriter, Tensors
-from surgery.progress import track
-from surgery.runtime import Runtime, memory_advice
+from surgery.common.json_yaml import read_json, write_json
+from surgery.common.progress import track
+from surgery.common.runtime import Runtime, memory_advice
+from surgery.exporting.check import compare
+from surgery.exporting.targets import registry as routes
+from surgery.exporting.targets.bigcode import AsBigCode
+from surgery.exporting.targets.deepseek import AsDeepSeek
+from surgery.exporting.targets.phi import AsPhi
+from surgery.exporting.targets.qwen import AsQwen
+from surgery.exporting.targets.rewriting import Rewriter, Tensors
+from surgery.results.export import Gap
 
 REWRITERS: dict[str, type[Rewriter]] = {
     routes.QWEN: AsQwen,

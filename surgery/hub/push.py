@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,24 +16,15 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import validate_repo_id
 
+from surgery.common.progress import say
 from surgery.errors import SurgeryError, first_line
-from surgery.hub.parcel import Parcel, pack, shadowing
-from surgery.progress import say
-from surgery.settings import PushSettings
+from surgery.hub.upload_files import Parcel, pack, shadowing
+from surgery.results.export import Push
+from surgery.settings.base import PushSettings
 
 PAUSES = 1, 4, 15, 60  # seconds before each retry
 
 Answer = TypeVar("Answer")
-
-
-@dataclass(frozen=True)
-class Push:
-    model: str
-    repo_id: str
-    revision: str
-    files: dict[str, int]  # their bytes
-    deleted: list[str]  # from the repo, since they would shadow the new ones
-    url: str | None  # of the commit. A dry run has none
 
 
 def push_folder(folder: Path, settings: PushSettings, dry_run: bool) -> Push:

@@ -2,7 +2,7 @@
 
 import torch
 
-from surgery.calibration.method import Layer, Method, Replacement
+from surgery.calibration.layer import Layer, Method, Replacement
 from surgery.methods.fit import fit_heads
 from surgery.methods.latent import fit_latent
 from surgery.methods.linear.fitting import fit_linear

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surgery.attention import AttentionWeights
+from surgery.architecture.weights import AttentionWeights
 
 Merge = Callable[[Tensor], Tensor]  # from [groups, heads per group, ...] to [groups, ...]
 

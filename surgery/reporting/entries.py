@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from surgery.architecture import Architecture
-from surgery.evaluation.results import Evaluation, Measurements
+from surgery.architecture.model import Architecture
+from surgery.results.evaluation import Evaluation, Measurements
 
 SERVED_IN = "bfloat16"  # whatever the run computed in, so that FP8 is always a halving
 DEFAULT_CONTEXT = 8192

@@ -9,11 +9,11 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from surgery import provenance
-from surgery.cards import markdown
 from surgery.checkpoint.output import list_files
 from surgery.checkpoint.source import RECORD
-from surgery.documents import as_json, write_json
+from surgery.common import markdown
+from surgery.common.json_yaml import as_json, write_json
+from surgery.provenance import record as provenance
 from surgery.reporting.entries import Report
 from surgery.reporting.plots import Plot, plots
 from surgery.reporting.tables import Table, tables

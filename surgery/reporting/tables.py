@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from surgery.common.units import format_bytes
 from surgery.reporting.entries import Entry, Report
-from surgery.units import format_bytes
 
 DECIMAL, SHARE, RATE = "{:.4f}".format, "{:.0%}".format, "{:,.1f}".format
 

@@ -3,14 +3,14 @@
 import time
 from dataclasses import replace
 
-from surgery.estimation import estimate
-from surgery.planning import plan_conversion
-from surgery.recipe import Recipe
+from surgery.conversion.estimation import estimate
+from surgery.conversion.planning import plan_conversion
+from surgery.results.sweep import Sweep
+from surgery.settings.recipe import Recipe
 from surgery.sweeping.plan import SweepPlan
-from surgery.sweeping.results import Sweep
 from surgery.sweeping.summary import unmeasured
 from surgery.training.plan import plan_training
-from surgery.uptraining import estimate_uptraining
+from surgery.training.stage import estimate_uptraining
 
 
 def estimate_sweep(plan: SweepPlan) -> Sweep:

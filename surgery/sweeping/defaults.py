@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from surgery.architecture import Architecture
-from surgery.choices import Engine
-from surgery.engines import VLLM_LATENT, layers_between
-from surgery.latent_plan import default_rope_dim
+from surgery.architecture.model import Architecture
+from surgery.exporting.targets.engines import VLLM_LATENT, layers_between
+from surgery.settings.choices import Engine
+from surgery.transforms.latent import default_rope_dim
 
 FACTORS = 2, 4  # by which each method shrinks the cache
 

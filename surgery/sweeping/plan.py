@@ -5,15 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from surgery.architecture import Architecture
-from surgery.cards.commands import command
+from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
+from surgery.common.progress import say
+from surgery.conversion.planning import settle_shape
 from surgery.errors import SurgeryError
-from surgery.planning import settle_shape
-from surgery.progress import say
+from surgery.provenance.commands import command
 from surgery.reporting.entries import DEFAULT_CONTEXT
-from surgery.settings import CALIBRATION_KEYS, ConvertSettings, EvalSettings, SweepSettings, UptrainSettings
+from surgery.settings.base import (
+    CALIBRATION_KEYS,
+    ConvertSettings,
+    EvalSettings,
+    SweepSettings,
+    UptrainSettings,
+)
 from surgery.sweeping.defaults import default_points
 from surgery.sweeping.recipe import SweepRecipe
 from surgery.training.plan import plan_training

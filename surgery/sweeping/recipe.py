@@ -7,10 +7,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from surgery.documents import read_yaml
+from surgery.common.json_yaml import read_yaml
 from surgery.errors import SurgeryError
-from surgery.recipe import Versioned
-from surgery.settings import ConvertSettings, EvalSettings, UptrainSettings
+from surgery.settings.base import ConvertSettings, EvalSettings, UptrainSettings
+from surgery.settings.recipe import Versioned
 
 MOST_POINTS = 1000
 

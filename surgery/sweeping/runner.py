@@ -8,25 +8,25 @@ from pathlib import Path
 
 import torch
 
-from surgery import provenance
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
-from surgery.conversion import convert_checkpoint
-from surgery.data import digest
+from surgery.common.progress import say
+from surgery.conversion.planning import plan_conversion
+from surgery.conversion.stage import convert_checkpoint
+from surgery.data.corpus import digest
 from surgery.errors import SurgeryError, first_line
-from surgery.evaluation.comparison import Sitting
-from surgery.evaluation.results import Evaluation
+from surgery.evaluation.evaluator import Sitting
 from surgery.pipeline import plan_uptraining
-from surgery.planning import plan_conversion
-from surgery.progress import say
-from surgery.recipe import Recipe
+from surgery.provenance import record as provenance
 from surgery.reporting.files import PAGE, write_report
-from surgery.sweeping.ledger import Finished, Ledger, fingerprint
+from surgery.results.evaluation import Evaluation
+from surgery.results.sweep import Sweep
+from surgery.settings.recipe import Recipe
 from surgery.sweeping.plan import Candidate, SweepPlan
-from surgery.sweeping.results import Sweep
+from surgery.sweeping.state import Finished, Ledger, fingerprint
 from surgery.sweeping.summary import Outcome, summarise
 from surgery.sweeping.text import Texts
-from surgery.uptraining import uptrain_checkpoint
+from surgery.training.stage import uptrain_checkpoint
 
 
 def run_sweep(plan: SweepPlan, afresh: bool, resume: bool) -> Sweep:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from surgery.architecture import Architecture
-from surgery.evaluation.results import Evaluation
+from surgery.architecture.model import Architecture
 from surgery.reporting.entries import Entry, Report, kind_of, served_bytes
-from surgery.sweeping.ledger import Finished
+from surgery.results.evaluation import Evaluation
+from surgery.results.sweep import FP8_SUFFIX, SOURCE, Point, Sweep
+from surgery.settings.base import SweepSettings
 from surgery.sweeping.plan import Candidate, SweepPlan
-from surgery.sweeping.results import FP8_SUFFIX, SOURCE, Point, Sweep, choose
+from surgery.sweeping.state import Finished
 
 Outcome = tuple[Candidate, Finished | str]  # a string says why it failed
 
@@ -67,4 +68,29 @@ def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome
         name,
         command_line,
         failures,
+    )
+
+
+def choose(points: list[Point], budget: SweepSettings) -> tuple[Point | None, str | None]:
+    """The least KL within a limit on cache, and otherwise the least cache within a limit on KL."""
+    limits = [f"a KL of {budget.max_kl:g}"] if budget.max_kl is not None else []
+    limits += [f"{budget.max_cache:.1%} of the cache"] if budget.max_cache else []
+    if not limits:
+        return None, None
+    scored = [(point.kl, point.cache_share, point) for point in points if point.kl is not None]
+    within = [
+        (kl, share, point)
+        for kl, share, point in scored
+        if (budget.max_kl is None or kl <= budget.max_kl) and share <= (budget.max_cache or 1) and share < 1
+    ]
+    if not within:
+        return (
+            None,
+            f"No point is within {' and '.join(limits)}. Widen that, or uptrain with --uptrain-tokens.",
+        )
+    kl, share, best = min(within, key=lambda each: each[:2] if budget.max_cache else each[1::-1])
+    advice = " Turn on your engine's FP8 cache, as with vLLM's --kv-cache-dtype fp8." * best.fp8_cache
+    return best, (
+        f"Within {' and '.join(limits)}, the best is {best.name}: KL {kl:.3g} at {share:.1%} of the cache."
+        f"{' It needs no conversion.' * (best.command is None)}{advice}"
     )

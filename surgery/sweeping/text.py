@@ -5,16 +5,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from surgery.calibration.batches import CalibrationText
 from surgery.calibration.text import POOL_FACTOR, choose_text
-from surgery.calibration.windows import CalibrationText
-from surgery.data import Corpus, cut_windows
+from surgery.common.progress import say
+from surgery.common.runtime import Runtime
+from surgery.data.corpus import Corpus, cut_windows
+from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
-from surgery.evaluation.comparison import Exam
+from surgery.evaluation.evaluator import Exam
 from surgery.evaluation.preparation import set_exam
-from surgery.planning import text_shape
-from surgery.progress import say
-from surgery.runtime import Runtime
-from surgery.settings import ConvertSettings
+from surgery.settings.base import ConvertSettings
 from surgery.sweeping.plan import SweepPlan
 
 

@@ -1,13 +1,14 @@
 """What a training run will cost, from configs and a moment's timing of the device. No weights are read."""
 
-from surgery.architecture import DTYPE_BYTES, Architecture
-from surgery.calibration.self_written import Workload, require_room
+from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.checkpoint.loading import count_parameters
-from surgery.checkpoint.packing import attention_parameters
-from surgery.estimation import INTERPRETER_BYTES, WRITING_COST, Estimate
-from surgery.loss import chunk_logits
-from surgery.runtime import Runtime
-from surgery.training.cluster import sharding_wanted
+from surgery.checkpoint.qkv_layout import attention_parameters
+from surgery.common.runtime import Runtime
+from surgery.conversion.estimation import INTERPRETER_BYTES, WRITING_COST
+from surgery.inference.generated_text import Workload, require_room
+from surgery.inference.loss import chunk_logits
+from surgery.results.estimate import Estimate
+from surgery.training.distributed import sharding_wanted
 from surgery.training.parts import projections
 from surgery.training.plan import TrainingPlan, launched_processes
 from surgery.training.text import open_corpus, shared_tokenizer, writing_order

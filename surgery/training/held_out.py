@@ -2,13 +2,13 @@
 
 import torch
 
+from surgery.common.runtime import Runtime
+from surgery.data.sequences import Windows
 from surgery.errors import SurgeryError
-from surgery.evaluation.quality import perplexity
-from surgery.loss import Goal, NextTokens, summed_loss
-from surgery.runtime import Runtime
+from surgery.inference.loss import Goal, NextTokens, summed_loss
+from surgery.inference.quality import perplexity
+from surgery.results.training import HeldOut
 from surgery.training.models import Student, Teacher
-from surgery.training.report import HeldOut
-from surgery.windows import Windows
 
 
 class HeldOutText:

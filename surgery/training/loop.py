@@ -7,21 +7,21 @@ from functools import partial
 
 import torch
 
+from surgery.common.progress import say
+from surgery.data.sequences import Windows
 from surgery.errors import SurgeryError
-from surgery.loss import NextTokens
-from surgery.progress import say
-from surgery.training.cluster import Cluster
+from surgery.inference.loss import NextTokens
+from surgery.results.training import HeldOut, Training
+from surgery.training.distributed import Cluster
 from surgery.training.held_out import HeldOutText
+from surgery.training.logger import Watcher
 from surgery.training.models import load_student, load_teacher
 from surgery.training.optimiser import Optimiser, part_rates, relative_rate, schedule
-from surgery.training.pace import Pace
 from surgery.training.plan import TrainingPlan
-from surgery.training.report import HeldOut, Training
+from surgery.training.schedule import Pace
 from surgery.training.state import Saved, Saves
 from surgery.training.stream import WindowStream
 from surgery.training.value_heads import ValueDropout, penalise_overlap
-from surgery.training.watch import Watcher
-from surgery.windows import Windows
 
 
 class Loop:

@@ -10,19 +10,19 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
 from surgery.checkpoint.loading import blocks_of, load_model
-from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
-from surgery.head import Head
-from surgery.loss import Goal, TeacherLogits, summed_loss
+from surgery.common.runtime import Runtime
+from surgery.data.sequences import Windows
+from surgery.inference.head import Head
+from surgery.inference.loss import Goal, TeacherLogits, summed_loss
 from surgery.modeling.masks import part_sequences
-from surgery.runtime import Runtime
-from surgery.training.cluster import Cluster
+from surgery.training.distributed import Cluster
 from surgery.training.parts import choose_trained
 from surgery.training.plan import TrainingPlan
-from surgery.windows import Windows
 
 
 class _States(nn.Module):

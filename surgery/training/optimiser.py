@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from surgery.checkpoint.reader import TensorReader
-from surgery.choices import Part
-from surgery.training.cluster import Cluster, own_part, placed_like
+from surgery.settings.choices import Part
+from surgery.training.distributed import Cluster, own_part, placed_like
 from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, as_stored, linear_shape_of, part_of
 from surgery.training.plan import TrainingPlan
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from surgery.architecture import Architecture
+from surgery.architecture.model import Architecture
 from surgery.checkpoint.experts import one_by_one
-from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.reader import TensorReader
-from surgery.choices import Part
 from surgery.modeling.linear_shape import LinearShape
-from surgery.settings import UptrainSettings
+from surgery.settings.base import UptrainSettings
+from surgery.settings.choices import Part
 
 LORA_DOWN, LORA_UP = ".lora_A.default.weight", ".lora_B.default.weight"
 # By the first letters of a name in one of our own modules. The rest is on the value path.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from surgery import provenance
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
+from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, default_window
 from surgery.errors import SurgeryError
-from surgery.planning import DEFAULT_PAIR_LEN, check_text, default_window
-from surgery.settings import UptrainSettings
+from surgery.provenance import record as provenance
+from surgery.settings.base import UptrainSettings
 
 DEFAULT_TOKENS = 2**20
 PAPER_SHARE = "5%"  # of the pre-training tokens (Ainslie et al., 2023)

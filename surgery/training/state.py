@@ -11,14 +11,14 @@ from safetensors import SafetensorError, safe_open
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.unfinished import StateFile
 from surgery.checkpoint.writer import ShardWriter
-from surgery.data import Corpus
-from surgery.progress import say
-from surgery.training.cluster import Cluster
+from surgery.common.progress import say
+from surgery.data.corpus import Corpus
+from surgery.results.training import HeldOut
+from surgery.training.distributed import Cluster
+from surgery.training.logger import LOG
 from surgery.training.optimiser import Optimiser
 from surgery.training.plan import TrainingPlan
-from surgery.training.report import HeldOut
 from surgery.training.stream import Position, WindowStream
-from surgery.training.watch import LOG
 
 FORMAT_VERSION = 1
 STATE = "training.json"

@@ -8,11 +8,11 @@ from itertools import islice
 
 import torch
 
-from surgery.data import Corpus, Piece
+from surgery.data.corpus import Corpus, Piece
+from surgery.data.packing import Packer
+from surgery.data.pairs import PairPacker
+from surgery.data.sequences import Windows
 from surgery.errors import SurgeryError
-from surgery.pairs import PairPacker
-from surgery.training.packing import Packer
-from surgery.windows import Windows
 
 HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
 

@@ -10,21 +10,21 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from surgery.calibration.activations import load_tensors
-from surgery.calibration.self_written import self_written_windows
 from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
+from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.writer import save_tensors
-from surgery.data import Corpus, digest, with_bos
+from surgery.common.runtime import Runtime
+from surgery.data.corpus import Corpus, digest, with_bos
+from surgery.data.packing import Packer
+from surgery.data.pairs import PairPacker
+from surgery.data.sequences import Windows
 from surgery.errors import SurgeryError
-from surgery.pairs import PairPacker
-from surgery.runtime import Runtime
-from surgery.settings import ConvertSettings
-from surgery.training.cluster import Cluster
-from surgery.training.packing import Packer
+from surgery.inference.generated_text import self_written_windows
+from surgery.settings.base import ConvertSettings
+from surgery.training.distributed import Cluster
 from surgery.training.plan import TrainingPlan
 from surgery.training.state import STATE
 from surgery.training.stream import Chunk, WindowStream, read_chunks
-from surgery.windows import Windows
 
 # Windows are shuffled within a chunk. Between these limits, one holds several times what the run needs.
 SMALLEST_CHUNK, LARGEST_CHUNK = 2**21, 2**24

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from surgery.modeling.linear_attention import LinearAttention
-from surgery.settings import UptrainSettings
-from surgery.training.cluster import placed_like, whole
+from surgery.settings.base import UptrainSettings
+from surgery.training.distributed import placed_like, whole
 
 
 class ValueDropout:

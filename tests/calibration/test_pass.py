@@ -12,8 +12,8 @@ from surgery.calibration.regression import Regression
 from surgery.calibration.text import choose_text
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
-from surgery.runtime import Runtime
-from surgery.settings import ConvertSettings
+from surgery.common.runtime import Runtime
+from surgery.settings.base import ConvertSettings
 from tests import anatomy, tiny
 
 FIT = {"groups": 2, "method": "fit", "tokens": 2048, "dtype": "float32"}

@@ -60,7 +60,7 @@ def test_a_run_that_failed_while_writing_resumes_with_no_layer_left(llama, text,
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(surgery.SurgeryError, match="No space"):
-        patch.setattr("surgery.conversion.write_side_files", disk_full)
+        patch.setattr("surgery.conversion.stage.write_side_files", disk_full)
         surgery.convert(llama, data=text, output=out, **FIT)
     assert (
         surgery.convert(llama, data=text, output=out, resume=True, **FIT).calibration.resumed_from_layer == 2

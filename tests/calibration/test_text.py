@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import surgery
-from surgery.calibration.self_written import draw_tokens, with_quotes
 from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
-from surgery.evaluation.reserved_cache import reserved_cache
-from surgery.evaluation.serving import advance
-from surgery.runtime import Runtime
-from surgery.settings import ConvertSettings
+from surgery.common.runtime import Runtime
+from surgery.inference.decoding import advance
+from surgery.inference.generated_text import draw_tokens, with_quotes
+from surgery.inference.reserved_cache import reserved_cache
+from surgery.settings.base import ConvertSettings
 from tests import tiny
 
 FIT = {"groups": 2, "method": "fit", "dtype": "float32"}
@@ -75,7 +75,7 @@ def test_with_no_data_the_fit_beats_pooling(source, text):
 def test_written_text_is_reused_by_weights_seed_and_length(llama, monkeypatch):
     first = chosen(llama, tokens=512).digest
     with monkeypatch.context() as patch:
-        patch.setattr("surgery.calibration.self_written.load_model", pytest.fail)
+        patch.setattr("surgery.inference.generated_text.load_model", pytest.fail)
         assert chosen(llama.rename(llama.with_name("moved")), tokens=512).digest == first
     moved = Path("moved")
     others = [chosen(moved, tokens=512, seed=1).digest, chosen(moved, tokens=1024).digest]

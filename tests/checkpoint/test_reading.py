@@ -10,7 +10,7 @@ from transformers import DynamicCache
 import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.loading import model_class, model_config
-from surgery.checkpoint.packing import stored_shapes
+from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.source import INDEX, Source
 from surgery.modeling.families import FAMILIES
 from tests import tiny

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.source import INDEX
-from surgery.documents import CONFIG_BYTES, RECIPE_BYTES
+from surgery.common.json_yaml import CONFIG_BYTES, RECIPE_BYTES
 from tests import tiny
 
 LEAVES_A_MARK = "open('ran', 'w').close()\n"

@@ -109,14 +109,14 @@ def test_free_space_is_checked_first(llama, out, monkeypatch):
     ("fault", "status"),
     [
         ("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))", 1),
-        ("surgery.conversion.write_side_files = lambda *_: os.kill(os.getpid(), 9)", -signal.SIGKILL),
+        ("surgery.conversion.stage.write_side_files = lambda *_: os.kill(os.getpid(), 9)", -signal.SIGKILL),
     ],
     ids=["write fails", "killed"],
 )
 def test_a_failed_run_harms_nothing_and_a_rerun_clears_up(llama, out, fault, status):
     surgery.convert(llama, groups=2, output=out)
     earlier = tiny.contents(out)
-    script = f"import os, surgery.cli, surgery.conversion; {fault}; surgery.cli.main()"
+    script = f"import os, surgery.cli, surgery.conversion.stage; {fault}; surgery.cli.main()"
     command = [
         sys.executable,
         "-B",

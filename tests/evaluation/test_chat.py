@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from transformers import AutoTokenizer
 
 import surgery
-from surgery.data import Corpus
+from surgery.data.corpus import Corpus
 from surgery.evaluation.chat import Interview, loops
 from tests import tiny
 

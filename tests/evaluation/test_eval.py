@@ -12,7 +12,7 @@ EXACT = {"dtype": "float32", "device": "cpu", "seq_len": 32, "windows": 5}
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_figures_equal_those_from_whole_logits(source, out, text, batch_size, monkeypatch):
-    monkeypatch.setattr("surgery.evaluation.quality.LOGITS_PER_CHUNK", 7 * len(tiny.VOCABULARY))
+    monkeypatch.setattr("surgery.inference.quality.LOGITS_PER_CHUNK", 7 * len(tiny.VOCABULARY))
     surgery.convert(source, groups=2, output=out)
     result = surgery.eval(out, baseline=source, data=text, batch_size=batch_size, **EXACT)
 

@@ -8,9 +8,9 @@ import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
+from surgery.common.runtime import Runtime
 from surgery.evaluation import fp8, loads
-from surgery.evaluation.serving import advance
-from surgery.runtime import Runtime
+from surgery.inference.decoding import advance
 from tests import tiny
 
 QUICK = {"seq_len": 32, "windows": 2, "recall": False, "dtype": "float32"}

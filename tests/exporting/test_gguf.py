@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 import surgery
 from surgery import SurgeryError
 from surgery.exporting.gguf import LlamaCpp
-from surgery.hub.parcel import pack
+from surgery.hub.upload_files import pack
 from tests import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="needs llama.cpp")]

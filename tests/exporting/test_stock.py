@@ -10,10 +10,10 @@ import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.source import Source
 from surgery.cli import main
-from surgery.exporting import bigcode
-from surgery.planning import settle_shape
-from surgery.routes import find_route
-from surgery.settings import ConvertSettings
+from surgery.conversion.planning import settle_shape
+from surgery.exporting.targets import bigcode
+from surgery.exporting.targets.registry import find_route
+from surgery.settings.base import ConvertSettings
 from tests import tiny
 
 PLAIN = {"attention_bias": False, "mlp_bias": False, "rms_norm_eps": 1e-5}

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 import surgery
 from surgery.cli import main
-from surgery.hub.parcel import pack
+from surgery.hub.upload_files import pack
 from tests import tiny
 
 QUICK = {"speed": False, "windows": 1}

@@ -7,9 +7,10 @@ from torch.testing import assert_close
 
 import surgery
 from surgery import SurgeryError
-from surgery.calibration import driver, journal
+from surgery.calibration import driver
+from surgery.calibration import state as journal
 from surgery.cli import main
-from surgery.evaluation.serving import advance, measure_cache
+from surgery.inference.decoding import advance, measure_cache
 from surgery.modeling.families import FAMILIES
 from tests import anatomy, tiny
 from tests.modeling.test_bundled import LargestResult

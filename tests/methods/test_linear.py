@@ -7,7 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import surgery
-from surgery.calibration import driver, journal
+from surgery.calibration import driver
+from surgery.calibration import state as journal
 from surgery.checkpoint.source import Source
 from surgery.cli import main
 from surgery.methods.linear import fitting

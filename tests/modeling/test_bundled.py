@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 import surgery
-from surgery.evaluation.serving import advance
+from surgery.inference.decoding import advance
 from tests import tiny
 
 

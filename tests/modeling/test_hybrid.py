@@ -7,8 +7,8 @@ from transformers import DynamicCache
 
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
-from surgery.evaluation.serving import advance, cache_bytes, measure_cache
-from surgery.runtime import Runtime
+from surgery.common.runtime import Runtime
+from surgery.inference.decoding import advance, cache_bytes, measure_cache
 from tests import tiny
 from tests.modeling.test_bundled import LargestResult
 

@@ -11,12 +11,13 @@ from click.testing import CliRunner
 import surgery
 from surgery import SurgeryError
 from surgery.cli import main
-from surgery.evaluation.comparison import Exam
-from surgery.settings import SweepSettings
+from surgery.evaluation.evaluator import Exam
+from surgery.results.sweep import Point
+from surgery.settings.base import SweepSettings
 from surgery.sweeping import runner
 from surgery.sweeping import text as sweep_text
 from surgery.sweeping.plan import plan_sweep
-from surgery.sweeping.results import Point, choose
+from surgery.sweeping.summary import choose
 from tests import tiny
 
 QUICK = {"seq_len": 32, "windows": 2, "speed": False, "recall": False, "dtype": "float32", "device": "cpu"}

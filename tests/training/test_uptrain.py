@@ -224,7 +224,7 @@ def test_training_that_hurts_says_so(job, llama):
     ],
 )
 def test_bad_input_is_refused_by_name(job, out, changes, message, monkeypatch):
-    monkeypatch.setattr("surgery.uptraining.find_spec", lambda _: None)
+    monkeypatch.setattr("surgery.training.stage.find_spec", lambda _: None)
     Path("short.txt").write_text("x" * 40)
     Path("empty.txt").touch()
     tiny.save(tiny.build("llama", vocab_size=300), "wider")

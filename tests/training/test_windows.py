@@ -11,12 +11,12 @@ from transformers import AutoTokenizer
 
 import surgery
 from surgery.checkpoint.source import Source
-from surgery.data import Corpus, Piece
-from surgery.runtime import Runtime
+from surgery.common.runtime import Runtime
+from surgery.data.corpus import Corpus, Piece
+from surgery.data.packing import Packer
+from surgery.data.sequences import Windows
 from surgery.training.models import load_teacher
-from surgery.training.packing import Packer
 from surgery.training.stream import WindowStream, read_chunks
-from surgery.windows import Windows
 from tests import tiny
 
 

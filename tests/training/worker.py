@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import surgery
-from surgery.training import cluster, loop
+from surgery.training import distributed, loop
 
 step, held = loop.Loop._step, {}
 
@@ -34,7 +34,7 @@ loop.Loop._step = watched_step
 for job in json.loads(sys.argv[1]):
     stop_at, sharded = job.pop("stop_at", None), job.pop("sharded", False)
     # Users are refused FSDP on a CPU. torch's fully_shard itself runs there.
-    cluster.sharding_wanted = lambda _, sharded=sharded: sharded
+    distributed.sharding_wanted = lambda _, sharded=sharded: sharded
     with suppress(KeyboardInterrupt):
         result = surgery.uptrain(**job)
         if torch.distributed.get_rank() == 0:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from surgery.attention import AttentionWeights
+from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.grouping import merge_losses, partition
 from surgery.methods.fit.keys import blend_keys, key_likeness, share_keys

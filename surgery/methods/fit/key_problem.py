@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surgery.attention import AttentionWeights
+from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import regularised
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from surgery.attention import AttentionWeights, HeadNorm
+from surgery.architecture.weights import AttentionWeights, HeadNorm
 
 # A dimension whose gain is below this share of the RMS gain stays much as it was. Dividing by such a gain
 # would make it outweigh all others inside the norm.

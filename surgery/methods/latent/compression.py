@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from surgery.attention import AttentionWeights
+from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import power, row_scale
 from surgery.modeling.latent_shape import LatentShape

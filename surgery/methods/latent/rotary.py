@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from surgery.attention import AttentionWeights
+from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import regularised, row_scale
 from surgery.methods.fit.key_problem import KeyProblem, pose, rotary_basis

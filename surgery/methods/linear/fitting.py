@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from surgery.attention import AttentionWeights
-from surgery.calibration.method import Example, Examples
+from surgery.architecture.weights import AttentionWeights
+from surgery.calibration.layer import Example, Examples
 from surgery.calibration.refit import rms
 from surgery.calibration.regression import Regression
-from surgery.calibration.report import Step
 from surgery.calibration.statistics import Moments
+from surgery.common.runtime import Runtime
 from surgery.methods.linear.start import starting_weights
 from surgery.modeling.linear_attention import LinearAttention
 from surgery.modeling.linear_shape import LinearShape
-from surgery.runtime import Runtime
+from surgery.results.calibration import Step
 
 EPOCHS = 2
 STEP_TOKENS = 512

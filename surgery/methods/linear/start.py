@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surgery.attention import AttentionWeights
+from surgery.architecture.weights import AttentionWeights
 from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, LinearShape
 
 # The copies of a head remember for different numbers of tokens, spread between these.

@@ -1,0 +1,111 @@
+"""A model with no weights, which hands out its parts as they are loaded."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from surgery.architecture.model import Architecture
+from surgery.calibration.blocks import Arguments, Block, swapped
+from surgery.checkpoint.experts import stacked
+from surgery.checkpoint.loading import model_class, model_config
+from surgery.checkpoint.reader import TensorReader
+from surgery.common.runtime import Runtime
+from surgery.errors import SurgeryError
+
+# Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
+ROUNDING_TOLERANCE = 0.03
+
+
+class _Recorder(nn.Module):
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.arguments: Arguments = args, kwargs
+        return hidden
+
+
+class Skeleton:
+    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
+        self.architecture, self._runtime = architecture, runtime
+        with init_empty_weights(include_buffers=False):
+            model = model_class(architecture)(model_config(architecture))
+        self._base = model.get_submodule(architecture.family.base).eval().requires_grad_(False)
+        self._blocks = getattr(self._base, architecture.family.blocks)
+        self._arguments: list[dict[int, Arguments]] = [{} for _ in self._blocks]
+
+    def embed(self, reader: TensorReader, batches: list[Tensor]) -> Iterator[Tensor]:
+        """Yield the first block's input for each batch, and learn each block's mask and positions."""
+        family, recorders = self.architecture.family, nn.ModuleList(_Recorder() for _ in self._blocks)
+        with (
+            swapped(self._base, family.blocks, recorders),
+            swapped(self._base, family.final_norm, nn.Identity()),
+        ):
+            shell = deepcopy(self._base)
+        shell.load_state_dict(self._read(reader, shell, f"{family.base}."), assign=True)
+        shell.to(self._runtime.device, torch.float32)
+        for batch in batches:
+            batch = batch.to(self._runtime.device)
+            shell(batch[:1], use_cache=False)  # one row's arguments broadcast over any batch
+            for arguments, recorder in zip(self._arguments, getattr(shell, family.blocks), strict=True):
+                arguments.setdefault(batch.shape[1], recorder.arguments)
+            yield shell(batch, use_cache=False).last_hidden_state
+
+    def converted(self, architecture: Architecture) -> "Skeleton":
+        skeleton = Skeleton(architecture, self._runtime)
+        skeleton._arguments = self._arguments
+        return skeleton
+
+    def block(self, layer: int, tensors: Mapping[str, Tensor], precise_attention: bool) -> Block:
+        """`tensors` go by their full names. With `precise_attention`, attention runs in fp32."""
+        module, prefix = deepcopy(self._blocks[layer]), self.architecture.block_prefix(layer)
+        attention = self.architecture.attention_prefix(layer)
+
+        def placed(name: str, tensor: Tensor) -> Tensor:
+            in_fp32 = tensor.ndim == 1 or (precise_attention and name.startswith(attention))
+            return tensor.to(self._runtime.device, torch.float32 if in_fp32 else self._runtime.dtype)
+
+        state = {name.removeprefix(prefix): placed(name, tensor) for name, tensor in tensors.items()}
+        try:
+            module.load_state_dict(stacked(state, self.architecture.family.experts), assign=True)
+        except RuntimeError as error:
+            raise SurgeryError(
+                f"{self.architecture.name}: the weights of layer {layer} do not match config.json. "
+                f"{str(error).splitlines()[1].strip()}"
+            ) from error
+        if precise_attention:
+            part = module.get_submodule(self.architecture.family.attention)
+            part.register_forward_pre_hook(lambda *_: self._set_autocast(False))
+            part.register_forward_hook(lambda *_: self._set_autocast(True))
+        return Block(
+            module.to(self._runtime.device), self.architecture, layer, self._arguments[layer], self._runtime
+        )
+
+    def needs_fp32(self, layer: int, tensors: Mapping[str, Tensor], window: Tensor) -> bool:
+        """Some models have logits so large that 16 bits leave only noise of them."""
+        if self._runtime.dtype == torch.float32:
+            return False
+        rough, exact = (self.block(layer, tensors, p).attend(window)[0].float() for p in (False, True))
+        return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
+
+    def finite(self, hidden: Tensor, layer: int) -> Tensor:
+        if not hidden.sum().isfinite():
+            raise SurgeryError(
+                f"Layer {layer} of {self.architecture.name} gives non-finite activations in "
+                f"{self._runtime.dtype_name}. If they stay with --dtype float32, its weights are broken."
+            )
+        return hidden
+
+    def _set_autocast(self, enabled: bool) -> None:
+        torch.set_autocast_enabled(self._runtime.device.type, enabled)
+
+    def final_norm(self, reader: TensorReader) -> nn.Module:
+        family = self.architecture.family
+        norm = deepcopy(getattr(self._base, family.final_norm))
+        norm.load_state_dict(self._read(reader, norm, f"{family.base}.{family.final_norm}."), assign=True)
+        return norm.to(self._runtime.device, torch.float32)
+
+    @staticmethod
+    def _read(reader: TensorReader, module: nn.Module, prefix: str) -> dict[str, Tensor]:
+        return {name: reader.read(prefix + name) for name in module.state_dict()}

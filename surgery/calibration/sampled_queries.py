@@ -1,0 +1,122 @@
+"""Try new attention weights on a sample of queries, for what no moment of the inputs predicts."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from surgery.architecture.weights import AttentionWeights, project
+from surgery.calibration.call import attention_from
+from surgery.modeling.grouped_attention import rotate
+
+MEASURED_WINDOWS = 4
+MEASURED_QUERIES = 128
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some of one window's queries, in random order, and what the source made of them."""
+
+    inputs: Tensor  # [tokens, inputs]
+    values: Tensor  # [kv_heads, tokens, head_dim]
+    position_embeddings: tuple[Tensor, Tensor] | None
+    scaling: float
+    cap: float | None
+    rows: Tensor  # [queries]
+    visible: Tensor  # [queries, tokens]
+    scale: Tensor  # [queries, 1]: the factor by which each one's error counts
+    mixed: Tensor  # [query_heads, queries, head_dim]
+
+    def first(self, count: int) -> "Sample":
+        rows, visible, scale, mixed = (
+            self.rows[:count],
+            self.visible[:count],
+            self.scale[:count],
+            self.mixed[:, :count],
+        )
+        return replace(self, rows=rows, visible=visible, scale=scale, mixed=mixed)
+
+    def attention(self, weights: AttentionWeights) -> Tensor:
+        """[kv_heads, query heads of each x queries, tokens]."""
+        query, key = weights.projected("q", self.inputs[self.rows]), weights.projected("k", self.inputs)
+        if (tables := self.position_embeddings) is not None:
+            query = rotate(query[None], *(table[:, self.rows] for table in tables))[0]
+            key = rotate(key[None], *tables)[0]
+        logits = (query * self.scaling).reshape(len(key), -1, weights.head_dim) @ key.mT
+        return attention_from(logits.view(-1, *self.visible.shape), self.visible, self.cap).view_as(logits)
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Mean squared errors of the attention's output."""
+
+    total: float
+    from_keys: Tensor  # [query_heads]: each head's own, had it kept its values
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Throughout, query head i of the new `weights` stands for the source's head order[i]."""
+
+    source: AttentionWeights
+    samples: list[Sample]
+
+    @property
+    def rotary_gain(self) -> float:
+        """What RoPE also multiplies queries and keys by, under some kinds of scaling."""
+        tables = self.samples[0].position_embeddings
+        return 1.0 if tables is None else tables[0][0, 0, 0].item()
+
+    def at_frequencies(self, places: Tensor) -> "Rehearsal":
+        """For heads whose rotated pairs have these of the source's frequencies."""
+
+        def chosen(sample: Sample) -> Sample:
+            if sample.position_embeddings is None:
+                return sample
+            cos, sin = (t[..., places.repeat(2).to(t.device)] for t in sample.position_embeddings)
+            return replace(sample, position_embeddings=(cos, sin))
+
+        return replace(self, samples=list(map(chosen, self.samples)))
+
+    def reaches_clip(self) -> bool:
+        clip = self.source.clip
+        projections = (self.source.projected(part, each.inputs) for each in self.samples for part in "qkv")
+        return clip is not None and any(heads.abs().max() >= clip for heads in projections)
+
+    def errors(self, weights: AttentionWeights, order: Tensor) -> Errors:
+        source, solver = self.source, weights.q.device
+        weights = weights.to(torch.float32).to(source.q.device)
+        own_values = order // (len(source.q) // source.kv_heads)
+        total, drifts = 0.0, []
+        for sample in (whole.first(MEASURED_QUERIES) for whole in self.samples[:MEASURED_WINDOWS]):
+            attention = sample.attention(weights)
+            by_head = attention.view(-1, *sample.visible.shape)
+            drifts.append((by_head @ sample.values[own_values].float() - sample.mixed[order]) * sample.scale)
+            mixed = (attention @ weights.projected("v", sample.inputs)).view_as(sample.mixed)
+            error = _output(weights, mixed) - _output(source, sample.mixed)
+            total += (error * sample.scale).square().sum().item()
+        drift = torch.cat(drifts, dim=1)
+        from_keys = ((drift @ source.output_metric()[order]) * drift).sum(dim=2).mean(dim=1)
+        return Errors(total / drift.shape[1], from_keys.to(solver).double())
+
+    def moments(self, weights: AttentionWeights, order: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each head attends by `weights` over its group's `features`, [kv_heads, width, inputs].
+
+        With f what it gathers, followed by a 1, and y the source head's own result: E[f fᵀ] and E[y fᵀ].
+        """
+        device, solver = self.source.q.device, weights.q.device
+        weights, features = weights.to(torch.float32).to(device), features.float().to(device)
+        own, cross = [], []
+        for sample in self.samples:
+            gathered = sample.attention(weights) @ project(sample.inputs, features)
+            gathered = F.pad(gathered.view(len(order), len(sample.rows), -1), (0, 1), value=1) * sample.scale
+            own.append(gathered.mT @ gathered / len(sample.rows))
+            cross.append((sample.mixed[order] * sample.scale).mT @ gathered / len(sample.rows))
+        return torch.stack(own).to(solver).double().mean(dim=0), torch.stack(cross).to(solver).double().mean(
+            dim=0
+        )
+
+
+def _output(weights: AttentionWeights, mixed: Tensor) -> Tensor:
+    return F.linear(mixed.transpose(0, 1).flatten(1), weights.o.flatten(1), weights.o_bias)

@@ -1,0 +1,75 @@
+"""The finished layers of a pass, on disk, so that a killed run can go on from the last of them."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from surgery.calibration.activations import Activations, Key
+from surgery.checkpoint.output import sync
+from surgery.checkpoint.shards import load_tensors
+from surgery.checkpoint.unfinished import StateFile
+from surgery.checkpoint.writer import save_tensors
+
+FORMAT_VERSION = 1
+STATE = "state.json"
+
+
+class Journal:
+    """Only what the state file lists counts, so a half-written layer is just redone."""
+
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        self._folder, self._state = folder, StateFile(folder / STATE, FORMAT_VERSION, identity)
+        self.reports: list[dict[str, Any]] = []
+        self.ranking: list[dict[str, Any]] | None = None
+
+    @property
+    def has_saved_layers(self) -> bool:
+        return self._state.path.is_file()
+
+    def resume(self) -> None:
+        state = self._state.read()
+        self.reports, self.ranking = state["reports"], state.get("ranking")
+
+    def restore(self, activations: Activations, keys: Iterable[Key]) -> None:
+        try:
+            for layer in range(len(self.reports)):
+                self.tensors(layer)
+            for key in keys:
+                activations[key] = load_tensors(self._stream(len(self.reports), key))["activations"]
+        except (SafetensorError, FileNotFoundError) as error:
+            raise self._state.damaged(error) from error
+
+    def record(
+        self, tensors: dict[str, Tensor], report: dict[str, Any], activations: Activations, keys: list[Key]
+    ) -> None:
+        """Save the next layer's new tensors, and the hidden states after it."""
+        layer = len(self.reports)
+        if layer == 0:
+            self._state.path.unlink(missing_ok=True)
+        self._save(tensors, self._layer(layer))
+        for key in keys:
+            self._save({"activations": activations[key].cpu()}, self._stream(layer + 1, key))
+        self.reports.append(report)
+        self._state.write(reports=self.reports, ranking=self.ranking)
+        for folder in self._folder.glob("hidden-*"):
+            if folder.name != f"hidden-{layer + 1}":
+                shutil.rmtree(folder)
+
+    def tensors(self, layer: int) -> dict[str, Tensor]:
+        return load_tensors(self._layer(layer))
+
+    def _layer(self, layer: int) -> Path:
+        return self._folder / f"layer-{layer}.safetensors"
+
+    def _stream(self, finished_layers: int, key: Key) -> Path:
+        return self._folder / f"hidden-{finished_layers}" / "{}-{}.safetensors".format(*key)
+
+    @staticmethod
+    def _save(tensors: dict[str, Tensor], path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_tensors(tensors, path)
+        sync(path)

@@ -1,1 +1,0 @@
-"""The model card, and Markdown in which any text stays text."""

@@ -1,0 +1,110 @@
+"""Where to compute, and in which dtype."""
+
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from surgery.common.units import format_bytes
+from surgery.common.versions import versions
+from surgery.errors import SurgeryError, first_line
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def choose(cls, device: str = "auto", dtype: str = "auto") -> "Runtime":
+        chosen = _best_device() if device == "auto" else _named_device(device)
+        if dtype == "auto":
+            dtype = "bfloat16" if _has_bf16_hardware(chosen) else "float32"
+        return cls(chosen, getattr(torch, dtype))
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def solver(self) -> torch.device:
+        """Where to solve in float64, which MPS lacks."""
+        return torch.device("cpu") if self.device.type == "mps" else self.device
+
+    def autocast(self) -> torch.autocast:
+        reduced = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
+
+    def clock(self) -> float:
+        """Seconds, read once the device has finished its queued work."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def flops_a_second(self) -> float:
+        """Of a large matrix product, timed now."""
+        size = 1024 if self.device.type == "cpu" else 4096
+        matrix = torch.ones(size, size, device=self.device, dtype=self.dtype)
+        seconds = []
+        for _ in range(4):
+            started = self.clock()
+            torch.mm(matrix, matrix)
+            seconds.append(self.clock() - started)
+        return 2 * size**3 / min(seconds)
+
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return psutil.virtual_memory().available
+
+    def described(self) -> dict[str, str]:
+        """The hardware, and the versions that a figure depends on."""
+        capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+        cpu = capabilities.get("cpu_name") or platform.machine()
+        hardware = {"CPU": str(cpu), "threads": str(torch.get_num_threads())}
+        if self.device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(self.device)
+            hardware = {"GPU": f"{gpu.name}, {format_bytes(gpu.total_memory)}"} | hardware
+        return hardware | versions()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On a CPU or MPS, torch has no error type for it.
+    said = "can't allocate memory" in str(error) or "out of memory" in str(error)
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise SurgeryError(f"Out of memory. {advice}") from error
+        raise
+
+
+def _best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _named_device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = first_line(error).partition(". ")[0]
+        raise SurgeryError(f"--device {name} cannot be used here ({reason}). Try --device auto.") from error
+    return torch.device(name)
+
+
+def _has_bf16_hardware(device: torch.device) -> bool:
+    """Emulated bf16 can be hundreds of times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

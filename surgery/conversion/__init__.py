@@ -1,0 +1,1 @@
+"""The convert stage, with its planning and cost estimates, and inspect."""

@@ -1,0 +1,71 @@
+"""What each choice of K/V heads would save, from the config alone. No torch."""
+
+from surgery.architecture.model import Architecture
+from surgery.results.inspection import GroupOption, Inspection
+from surgery.settings.base import InspectSettings
+
+DEFAULT_CONTEXT = 8192
+
+
+def loads_in_parallel(architecture: Architecture, gpus: int) -> bool:
+    """vLLM's rule: query heads split evenly, and K/V heads either split evenly or are replicated evenly."""
+    kv_heads = architecture.kv_heads
+    return architecture.query_heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
+
+
+def parallel_warning(source: Architecture, groups: int) -> str | None:
+    """One line, if `groups` rules out a common degree of tensor parallelism that the source allows."""
+    allowed = [gpus for gpus in (2, 4, 8) if loads_in_parallel(source, gpus)]
+
+    def ruled_out(count: int) -> list[int]:
+        return [gpus for gpus in allowed if not loads_in_parallel(source.grouped(count), gpus)]
+
+    if not (lost := ruled_out(groups)):
+        return None
+    nearest = min((g for g in source.valid_groups if not ruled_out(g)), key=lambda g: (abs(g - groups), -g))
+    ways = " or ".join(f"{gpus}-way" for gpus in lost)
+    return f"{groups} K/V heads do not suit {ways} tensor parallelism; --groups {nearest} does."
+
+
+def inspect_architecture(architecture: Architecture, settings: InspectSettings) -> Inspection:
+    dtype = settings.dtype or architecture.dtype
+    context = architecture.window_length(settings.context, DEFAULT_CONTEXT, "--context")
+    gpus = settings.tensor_parallel
+
+    def option(shape: Architecture) -> GroupOption:
+        cache = shape.cache_bytes(context, dtype) * settings.batch_size
+        cache *= 2 if shape.family.encoder_decoder else 1  # a source and a target of that length
+        loads = loads_in_parallel(shape, gpus)
+        return GroupOption(
+            groups=shape.kv_heads,
+            attention=shape.kind,
+            cache_bytes_per_token=shape.cache_bytes(1, dtype),
+            cache_bytes=cache,
+            parameters_saved=architecture.kv_parameters - shape.kv_parameters,
+            loads=loads,
+            # A head cannot be split, so past one head a GPU the cache is replicated.
+            cache_bytes_per_gpu=cache // min(gpus, shape.kv_heads) if loads else None,
+        )
+
+    current = option(architecture)
+    return Inspection(
+        model=architecture.name,
+        family=architecture.family.model_type,
+        attention=current.attention,
+        layers=architecture.depth,
+        query_heads=architecture.query_heads,
+        kv_heads=architecture.kv_heads,
+        head_dim=architecture.head_dim,
+        sliding_window=next(filter(None, architecture.sliding_windows), None),
+        stock_output=architecture.family.native_groups and not architecture.bundled,
+        dtype=dtype,
+        context=context,
+        batch_size=settings.batch_size,
+        tensor_parallel=gpus,
+        valid_groups=architecture.valid_groups,
+        current=current,
+        options=[option(architecture.grouped(groups)) for groups in reversed(architecture.valid_groups)],
+        linear_layers=dict(architecture.linear),
+        latent=architecture.latent,
+        state_bytes=architecture.state_bytes(dtype),
+    )

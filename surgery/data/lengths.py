@@ -1,0 +1,46 @@
+"""How much text a run needs, and in sequences of what length. No torch."""
+
+from surgery.architecture.model import Architecture
+from surgery.checkpoint.source import Source
+from surgery.errors import SurgeryError
+from surgery.settings.base import PAIRS_NEEDED, ConvertSettings, EvalSettings, UptrainSettings
+
+DEFAULT_TOKENS = 65_536
+
+DEFAULT_SEQ_LEN = 2048
+
+# A default window shrinks, but not below SHORTEST_WINDOW, until the text makes this many.
+FEWEST_WINDOWS = 16
+
+SHORTEST_WINDOW = 16
+
+DEFAULT_PAIR_LEN = 512  # of each side
+
+
+def check_text(model: Source, other: Source | None, settings: EvalSettings | UptrainSettings) -> None:
+    """Pairs are for an encoder-decoder, and text is for the rest. `other` is a teacher or a baseline."""
+    paired = model.architecture.family.encoder_decoder
+    if other and other.architecture.family.encoder_decoder != paired:
+        raise SurgeryError(
+            f"Only one of {model.name} and {other.name} is an encoder-decoder. Use its source."
+        )
+    if paired and (settings.data is None or getattr(settings, "assistant_only", False)):
+        raise SurgeryError(f"{model.name} reads no running text or conversations. {PAIRS_NEEDED}")
+    if settings.target_field and not paired:
+        raise SurgeryError(f"--target-field is for encoder-decoders, and {model.name} is not one.")
+
+
+def default_window(tokens: int) -> int:
+    return min(DEFAULT_SEQ_LEN, max(SHORTEST_WINDOW, tokens // FEWEST_WINDOWS))
+
+
+def text_shape(architecture: Architecture, settings: ConvertSettings) -> tuple[int, int]:
+    """How many windows to calibrate on, and their length."""
+    tokens = settings.tokens or max(DEFAULT_TOKENS, 2 * (settings.seq_len or 0))
+    length = architecture.window_length(settings.seq_len, default_window(tokens))
+    if tokens < 2 * length:
+        raise SurgeryError(
+            f"--tokens {tokens} is less than two windows of {length:,}: one to fit on and one to keep aside. "
+            "Raise --tokens or lower --seq-len."
+        )
+    return tokens // length, length

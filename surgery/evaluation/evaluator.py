@@ -1,0 +1,173 @@
+"""The eval stage. The baseline and the model are loaded one after the other, never together."""
+
+import gc
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from surgery.architecture.model import break_even
+from surgery.checkpoint.loading import load_model
+from surgery.checkpoint.source import Source
+from surgery.common.progress import say, track
+from surgery.common.runtime import Runtime, memory_advice
+from surgery.data.corpus import Corpus
+from surgery.errors import SurgeryError
+from surgery.evaluation.chat import Interview
+from surgery.evaluation.fp8 import round_cache
+from surgery.evaluation.loads import Server
+from surgery.evaluation.recall import Probes
+from surgery.evaluation.tasks import Tasks
+from surgery.inference.decoding import Advance, advance, measure_cache
+from surgery.inference.head import Head
+from surgery.inference.quality import Quality, Readout, score
+from surgery.provenance import record as provenance
+from surgery.results.evaluation import Evaluation, Measurements
+from surgery.settings.base import EvalSettings
+
+SAMPLE_TOKENS = 40
+ADVICE = "Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --device."
+
+
+@dataclass(frozen=True)
+class Sitting:
+    """All that is needed of a model once it has been freed. It lies in the CPU's memory."""
+
+    readout: Readout
+    figures: dict[str, Any]  # of its Measurements
+    replies: list[list[int]]  # the baseline's, which both models are scored on
+    reply_states: list[Tensor]
+
+
+@dataclass(frozen=True)
+class Exam:
+    """Everything that can be settled, or refused, before a model is loaded."""
+
+    settings: EvalSettings
+    runtime: Runtime
+    baseline: Source | None
+    tokenizer: PreTrainedTokenizerBase
+    corpus: Corpus
+    seq_len: int
+    windows: list[Tensor]
+    probes: list[Probes]
+    interview: Interview | None
+    tasks: Tasks | None
+
+    def sit(self, source: Source, baseline: Sitting | None = None) -> Evaluation:
+        """`baseline`, from `sit_baseline`, saves running it again."""
+        baseline = baseline or self.sit_baseline()
+        sitting = self._run(source, baseline, self.settings.fp8_cache)
+        sittings = [sitting, baseline] if baseline else [sitting]
+        quality = self._score(self.windows, [each.readout for each in sittings])
+        theirs = repaid = reply_kl = None
+        if baseline and quality.baseline_perplexity is not None:
+            theirs = Measurements(perplexity=quality.baseline_perplexity, **baseline.figures)
+            sizes = "cache_bytes_per_token", "state_bytes"
+            repaid = break_even(*(each.figures[size] for each in sittings for size in sizes))
+        if baseline and self.interview:
+            readouts = [replace(each.readout, hidden=each.reply_states) for each in sittings]
+            reply_kl = self._score(self.interview.windows(baseline.replies), readouts).kl
+        result = Evaluation(
+            model=Measurements(perplexity=quality.perplexity, **sitting.figures),
+            baseline=theirs,
+            kl=quality.kl,
+            worst_window_kl=quality.worst_window_kl,
+            top1_agreement=quality.top1_agreement,
+            break_even_tokens=repaid,
+            data=self.corpus.name,
+            seq_len=self.seq_len,
+            windows=len(self.windows),
+            batch_size=self.settings.batch_size,
+            prompt=self.settings.prompt,
+            device=str(self.runtime.device),
+            dtype=self.runtime.dtype_name,
+            reply_kl=reply_kl,
+            fp8_cache=self.settings.fp8_cache,
+            task_limit=self.settings.task_limit,
+            machine=self.runtime.described(),
+        )
+        if self.settings.record and not self.settings.fp8_cache:
+            try:
+                provenance.add_evaluation(source, self.baseline, asdict(result))
+            except (OSError, UnicodeError, SurgeryError) as error:  # the figures are still worth having
+                say(f"Warning: the result was not added to the card of {source.name}: {error}")
+        return result
+
+    def sit_baseline(self) -> Sitting | None:
+        return self._run(self.baseline, None, fp8_cache=False) if self.baseline else None
+
+    @memory_advice(ADVICE)
+    def _score(self, windows: list[Tensor], readouts: list[Readout]) -> Quality:
+        return score(windows, *(replace(each, head=each.head.to(self.runtime.device)) for each in readouts))
+
+    @torch.no_grad()
+    @memory_advice(ADVICE)
+    def _run(self, source: Source, baseline: Sitting | None, fp8_cache: bool) -> Sitting:
+        gc.collect()  # the previous model holds reference cycles
+        model, settings = load_model(source, self.runtime, spread=True), self.settings
+        figures: dict[str, Any] = {"name": source.name, "parameters": model.num_parameters()}
+        figures |= self._cache(model)
+        if fp8_cache:  # its speed is an engine's kernels', which this does not have
+            round_cache(model, source.architecture)
+            figures["cache_bytes_per_token"] //= self.runtime.dtype.itemsize
+        elif settings.speed:
+            figures |= self._speed(model, source)
+        head = Head.of(model, source.architecture).to("cpu")
+        readout = Readout(source.name, self._states(model, source.name), head)
+        if self.probes:
+            figures["recall"] = [probes.score(model) for probes in track(self.probes, "Probing recall")]
+        if settings.prompt:
+            figures["sample"] = self._continue(model, settings.prompt, source.architecture.positions)
+        replies: list[list[int]] = []
+        reply_states = []
+        if self.interview:
+            say(f"Chatting with {source.name}...")
+            figures["chat"], replies = self.interview.conduct(model)
+            replies = baseline.replies if baseline else replies
+            reply_states = self.interview.states(model, replies) if self.baseline else []
+        if self.tasks:
+            figures["tasks"] = self.tasks.score(model, self.tokenizer, settings.batch_size)
+        return Sitting(readout, figures, replies, reply_states)
+
+    def _states(self, model: Any, name: str) -> list[Tensor]:
+        hidden: list[Tensor] = []
+        for batch in track(torch.stack(self.windows).split(self.settings.batch_size), f"Running {name}"):
+            hidden += model.base_model(batch.to(model.device), use_cache=False).last_hidden_state.cpu()
+        return hidden
+
+    def _cache(self, model: Any) -> dict[str, int]:
+        return dict(zip(("cache_bytes_per_token", "state_bytes"), measure_cache(model), strict=True))
+
+    def _speed(self, model: Any, source: Source) -> dict[str, Any]:
+        settings, own = self.settings, (self.seq_len, self.settings.batch_size)
+        server = Server(model, source.architecture, self.runtime, self.windows[0])
+        contexts = settings.contexts or [self.seq_len]
+        shapes = sorted({own, *product(contexts, settings.batch_sizes or [settings.batch_size])})
+        loads = {shape: server.load(*shape) for shape in track(shapes, f"Timing {source.name}")}
+        return {
+            "prefill_tokens_per_second": loads[own].prefill_tokens_per_second,
+            "decode_tokens_per_second": loads[own].decode_tokens_per_second,
+            "loads": list(loads.values()),
+            "largest_batch": server.largest_batch(shapes[-1][0]) if settings.largest_batch else None,
+        }
+
+    def _continue(self, model: Any, prompt: str, positions: int) -> str:
+        count = min(SAMPLE_TOKENS, positions // 2)
+        tokens = self.tokenizer(prompt, return_tensors="pt").input_ids[:, count - positions :]
+        return self._write(partial(advance, model), tokens, count)
+
+    def _write(self, step: Advance, tokens: Tensor, count: int) -> str:
+        """Greedy, so that any difference between two samples is the models'."""
+        cache, written = None, []
+        for _ in range(count):
+            logits, cache = step(tokens, cache)
+            tokens = logits.argmax(dim=-1, keepdim=True)
+            if tokens.item() == self.tokenizer.eos_token_id:
+                break
+            written.append(tokens.item())
+        return str(self.tokenizer.decode(written))

@@ -1,0 +1,71 @@
+"""The eval stage for an encoder-decoder, which is scored on the targets of pairs."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery.checkpoint.source import Source
+from surgery.common.progress import track
+from surgery.data.pairs import PairPacker
+from surgery.data.sequences import Pairs
+from surgery.errors import SurgeryError
+from surgery.evaluation.evaluator import SAMPLE_TOKENS, Exam
+from surgery.evaluation.speed import measure_speed
+from surgery.inference.decoding import Answerer, cache_bytes
+
+DEFAULT_PAIRS = 128
+
+
+@dataclass(frozen=True)
+class PairExam(Exam):
+    """Its windows are the targets, each after the decoder's start token."""
+
+    pairs: list[Pairs]
+
+    @classmethod
+    def of(cls, source: Source, blank: Exam) -> "PairExam":
+        settings, packer = blank.settings, PairPacker(blank.tokenizer, blank.seq_len, source.architecture)
+        for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache"):
+            if getattr(settings, key):
+                raise SurgeryError(
+                    f"{source.name} does not continue text, so leave out --{key.replace('_', '-')}."
+                )
+        corpus = blank.corpus
+        pairs = list(islice(packer.encode(corpus.pieces(blank.tokenizer)), settings.windows or DEFAULT_PAIRS))
+        if len(pairs) < (settings.windows or 1):
+            raise SurgeryError(
+                f"{corpus.name} has {len(pairs):,} pairs, and {settings.windows or 1:,} are needed. "
+                "Give more, or lower --windows."
+            )
+        return cls(**vars(replace(blank, windows=[pair.tokens[0] for pair in pairs])), pairs=pairs)
+
+    def _states(self, model: Any, name: str) -> list[Tensor]:
+        return [pair.to(model.device).states(model)[0].cpu() for pair in track(self.pairs, f"Running {name}")]
+
+    def _cache(self, model: Any) -> dict[str, int]:
+        token = self.pairs[0].tokens[:, :1]
+        _, cache = Answerer(model, token)(token, None)
+        return {
+            "cache_bytes_per_token": cache_bytes(cache.self_attention_cache),
+            "cache_bytes_per_source_token": cache_bytes(cache.cross_attention_cache),
+            "state_bytes": 0,
+        }
+
+    def _speed(self, model: Any, source: Source) -> dict[str, Any]:
+        """With a whole window on each side. Prefill includes the encoder."""
+        filled = partial(_filled, (self.settings.batch_size, self.seq_len))
+        sources, targets = filled([p.source for p in self.pairs]), filled([p.tokens for p in self.pairs])
+        return asdict(measure_speed(Answerer(model, sources), targets, self.runtime))
+
+    def _continue(self, model: Any, prompt: str, positions: int) -> str:
+        source = self.tokenizer(prompt, return_tensors="pt", truncation=True, max_length=positions).input_ids
+        return self._write(Answerer(model, source), self.pairs[0].tokens[:, :1], SAMPLE_TOKENS)
+
+
+def _filled(shape: tuple[int, int], rows: list[Tensor]) -> Tensor:
+    tokens = torch.cat(rows, dim=1)[0]
+    return tokens[torch.arange(shape[1]) % len(tokens)].expand(shape).contiguous()

@@ -1,0 +1,1 @@
+"""Running a model: what calibration, training and evaluation share."""

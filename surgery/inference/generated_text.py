@@ -1,0 +1,171 @@
+"""Calibration text that the source samples from itself, kept for reuse."""
+
+import hashlib
+import math
+import os
+import random
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from surgery.architecture.model import DTYPE_BYTES, Architecture
+from surgery.checkpoint.loading import count_parameters, load_model
+from surgery.checkpoint.output import sync
+from surgery.checkpoint.shards import load_tensors
+from surgery.checkpoint.source import Source
+from surgery.checkpoint.writer import save_tensors
+from surgery.common.progress import say, track
+from surgery.common.runtime import Runtime, memory_advice
+from surgery.common.units import format_bytes
+from surgery.data.lengths import text_shape
+from surgery.errors import SurgeryError
+from surgery.inference.decoding import advance
+from surgery.inference.forced_tokens import Sample, Script
+from surgery.inference.reserved_cache import reserved_cache
+from surgery.settings.base import ConvertSettings
+
+# Part of the cache key. Raise it when the same seed would write other text.
+FORMAT_VERSION = 1
+SAMPLE_LENGTH = 256
+MOST_SAMPLES_AT_ONCE = 128
+LEAST_CACHE_BYTES = 2**30
+QUOTE_EVERY, SHORTEST_QUOTE, LONGEST_QUOTE = 64, 4, 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The batch follows from the model alone, not from free memory, so that a seed always writes the same."""
+
+    samples: int
+    length: int
+    batch: int
+    memory_bytes: int
+
+    @classmethod
+    def of(cls, architecture: Architecture, settings: ConvertSettings, runtime: Runtime) -> "Workload":
+        count, window = text_shape(architecture, settings)
+        pieces = math.ceil(window / SAMPLE_LENGTH)
+        samples, length = count * pieces, math.ceil(window / pieces)
+        weights = sum(count_parameters(architecture)) * DTYPE_BYTES[runtime.dtype_name]
+        # The reserved cache keeps every token, even past a sliding window.
+        cache = length * architecture.cache_bytes(1, runtime.dtype_name)
+        batch = max(1, min(samples, MOST_SAMPLES_AT_ONCE, max(LEAST_CACHE_BYTES, weights // 2) // cache))
+        return cls(samples, length, batch, weights + batch * cache)
+
+
+def self_written_windows(
+    source: Source,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: ConvertSettings,
+    runtime: Runtime,
+    deadline: float = math.inf,
+) -> Tensor:
+    """Past `deadline`, by `time.perf_counter`, it settles for the windows that it has, if it has two."""
+    count, length = text_shape(source.architecture, settings)
+    work = Workload.of(source.architecture, settings, runtime)
+    if not source.download_bytes() and (path := _cache_path(source, tokenizer, settings)).is_file():
+        with suppress(SafetensorError):
+            windows = load_tensors(path)["windows"]
+            say(f"Reusing the text in {path}.")
+            return windows
+    require_room(source, work, runtime)
+    path, script = _cache_path(source, tokenizer, settings), Script.read(source, tokenizer)
+    pieces = work.samples // count
+    with memory_advice("Writing text needs the whole model. Give --data, and one layer at a time is enough."):
+        written = _write_samples(
+            load_model(source, runtime), script, work, settings.seed, deadline, 2 * pieces
+        )
+    whole = len(written[0]) // pieces
+    windows, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
+    windows = with_quotes(windows, templated, settings.seed)
+    if whole == count:
+        _keep(windows, path)
+    return windows
+
+
+def with_quotes(windows: Tensor, protected: Tensor, seed: int) -> Tensor:
+    """Overwrite short spans with earlier ones from the same window, unless either holds a `protected` token.
+
+    Real text repeats names and phrases from far back. Short samples do not, so the heads that copy would
+    look idle, and be fitted last.
+    """
+    draw, windows = random.Random(seed), windows.clone(memory_format=torch.contiguous_format)
+    for window, fixed in zip(windows, protected, strict=True):
+        for end in range(2 * QUOTE_EVERY, len(window) + 1, QUOTE_EVERY):
+            length = draw.randint(SHORTEST_QUOTE, LONGEST_QUOTE)
+            start = draw.randint(end - QUOTE_EVERY, end - length)
+            origin = draw.randint(0, start - length)
+            quote, quoted = slice(start, start + length), slice(origin, origin + length)
+            if not (fixed[quote] | fixed[quoted]).any():
+                window[quote] = window[quoted]
+    return windows
+
+
+def require_room(source: Source, work: Workload, runtime: Runtime) -> None:
+    if work.memory_bytes > (free := runtime.free_memory()):
+        raise SurgeryError(
+            f"With no --data, {source.name} writes its own text, which needs the whole model: "
+            f"{format_bytes(work.memory_bytes)}, where {runtime.device} has {format_bytes(free)} free. "
+            "Give --data, and one layer at a time is enough."
+        )
+
+
+def _cache_path(source: Source, tokenizer: PreTrainedTokenizerBase, settings: ConvertSettings) -> Path:
+    root = os.environ.get("SURGERY_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "surgery")
+    model = hashlib.sha256(f"{source.digest}{tokenizer.chat_template}".encode()).hexdigest()[:24]
+    count, length = text_shape(source.architecture, settings)
+    name = f"v{FORMAT_VERSION}-{model}-seed{settings.seed}-{count}x{length}.safetensors"
+    return Path(root).expanduser() / "text" / name
+
+
+def _keep(windows: Tensor, path: Path) -> None:
+    draft = path.with_suffix(f".{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_tensors({"windows": windows}, draft)
+        sync(draft)
+        draft.replace(path)
+    except OSError as error:
+        say(f"Warning: the text could not be kept for reuse ({error}). Set SURGERY_CACHE to another folder.")
+
+
+def _write_samples(
+    model: PreTrainedModel, script: Script, work: Workload, seed: int, deadline: float, fewest: int
+) -> tuple[Tensor, Tensor]:
+    """The tokens, and which of them the chat template put there: both [samples, length]."""
+    generator = torch.Generator().manual_seed(seed)
+    samples = script.samples(work.samples, generator)
+    written = torch.zeros(work.samples, work.length, dtype=torch.long)
+    steps = [
+        (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)
+    ]
+    for start, position in track(steps, f"Writing {written.numel():,} tokens to learn from"):
+        rows = slice(start, start + work.batch)
+        if position == 0:
+            if start >= fewest and time.perf_counter() > deadline:
+                written, samples = written[:start], samples[:start]
+                break
+            cache = reserved_cache(model.config.num_hidden_layers, work.length)
+            sampled = [0] * len(samples[rows])
+        else:
+            logits, cache = advance(model, written[rows, position - 1 : position], cache)
+            sampled = draw_tokens(logits, generator)
+        written[rows, position] = torch.tensor(list(map(Sample.next_token, samples[rows], sampled)))
+    return written, torch.tensor([sample.templated for sample in samples])
+
+
+def draw_tokens(logits: Tensor, generator: torch.Generator) -> list[int]:
+    """One uniform number a row. torch.multinomial draws one for every token of the vocabulary."""
+    cumulative = logits.float().softmax(dim=-1).cumsum(dim=-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise SurgeryError(
+            "The source gives non-finite logits. Try --dtype float32, or --data to find the layer."
+        )
+    points = torch.rand(len(logits), 1, generator=generator).to(logits.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, points)[:, 0].tolist()

@@ -1,0 +1,1 @@
+"""What made a checkpoint: surgery.json and the model card."""

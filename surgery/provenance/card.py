@@ -1,0 +1,150 @@
+"""The model card, written from an output's record. No torch."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from surgery.common import markdown
+from surgery.common.markdown import code
+from surgery.common.units import format_bytes
+from surgery.provenance.commands import commands
+from surgery.provenance.public import without_paths
+
+PLOT = "training.png"
+# Only what lies between these lines is ever written again, so a user's own additions are safe.
+OPENING, CLOSING = "<!-- surgery: evaluation -->", "<!-- surgery: end of evaluation -->"
+METHODS = {
+    "mean": "averaged in runs of consecutive heads",
+    "first": "cut to the first of each run of heads",
+    "random": "drawn at random",
+    "fit": "fitted to the source",
+}
+
+
+def render(record: dict[str, Any]) -> str:
+    record = without_paths(record)
+    stages = record["stages"]
+    parts = [
+        f"---\n{yaml.safe_dump(_metadata(record), sort_keys=False, allow_unicode=True)}---",
+        f"# {code(stages[0]['source']['model'].removeprefix('./'))}, with a smaller KV cache",
+        "Made with `surgery`. Its base model's licence applies.",
+        *_cache(stages),
+        "## Method",
+        "\n".join(f"{number}. {_stage(stage)}" for number, stage in enumerate(stages, start=1)),
+        *[f"![Loss and gradients in training]({PLOT})"] * (PLOT in record["files"]),
+        "## Evaluation",
+        _evaluations(record),
+        "## Loading it",
+        _loading(record),
+        "## Making it again",
+        markdown.block("sh", list(commands(stages))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def with_evaluations(card: str, record: dict[str, Any]) -> str:
+    section = f"^{OPENING}$.*?^{CLOSING}$"
+    return re.sub(section, lambda _: _evaluations(without_paths(record)), card, count=1, flags=re.M | re.S)
+
+
+def _metadata(record: dict[str, Any]) -> dict[str, Any]:
+    origin, gguf = record["stages"][0]["source"], record["stages"][-1].get("gguf")
+    base = {"base_model": origin["model"]} if origin["revision"] else {}
+    library = {"library_name": "gguf" if gguf else "transformers"}
+    return base | record.get("licence", {}) | library | {"tags": ["surgery", "kv-cache"]}
+
+
+def _cache(stages: list[dict[str, Any]]) -> Iterator[str]:
+    if conversions := [stage["cache"] for stage in stages if "cache" in stage]:
+        ends = conversions[0]["before"], conversions[-1]["after"]
+        rows = [
+            ["Attention", *(end["attention"] for end in ends)],
+            ["Cache a token", *(format_bytes(end["cache_bytes_per_token"]) for end in ends)],
+        ]
+        if ends[1]["linear_layers"]:
+            rows.append(["Linear layers", *(str(len(end["linear_layers"])) for end in ends)])
+            rows.append(["Fixed state a sequence", *(format_bytes(end["state_bytes"]) for end in ends)])
+        yield markdown.table([f"In {conversions[-1]['dtype']}", "Before", "After"], rows)
+
+
+def _stage(stage: dict[str, Any]) -> str:
+    settings = stage["settings"]
+    if stage["verb"] == "export":
+        gaps = [f" In {gap['dtype']}, that moved it by a KL of {gap['kl']:.1e}." for gap in stage["gaps"]]
+        gguf = f" It was written as {code(stage['gguf'])}." if stage["gguf"] else ""
+        return f"It was exported as stock {code(stage['model_type'])}.{''.join(gaps)}{gguf}"
+    if training := stage.get("training"):
+        aim = "match its teacher" if settings["objective"] == "distill" else "predict text"
+        return f"It was trained to {aim}, on {training['tokens']:,} tokens of {code(training['data'])}."
+    text = (
+        f"Calibration read {each['tokens']:,} tokens of {code(each['data'])}."
+        if (each := stage.get("calibration"))
+        else ""
+    )
+    return " ".join([*_changes(settings), text]).strip()
+
+
+def _changes(settings: dict[str, Any]) -> Iterator[str]:
+    if "latent_dim" in settings:
+        sizes = f"{settings['latent_dim']} and a rotary key of {settings['rope_dim']}"
+        yield f"Attention was converted to MLA, with a latent of {sizes}."
+    elif "linear_layers" in settings:
+        yield f"Layers {code(settings['linear_layers'])} were swapped to linear attention."
+    elif "groups" not in settings:
+        yield "Its linear layers were given more value heads."
+    if "groups" in settings:
+        yield f"K/V heads were reduced to {settings['groups']}, {METHODS[settings['method']]}."
+
+
+def _evaluations(record: dict[str, Any]) -> str:
+    parts = [part for evaluation in record.get("evaluations", []) for part in _evaluation(evaluation)]
+    stages = record["stages"]
+    if not any("training" in s for s in stages) and any(
+        s["settings"].get("method", "fit") != "fit" for s in stages
+    ):
+        warning = ["**Its heads were shared with no fitting or training, so expect nonsense from it.**"]
+    else:
+        warning = []
+    return "\n\n".join([OPENING, *warning, *(parts or ["These weights are not evaluated."]), CLOSING])
+
+
+def _evaluation(result: dict[str, Any]) -> Iterator[str]:
+    models = [each for each in (result["measured"], result["baseline_measured"]) if each]
+    beside = f", beside {code(result['baseline'])}" if result["baseline"] else ""
+    yield (
+        f"On {result['windows']} windows of up to {result['seq_len']:,} tokens of {code(result['data'])}, "
+        f"in {result['dtype']}{beside}:"
+    )
+    rows = [["Perplexity", *(f"{each['perplexity']:,.2f}" for each in models)]]
+    if result["baseline"]:
+        rows.append(["KL, nats a token", f"{result['kl']:.4f}", ""])
+    for probed in zip(*(each["recall"] or [] for each in models), strict=True):
+        for probe in ("passkey", "copy"):
+            if probed[0][probe] is not None:
+                label = f"{probe.title()} at {probed[0]['length']:,} tokens"
+                rows.append([label, *(f"{each[probe]:.0%}" for each in probed)])
+    for task, scores in (models[0].get("tasks") or {}).items():
+        for metric in scores:
+            label = markdown.text(f"{task}, {metric}") + (
+                f", first {n:,}" if (n := result["task_limit"]) else ""
+            )
+            rows.append([label, *(f"{each['tasks'][task][metric]:.3f}" for each in models)])
+    yield markdown.table(["", *["This model", "Baseline"][: len(models)]], rows)
+
+
+def _loading(record: dict[str, Any]) -> str:
+    if gguf := record["stages"][-1].get("gguf"):
+        return markdown.block("sh", [shlex.join(["llama-server", "-m", gguf])])
+    auto = record.get("loader", "AutoModelForCausalLM")
+    trust = ", trust_remote_code=True" * any(name.endswith(".py") for name in record["files"])
+    lines = [
+        f"from transformers import {auto}, AutoTokenizer",
+        "",
+        "# MODEL is this repo's id, or its folder",
+        f"tokenizer = AutoTokenizer.from_pretrained(MODEL{trust})",
+        f"model = {auto}.from_pretrained(MODEL{trust})",
+    ]
+    return markdown.block("python", lines)

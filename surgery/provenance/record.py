@@ -1,0 +1,116 @@
+"""surgery.json and the card: what made a checkpoint. Loading needs neither. No torch."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from surgery.checkpoint.output import list_files
+from surgery.checkpoint.source import CARD, RECORD, Source
+from surgery.common.json_yaml import json_text, read_json, write_json
+from surgery.common.versions import versions
+from surgery.errors import SurgeryError
+from surgery.provenance import card
+
+FORMAT_VERSION = 1
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Empty unless `folder` is one of our outputs."""
+    record = read_json(folder / RECORD) if (folder / RECORD).is_file() else {}
+    if record.get("format_version", 1) > FORMAT_VERSION:
+        raise SurgeryError(f"{folder} has a {RECORD} from a later version. Upgrade surgery.")
+    return record
+
+
+def earlier_stages(source: Source) -> list[dict[str, Any]]:
+    source.side_files()
+    return list(read_record(source.folder).get("stages", []))
+
+
+def layer_errors(model: Source) -> list[float]:
+    """Held out, after its last fit. Empty if it has had none."""
+    fits = [stage["calibration"] for stage in earlier_stages(model) if "calibration" in stage]
+    return [layer["error"] for fit in fits[-1:] for layer in fit["layers"]]
+
+
+def describe_source(source: Source) -> dict[str, str | None]:
+    return {"model": source.name if source.revision else str(source.folder), "revision": source.revision}
+
+
+def describe_stage(verb: str, source: Source, settings: dict[str, Any], **details: Any) -> dict[str, Any]:
+    return {
+        "verb": verb,
+        "source": describe_source(source),
+        "settings": settings,
+        **details,
+        "versions": versions(),
+    }
+
+
+def write_record(
+    folder: Path, source: Source, stage: dict[str, Any], recipe: dict[str, Any] | None, unwritten: list[str]
+) -> None:
+    """`files` is what --overwrite may delete: those in the folder, and those about to be."""
+    stages, earlier = [*earlier_stages(source), stage], read_record(source.folder)
+    origins = stage["source"], stage.get("teacher")
+    models = [origin["model"] for origin in origins if origin and origin["revision"]]
+    record = {
+        "format_version": FORMAT_VERSION,
+        "recipe": recipe or earlier.get("recipe"),
+        "stages": stages,
+        "licence": source.licence(),
+        "loader": source.architecture.auto_class,
+        "hub_ids": sorted({*earlier.get("hub_ids", []), *models, *_hub_data(stage["settings"].get("data"))}),
+        "files": sorted([*list_files(folder), CARD, *unwritten]),
+    }
+    write_json(folder / RECORD, record)
+    (folder / CARD).write_text(card.render(record), encoding="utf-8")
+
+
+def measured_on(record: dict[str, Any], digest: str) -> dict[str, Any]:
+    """Without the evaluations of any other weights."""
+    return record | {
+        "evaluations": [e for e in record.get("evaluations", []) if e["weights_sha256"] == digest]
+    }
+
+
+def add_evaluation(source: Source, baseline: Source | None, result: dict[str, Any]) -> None:
+    """To a local output of ours. It replaces an earlier one on the same text and baseline."""
+    if source.revision or not (record := read_record(source.folder)) or (source.folder / RECORD).is_symlink():
+        return
+    exam = {key: result[key] for key in ("data", "seq_len", "windows", "dtype")}
+    exam["baseline"] = baseline and describe_source(baseline)["model"]
+    measured, baseline_measured = (
+        result[role] and {key: result[role][key] for key in ("perplexity", "recall", "tasks")}
+        for role in ("model", "baseline")
+    )
+    figures = {
+        "task_limit": result["task_limit"],
+        "kl": result["kl"],
+        "measured": measured,
+        "baseline_measured": baseline_measured,
+    }
+    others = [e for e in measured_on(record, source.digest)["evaluations"] if e | exam != e]
+    record["evaluations"] = [*others, exam | figures | {"weights_sha256": source.digest}]
+    models = [baseline.name] if baseline and baseline.revision else []
+    record["hub_ids"] = sorted({*record.get("hub_ids", []), *models, *_hub_data(exam["data"])})
+    _replace(source.folder / RECORD, json_text(record))
+    if (path := source.folder / CARD).is_file():
+        _replace(path, card.with_evaluations(path.read_text("utf-8"), record))
+
+
+def _replace(path: Path, text: str) -> None:
+    """A kill or a full disk leaves the old file whole."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _hub_data(data: str | None) -> Iterator[str]:
+    """Text that was read, and is no file here, came from the Hub."""
+    if data and not data.startswith(("/", ".", "~")) and not Path(data).exists():
+        yield data

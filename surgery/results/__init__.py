@@ -1,0 +1,1 @@
+"""The dataclasses that the public functions return and --json prints. No torch."""

@@ -1,0 +1,38 @@
+"""What `convert` returns."""
+
+from dataclasses import dataclass
+
+from surgery.modeling.latent_shape import LatentShape
+from surgery.modeling.linear_shape import LinearShape
+from surgery.results.calibration import Calibration
+from surgery.results.estimate import Estimate
+from surgery.results.export import Route
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    attention: str
+    kv_heads: int
+    cache_bytes_per_token: int
+    state_bytes: int
+    linear_layers: dict[int, LinearShape]
+    latent: LatentShape | None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    model: str
+    output: str
+    method: str
+    groups: int
+    dtype: str  # of the cache figures
+    before: CacheShape
+    after: CacheShape
+    break_even_tokens: int | None  # the context past which linear layers save memory
+    parameters_saved: int  # linear layers add some
+    trust_remote_code: bool  # whether loading the output with transformers needs it
+    export: Route | None  # if it does: the stock architecture that it exports to, or why there is none
+    seconds: float
+    calibration: Calibration | None  # of a method that reads text
+    estimate: Estimate | None  # of a dry run, which writes nothing
+    warnings: list[str]

@@ -1,0 +1,40 @@
+"""What `inspect` returns."""
+
+from dataclasses import dataclass
+
+from surgery.modeling.latent_shape import LatentShape
+from surgery.modeling.linear_shape import LinearShape
+
+
+@dataclass(frozen=True)
+class GroupOption:
+    groups: int
+    attention: str
+    cache_bytes_per_token: int
+    cache_bytes: int  # at the context and batch size
+    parameters_saved: int
+    loads: bool  # under the tensor parallelism asked for
+    cache_bytes_per_gpu: int | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    family: str
+    attention: str
+    layers: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    sliding_window: int | None
+    stock_output: bool
+    dtype: str
+    context: int
+    batch_size: int
+    tensor_parallel: int
+    valid_groups: list[int]
+    current: GroupOption
+    options: list[GroupOption]
+    linear_layers: dict[int, LinearShape]
+    latent: LatentShape | None
+    state_bytes: int  # of one sequence, beside its cache

@@ -1,0 +1,135 @@
+"""A recipe: the stages to run, as data. No torch."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from surgery.common.json_yaml import read_yaml
+from surgery.errors import SurgeryError
+from surgery.settings.base import (
+    CALIBRATION_KEYS,
+    ConvertSettings,
+    Count,
+    EvalSettings,
+    PushSettings,
+    Settings,
+    UptrainSettings,
+)
+
+FORMAT_VERSION = 1
+
+
+class Stage(Settings):
+    convert: ConvertSettings | None = None
+    uptrain: UptrainSettings | None = None
+    eval: EvalSettings | None = None
+    push: PushSettings | None = None
+
+    @property
+    def verb(self) -> str:
+        return next(verb for verb, settings in self if settings is not None)
+
+    @property
+    def settings(self) -> Settings:
+        return getattr(self, self.verb)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_verb_means_defaults(cls, given: Any) -> Any:
+        given = {given: None} if isinstance(given, str) else given
+        if isinstance(given, dict):
+            if len(given) != 1:
+                raise ValueError("a stage is one verb with its settings indented below it.")
+            return {verb: {} if settings is None else settings for verb, settings in given.items()}
+        return given
+
+
+class Versioned(Settings):
+    """What every kind of recipe has."""
+
+    format_version: Count = FORMAT_VERSION
+    description: str = ""
+    model: str | None = None
+    output: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_from_the_future(cls, given: dict[str, Any]) -> dict[str, Any]:
+        version = given.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ValueError(
+                f"it has format {version}; this version reads up to {FORMAT_VERSION}. Upgrade surgery."
+            )
+        return given
+
+
+class Recipe(Versioned):
+    stages: list[Stage] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _converts_first(self) -> Self:
+        if (
+            self.stages[0].verb in ("eval", "push")
+            or any(stage.convert and not stage.convert.widens for stage in self.stages[1:])
+            or any(stage.push for stage in self.stages[:-1])
+        ):
+            raise ValueError(
+                "stages must be one convert or uptrain, then any number of uptrains, evals, "
+                "and converts that only widen, and at most one push, at the end."
+            )
+        return self
+
+    def recorded(self) -> dict[str, Any]:
+        """Where the result goes is no part of how it was made."""
+        recipe = self.model_dump(exclude_none=True, exclude={"output"})
+        return recipe | {"stages": [stage for stage in recipe["stages"] if "push" not in stage]}
+
+    def with_flags(self, flags: dict[str, Any]) -> Self:
+        """Each flag goes to every stage with a use for it, but text that is learnt from is never scored."""
+        convert, trains = self.stages[0].convert, any(stage.uptrain for stage in self.stages)
+        calibrates = convert is not None and convert.override(**flags).calibrates
+        # A budget for training would be far too much to calibrate on.
+        withheld = {"tokens"} if calibrates and trains else set() if calibrates else CALIBRATION_KEYS
+        scored = flags.get("eval_data") or (None if calibrates or trains else flags.get("data"))
+        by_verb = {
+            "convert": {key: flags[key] for key in flags.keys() - withheld},
+            "uptrain": flags,
+            "push": flags,
+            "eval": flags | {"data": scored, "batch_size": None},
+        }
+        wanted = (flags.get("repo_id") or flags.get("private")) and not self.stages[-1].push
+        stages = [
+            # The shape flags describe the first conversion, and not a later widening.
+            stage if index and stage.convert else {stage.verb: stage.settings.override(**by_verb[stage.verb])}
+            for index, stage in enumerate(
+                [*self.stages, Stage(push=PushSettings.build({}))] if wanted else self.stages
+            )
+        ]
+        return self.override(**flags, stages=stages)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel holds them inside the package; a checkout, beside it.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return dict(sorted((path.stem, path) for path in folder.glob("*.yaml")))
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    shipped = shipped_recipes()
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if str(name) not in shipped:
+            raise SurgeryError(
+                f"There is no recipe {name}. Give a YAML file, or one of: {', '.join(shipped)}."
+            )
+        path = shipped[str(name)]
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        raise SurgeryError(
+            f"Recipe {name} must be a YAML mapping with a `stages` list. See `surgery recipes`."
+        )
+    if content.keys() & {"points", "grid"}:
+        raise SurgeryError(f"{name} is a sweep's recipe. Run it with `surgery sweep --recipe`.")
+    return Recipe.build(content, where=f"Recipe {name}")

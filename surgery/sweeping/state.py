@@ -1,0 +1,54 @@
+"""A sweep's finished points. They outlast a kill, and stay with the report for the next run. No torch."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from surgery.checkpoint.output import Output
+from surgery.checkpoint.unfinished import StateFile
+from surgery.results.evaluation import Evaluation
+
+FORMAT_VERSION = 1
+NAME = "points.json"
+
+
+@dataclass(frozen=True)
+class Finished:
+    evaluations: list[Evaluation]  # as it is, then with an FP8 cache
+    linear_layers: list[int]
+    layer_errors: list[float]
+    seconds: float | None
+
+
+_FINISHED = TypeAdapter(dict[str, Finished])
+
+
+def fingerprint(*causes: Any) -> str:
+    """Of all that decides a point's figures, so that a changed point is never mistaken for a saved one."""
+    return hashlib.sha256(json.dumps(causes, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+class Ledger:
+    def __init__(self, output: Output, afresh: bool) -> None:
+        self._file = StateFile(output.unfinished / NAME, FORMAT_VERSION, {})
+        self.points: dict[str, Finished] = {}
+        for folder in [] if afresh else [output.path, output.unfinished]:
+            if (saved := StateFile(folder / NAME, FORMAT_VERSION, {})).path.is_file():
+                try:
+                    self.points |= _FINISHED.validate_python(saved.read()["points"])
+                except (KeyError, ValidationError) as error:
+                    raise saved.damaged(error, "add --overwrite") from error
+
+    def add(self, key: str, point: Finished) -> None:
+        self.points[key] = point
+        self._file.path.parent.mkdir(exist_ok=True)
+        self.save(self._file.path.parent)
+
+    def save(self, folder: Path) -> None:
+        StateFile(folder / NAME, FORMAT_VERSION, {}).write(
+            points=_FINISHED.dump_python(self.points, mode="json")
+        )

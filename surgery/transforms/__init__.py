@@ -1,0 +1,1 @@
+"""The conversions, one file each. Planning needs no torch; `apply` imports it."""
