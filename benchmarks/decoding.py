@@ -17,7 +17,7 @@ from surgery.architecture.model import Architecture
 from surgery.checkpoint.loading import count_parameters, model_class, model_config
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.conversion.planning import settle_shape
+from surgery.conversion.planning import plan_shapes
 from surgery.inference.decoding import cache_argument
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.modeling.linear_state import StateLayer
@@ -32,7 +32,7 @@ def kinds(source: Architecture) -> dict[str, Architecture]:
     latent = {"latent_dim": source.cached // 4 - rope_dim, "rope_dim": rope_dim}
     shapes = {"GQA": {"keep": 0.25}, "MQA": {"groups": 1}, "MLA": latent, REBUILDING: latent}
     shapes["hybrid"] = {"linear_layers": "50%"}
-    converted = {kind: settle_shape(source, ConvertSettings(**shape))[1] for kind, shape in shapes.items()}
+    converted = {kind: plan_shapes(source, ConvertSettings(**shape))[1] for kind, shape in shapes.items()}
     return {"source": source} | converted
 
 

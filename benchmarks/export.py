@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import surgery
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus, cut_windows
+from surgery.data.corpus import Corpus, cut_sequences
 from surgery.exporting.check import logits_of
 
 
@@ -36,7 +36,7 @@ def main(model: str, score: str, count: int, seq_len: int) -> None:
         export = surgery.export(model, output=Path(scratch, "stock"))
         print(export.model_type, *export.gaps, sep="\n", flush=True)
         tokens = Corpus(score).tokens(AutoTokenizer.from_pretrained(export.output), count * seq_len)
-        windows = cut_windows(tokens, seq_len)
+        windows = cut_sequences(tokens, seq_len)
         for dtype in (torch.float32, torch.bfloat16):
             ours, stock = (
                 perplexity(model, windows, dtype, True),

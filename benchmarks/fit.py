@@ -27,12 +27,12 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
     from surgery.checkpoint.loading import load_model, load_tokenizer
     from surgery.checkpoint.source import Source
     from surgery.common.runtime import Runtime
-    from surgery.data.corpus import Corpus, cut_windows
+    from surgery.data.corpus import Corpus, cut_sequences
 
     source, runtime = Source.locate(model), Runtime.choose()
     loaded = load_model(source, runtime)
     tokens = Corpus(None).tokens(load_tokenizer(source), max(TIMED_TOKENS, seq_len)).to(runtime.device)
-    windows = cut_windows(tokens, seq_len)
+    windows = cut_sequences(tokens, seq_len)
     with torch.no_grad():
         loaded(windows[:1, :64])
         started = runtime.clock()

@@ -18,11 +18,11 @@ from surgery.calibration.refit import error_scale
 from surgery.calibration.regression import Correction, Regression
 from surgery.checkpoint.loading import blocks_of, load_model
 from surgery.checkpoint.source import Source
-from surgery.data.corpus import Corpus, cut_windows
-from surgery.evaluation.evaluator import Exam
-from surgery.evaluation.preparation import set_exam
+from surgery.data.corpus import Corpus, cut_sequences
+from surgery.evaluation.evaluator import Evaluator
+from surgery.evaluation.preparation import prepare_evaluator
 from surgery.inference.head import Head
-from surgery.inference.quality import Readout, score
+from surgery.inference.quality import FinalStates, score
 from surgery.settings.base import EvalSettings
 
 DAMPING = 0.03
@@ -77,10 +77,10 @@ def mask_to_window(held: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -
     return args, kwargs | {"attention_mask": visible[None, None]}
 
 
-def report(name: str, model: Any, head: Head, exam: Exam) -> None:
-    hidden = [model.base_model(w[None].to(model.device), use_cache=False)[0][0] for w in exam.windows]
-    quality = score(exam.windows, Readout(name, hidden, head))
-    recall = exam.probes[-1].score(model)
+def report(name: str, model: Any, head: Head, evaluator: Evaluator) -> None:
+    hidden = [model.base_model(w[None].to(model.device), use_cache=False)[0][0] for w in evaluator.sequences]
+    quality = score(evaluator.sequences, FinalStates(name, hidden, head))
+    recall = evaluator.probes[-1].score(model)
     print(f"{name}: perplexity {quality.perplexity:.2f}, {recall}", flush=True)
 
 
@@ -93,8 +93,11 @@ def report(name: str, model: Any, head: Head, exam: Exam) -> None:
 @torch.no_grad()
 def main(hybrid: str, source: str, data: str, scored: str, tokens: int) -> None:
     swapped, original = Source.locate(hybrid).architecture, Source.locate(source)
-    exam, family = set_exam(original, EvalSettings(data=scored, dtype="float32")), swapped.family
-    model = load_model(original, exam.runtime)
+    evaluator, family = (
+        prepare_evaluator(original, EvalSettings(data=scored, dtype="float32")),
+        swapped.family,
+    )
+    model = load_model(original, evaluator.runtime)
     head = Head.of(model, original.architecture)
     blocks = {layer: blocks_of(model, swapped)[layer] for layer in swapped.linear}
     held = {layer: window_tokens(swapped, original.architecture, layer) for layer in blocks}
@@ -102,10 +105,10 @@ def main(hybrid: str, source: str, data: str, scored: str, tokens: int) -> None:
         for layer, block in blocks.items():
             attention, narrow = block.get_submodule(family.attention), partial(mask_to_window, held[layer])
             hooks.enter_context(attention.register_forward_pre_hook(narrow, with_kwargs=True))
-        report(f"A window of {sorted(set(held.values()))} tokens", model, head, exam)
-    windows = cut_windows(Corpus(data).tokens(exam.tokenizer, tokens), exam.seq_len)
+        report(f"A window of {sorted(set(held.values()))} tokens", model, head, evaluator)
+    windows = cut_sequences(Corpus(data).tokens(evaluator.tokenizer, tokens), evaluator.seq_len)
     install_token_maps(model, list(blocks.values()), family.attention, windows.to(model.device))
-    report("A map of the current token", model, head, exam)
+    report("A map of the current token", model, head, evaluator)
 
 
 if __name__ == "__main__":

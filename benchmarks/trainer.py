@@ -74,7 +74,7 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
     from surgery.checkpoint.loading import load_model, load_tokenizer
     from surgery.checkpoint.source import Source
     from surgery.common.runtime import Runtime
-    from surgery.data.corpus import Corpus, cut_windows
+    from surgery.data.corpus import Corpus, cut_sequences
     from surgery.settings.base import UptrainSettings
     from surgery.training.parts import choose_trained
 
@@ -83,7 +83,7 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
         load_model(each, Runtime.choose("cpu", "float32")) for each in (converted, Source.locate(source))
     )
     choose_trained(student, converted.architecture, UptrainSettings.build({}))
-    windows = cut_windows(Corpus(data).tokens(load_tokenizer(converted), steps * seq_len), seq_len)
+    windows = cut_sequences(Corpus(data).tokens(load_tokenizer(converted), steps * seq_len), seq_len)
     step_starts = []
 
     class Distiller(Trainer):

@@ -9,7 +9,7 @@ from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import RECORD, Source
 from surgery.checkpoint.unfinished import require_same
 from surgery.common.progress import say
-from surgery.conversion.planning import Plan, plan_conversion, settle_shape
+from surgery.conversion.planning import Plan, plan_conversion, plan_shapes
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
 from surgery.results.recipes import Run
@@ -18,7 +18,7 @@ from surgery.settings.recipe import Recipe
 from surgery.training.plan import TrainingPlan, find_teacher, launched_processes, plan_training
 
 if TYPE_CHECKING:
-    from surgery.evaluation.evaluator import Exam
+    from surgery.evaluation.evaluator import Evaluator
 
 
 def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingPlan:
@@ -44,12 +44,12 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
         check_repo(destination)
 
     from surgery.conversion.stage import estimate_conversion
-    from surgery.evaluation.preparation import set_exam
+    from surgery.evaluation.preparation import prepare_evaluator
     from surgery.training.stage import estimate_uptraining
 
     # Every output has the source's tokenizer and positions, so a bad later stage can be refused now.
-    exams = {
-        index: set_exam(source, stage.eval.override(baseline=stage.eval.baseline or origin.name))
+    evaluators = {
+        index: prepare_evaluator(source, stage.eval.override(baseline=stage.eval.baseline or origin.name))
         for index, stage in enumerate(recipe.stages)
         if stage.eval
     }
@@ -59,7 +59,7 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
     if dry_run:
         run = Run(estimate_conversion(first) if isinstance(first, Plan) else None, estimates, [])
     else:
-        run = _run_stages(source, plans, exams, resume)
+        run = _run_stages(source, plans, evaluators, resume)
     output = plans[max(plans)].output.path
     run = _as_one_output(run, str(output))
     if not destination or dry_run:
@@ -71,15 +71,15 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
 
 
 def _run_stages(
-    model: Source, plans: dict[int, Plan | TrainingPlan], exams: dict[int, "Exam"], resume: bool
+    model: Source, plans: dict[int, Plan | TrainingPlan], evaluators: dict[int, "Evaluator"], resume: bool
 ) -> Run:
     from surgery.conversion.stage import convert_checkpoint
     from surgery.training.stage import uptrain_checkpoint
 
     conversion, uptrainings, evaluations, widenings = None, [], [], []
-    for index in sorted({*plans, *exams}):
-        if index in exams:
-            evaluations.append(exams[index].sit(model))
+    for index in sorted({*plans, *evaluators}):
+        if index in evaluators:
+            evaluations.append(evaluators[index].run(model))
             continue
         plan = plans[index]
         if resume and index < max(plans) and _finished(plan):
@@ -95,7 +95,7 @@ def _run_stages(
 
 
 def _widening(model: Source, settings: ConvertSettings, like: Plan | TrainingPlan) -> Plan:
-    settings, converted, linear = settle_shape(model.architecture, settings)
+    settings, converted, linear = plan_shapes(model.architecture, settings)
     return Plan(model, converted, linear, settings, like.output, like.recipe, like.resume)
 
 

@@ -212,7 +212,7 @@ class Architecture:
         for_each_dimension = 2 * (self.hidden + ("k" in self.biases)) + own_gains
         return self.layers * self.kv_heads * self.head_dim * for_each_dimension
 
-    def window_length(self, requested: int | None, default: int, flag: str = "--seq-len") -> int:
+    def fit_length(self, requested: int | None, default: int, flag: str = "--seq-len") -> int:
         """A default length shrinks to fit the model's positions; an explicit excess is refused."""
         if requested is not None and requested > self.positions:
             raise SurgeryError(

@@ -26,7 +26,7 @@ class _Recorder(nn.Module):
         return hidden
 
 
-class Skeleton:
+class BlockLoader:
     def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
         self.architecture, self._runtime = architecture, runtime
         with init_empty_weights(include_buffers=False):
@@ -52,10 +52,10 @@ class Skeleton:
                 arguments.setdefault(batch.shape[1], recorder.arguments)
             yield shell(batch, use_cache=False).last_hidden_state
 
-    def converted(self, architecture: Architecture) -> "Skeleton":
-        skeleton = Skeleton(architecture, self._runtime)
-        skeleton._arguments = self._arguments
-        return skeleton
+    def converted(self, architecture: Architecture) -> "BlockLoader":
+        loader = BlockLoader(architecture, self._runtime)
+        loader._arguments = self._arguments
+        return loader
 
     def block(self, layer: int, tensors: Mapping[str, Tensor], precise_attention: bool) -> Block:
         """`tensors` go by their full names. With `precise_attention`, attention runs in fp32."""
@@ -82,11 +82,11 @@ class Skeleton:
             module.to(self._runtime.device), self.architecture, layer, self._arguments[layer], self._runtime
         )
 
-    def needs_fp32(self, layer: int, tensors: Mapping[str, Tensor], window: Tensor) -> bool:
+    def needs_fp32(self, layer: int, tensors: Mapping[str, Tensor], sequence: Tensor) -> bool:
         """Some models have logits so large that 16 bits leave only noise of them."""
         if self._runtime.dtype == torch.float32:
             return False
-        rough, exact = (self.block(layer, tensors, p).attend(window)[0].float() for p in (False, True))
+        rough, exact = (self.block(layer, tensors, p).attend(sequence)[0].float() for p in (False, True))
         return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
 
     def finite(self, hidden: Tensor, layer: int) -> Tensor:

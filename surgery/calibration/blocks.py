@@ -122,10 +122,10 @@ class Block:
         norm = self._family.attention_norm
         return self._module.get_submodule(norm)(hidden) if norm else hidden
 
-    def attention_call(self, window: Tensor) -> AttentionCall:
+    def attention_call(self, sequence: Tensor) -> AttentionCall:
         try:
             with swapped(self._attention.config, "_attn_implementation", INTERCEPT):
-                self._run(window[None])
+                self._run(sequence[None])
         except _Reached as reached:
             query, key, value, mask, passed_scaling, cap = reached.args
         if mask is not None:
@@ -133,7 +133,7 @@ class Block:
         scaling = self._attention.scaling
         if passed_scaling != scaling:  # OPT has scaled its queries already
             query = query * (passed_scaling / scaling)
-        inputs, tables = self.attention_inputs(window), self._rotary_tables(len(window))
+        inputs, tables = self.attention_inputs(sequence), self._rotary_tables(len(sequence))
         return AttentionCall(inputs, query[0], key[0], value[0], mask, scaling, cap, tables)
 
     def rotary_frequencies(self) -> Tensor:

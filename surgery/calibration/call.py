@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """For one window: after RoPE, with the layer's own mask."""
+    """For one sequence: after RoPE, with the layer's own mask."""
 
     inputs: Tensor  # [tokens, hidden], which the three were projected from
     query: Tensor  # [query_heads, tokens, head_dim]

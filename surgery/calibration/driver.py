@@ -11,11 +11,11 @@ from torch import Tensor
 
 from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
-from surgery.calibration.block_loader import Skeleton
+from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.layer import Method
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
 from surgery.calibration.ranking import rank_layers
-from surgery.calibration.state import Journal
+from surgery.calibration.state import FitState
 from surgery.calibration.text import choose_text
 from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
 from surgery.checkpoint.reader import TensorReader
@@ -24,7 +24,7 @@ from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_duration
 from surgery.conversion.planning import Plan
 from surgery.inference.head import Head
-from surgery.inference.quality import Quality, Readout, score
+from surgery.inference.quality import FinalStates, Quality, score
 from surgery.results.calibration import Calibration, LayerRank, LayerReport, Tuning
 from surgery.settings.base import LATENT_KEYS, LINEAR_KEYS
 
@@ -48,33 +48,40 @@ def calibrate(
     runtime = Runtime.choose(settings.device, settings.dtype)
     text = text or choose_text(plan.source, settings, runtime)
     reader = TensorReader(plan.source)
-    journal = _open_journal(plan, text)
+    state = _open_state(plan, text)
     activations = Activations(scratch, activation_budget(), runtime.device)
-    if plan.linear and plan.linear.by_measurement and journal.ranking is None:
-        journal.ranking = list(map(asdict, rank_layers(reader, text, activations, runtime, settings.seed)))
-    ranking = [LayerRank(**rank) for rank in journal.ranking or []]
+    if plan.linear and plan.linear.by_measurement and state.ranking is None:
+        state.ranking = list(map(asdict, rank_layers(reader, text, activations, runtime, settings.seed)))
+    ranking = [LayerRank(**rank) for rank in state.ranking or []]
     if ranking:
         plan = plan.ranked([rank.layer for rank in ranking])
         say(f"Swapping layers {', '.join(map(str, plan.converted.linear))}.")
     layerwise = LayerwisePass(reader, plan.converted, text, activations, runtime, settings.seed)
     streams = [(stream, index) for stream in (SOURCE, CONVERTED) for index in range(len(text.batches))]
-    if first := len(journal.reports):
-        journal.restore(activations, streams)
+    if first := len(state.reports):
+        state.restore(activations, streams)
 
     started = time.perf_counter()
     for layer in track(range(first, layers), f"Fitting on {text.tokens:,} tokens of {text.name}"):
         tensors, report = layerwise.convert_layer(layer, method)
-        journal.record(tensors, asdict(report), activations, streams)
-        pace = (time.perf_counter() - started) / (layer + 1 - first)
-        say(_describe(report, layers, pace, settings.tune * layers * tuning_cost(text.tokens, text.seq_len)))
+        state.record(tensors, asdict(report), activations, streams)
+        seconds_a_layer = (time.perf_counter() - started) / (layer + 1 - first)
+        say(
+            _describe(
+                report,
+                layers,
+                seconds_a_layer,
+                settings.tune * layers * tuning_cost(text.tokens, text.seq_len),
+            )
+        )
 
-    new_tensors, quality, tuning = _finish(plan, journal, layerwise, reader, text, runtime)
+    new_tensors, quality, tuning = _finish(plan, state, layerwise, reader, text, runtime)
     assert quality.kl is not None and quality.worst_window_kl is not None and quality.baseline_perplexity
     return new_tensors, Calibration(
         data=text.name,
         data_sha256=text.digest,
         tokens=text.tokens,
-        held_out_tokens=text.windows("held_out").numel(),
+        held_out_tokens=text.sequences("held_out").numel(),
         seq_len=text.seq_len,
         device=str(runtime.device),
         dtype=runtime.dtype_name,
@@ -83,13 +90,13 @@ def calibrate(
         worst_window_kl=quality.worst_window_kl,
         perplexity=quality.perplexity,
         source_perplexity=quality.baseline_perplexity,
-        layers=[LayerReport.from_json(report) for report in journal.reports],
+        layers=[LayerReport.from_json(report) for report in state.reports],
         tuning=tuning,
         ranking=ranking or None,
     )
 
 
-def _open_journal(plan: Plan, text: CalibrationText) -> Journal:
+def _open_state(plan: Plan, text: CalibrationText) -> FitState:
     identity = {
         "source": plan.source.digest[:16],
         "method": plan.settings.method,
@@ -100,26 +107,26 @@ def _open_journal(plan: Plan, text: CalibrationText) -> Journal:
         "text": text.digest[:16],
         **{key: getattr(plan.settings, key) for key in LINEAR_KEYS + LATENT_KEYS},
     }
-    journal = Journal(plan.output.unfinished, identity)
-    if journal.has_saved_layers and plan.resume:
-        journal.resume()
-        say(f"Resuming with {len(journal.reports)} of {plan.converted.layers} layers done.")
-    elif journal.has_saved_layers:
+    state = FitState(plan.output.unfinished, identity)
+    if state.has_saved_layers and plan.resume:
+        state.resume()
+        say(f"Resuming with {len(state.reports)} of {plan.converted.layers} layers done.")
+    elif state.has_saved_layers:
         say("Starting again. To keep the unfinished run's layers, interrupt this one now and add --resume.")
-    return journal
+    return state
 
 
 def _describe(report: LayerReport, layers: int, seconds_a_layer: float, tuning_in_layers: float) -> str:
     dropped = "".join(f", dropped the {step.name} step" for step in report.steps if not step.kept)
     left = layers - report.layer - 1 + tuning_in_layers
-    errors = f"held-out error {report.error:.3f}, worst window {report.worst_window_error:.3f}"
+    errors = f"held-out error {report.error:.3f}, worst sequence {report.worst_window_error:.3f}"
     time_left = f"; {format_duration(left * seconds_a_layer)} left" if left else ""
     return f"Layer {report.layer}: {errors}{dropped}{time_left}"
 
 
 def _finish(
     plan: Plan,
-    journal: Journal,
+    state: FitState,
     layerwise: LayerwisePass,
     reader: TensorReader,
     text: CalibrationText,
@@ -130,24 +137,27 @@ def _finish(
     head = Head.read(reader).to(runtime.device, torch.float32)
     held_out = text.indices("held_out")
     theirs, ours = (
-        [window for index in held_out for window in norm(activations[stream, index])]
+        [sequence for index in held_out for sequence in norm(activations[stream, index])]
         for stream in (SOURCE, CONVERTED)
     )
 
     def scored(states: list[Tensor]) -> tuple[Quality, float]:
-        readouts = Readout("The converted model", states, head), Readout("The source model", theirs, head)
-        quality = score(text.windows("held_out"), *readouts)
+        compared = (
+            FinalStates("The converted model", states, head),
+            FinalStates("The source model", theirs, head),
+        )
+        quality = score(text.sequences("held_out"), *compared)
         assert quality.kl is not None
         return quality, quality.kl
 
     def untuned(layer: int | None) -> dict[str, Tensor]:
-        return {} if layer is None else journal.tensors(layer)
+        return {} if layer is None else state.tensors(layer)
 
     quality, kl = scored(ours)
     if not plan.settings.tune:
         return untuned, quality, None
-    precise = [report["attention_in_fp32"] for report in journal.reports]
-    model = FittedModel(reader, Skeleton(plan.converted, runtime), journal.tensors, precise)
+    precise = [report["attention_in_fp32"] for report in state.reports]
+    model = FittedModel(reader, BlockLoader(plan.converted, runtime), state.tensors, precise)
     tuner = GainTuner(model, norm, head, activations, runtime)
     steps = tuner.tune(text, kl)
     tuned_quality, tuned_kl = scored(tuner.final_states([text.batches[index].tokens for index in held_out]))

@@ -15,9 +15,9 @@ from surgery.results.calibration import Step
 
 @dataclass(frozen=True)
 class Example:
-    inputs: Tensor  # [windows, tokens, hidden], after the block's norm
-    wanted: Tensor  # [windows, tokens, hidden]: it would bring the converted stream back to the source's
-    scale: Tensor  # [windows, tokens]: the factor by which each token's error counts
+    inputs: Tensor  # [sequences, tokens, hidden], after the block's norm
+    wanted: Tensor  # [sequences, tokens, hidden]: it would bring the converted stream back to the source's
+    scale: Tensor  # [sequences, tokens]: the factor by which each token's error counts
 
     def __getitem__(self, crop: tuple[slice, slice]) -> "Example":
         return Example(self.inputs[crop], self.wanted[crop], self.scale[crop])

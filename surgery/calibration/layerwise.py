@@ -15,7 +15,7 @@ from surgery.architecture.model import Architecture
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
-from surgery.calibration.block_loader import Skeleton
+from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
 from surgery.calibration.layer import Example, Examples, Layer, Method, Replacement
 from surgery.calibration.refit import Projection, Refitter, RunBatch, error_scale, rms
@@ -27,7 +27,7 @@ from surgery.common.runtime import Runtime
 from surgery.results.calibration import LayerReport
 
 SOURCE, CONVERTED = "source", "converted"
-OBSERVED_WINDOWS = 8
+OBSERVED_SEQUENCES = 8
 
 
 class LayerwisePass:
@@ -43,7 +43,7 @@ class LayerwisePass:
         self._reader, self._text, self._runtime, self._seed = reader, text, runtime, seed
         self.activations = activations
         self._refitter = Refitter(activations, text, runtime)
-        self.source = Skeleton(reader.architecture, runtime)
+        self.source = BlockLoader(reader.architecture, runtime)
         for index, hidden in enumerate(self.source.embed(reader, [batch.tokens for batch in text.batches])):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
         self._converted = self.source.converted(converted)
@@ -133,14 +133,14 @@ class LayerwisePass:
                 yield block.attention_inputs(streams[CONVERTED, index][:, positions]).flatten(0, 1)
 
         later = Moments.of(inputs(fitted, slice(1, None)))
-        first = Moments.of(inputs(text.indices("opening"), slice(1)))
+        first = Moments.of(inputs(text.indices("prefix"), slice(1)))
         observer = Observer(weights, later, first, block.rotary_frequencies())
         generator = torch.Generator().manual_seed(self._seed * 4096 + layer)
-        windows = (
+        sequences = (
             pair
             for index in fitted
             for pair in zip(streams[CONVERTED, index], streams["source_attended", index], strict=True)
         )
-        for window, goal in islice(windows, OBSERVED_WINDOWS):
-            observer.add(block.attention_call(window), error_scale(block.bypass(window), goal), generator)
+        for sequence, goal in islice(sequences, OBSERVED_SEQUENCES):
+            observer.add(block.attention_call(sequence), error_scale(block.bypass(sequence), goal), generator)
         return observer.statistics()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
-from surgery.calibration.block_loader import Skeleton
+from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
 from surgery.calibration.call import AttentionCall, attention_from
 from surgery.checkpoint.reader import TensorReader
@@ -20,31 +20,31 @@ from surgery.inference.head import Head
 from surgery.inference.loss import TeacherLogits, summed_loss
 from surgery.results.calibration import LayerRank
 
-WINDOWS, LONGEST_WINDOW = 3, 512  # the last window is for recall
+SEQUENCES, LONGEST_SEQUENCE = 3, 512  # the last sequence is for recall
 NEAR = 8
 
 
 def ranking_cost(layers: int, tokens: int, seq_len: int) -> float:
     """In forward passes over the calibration text."""
-    return (layers + 3) / 2 * WINDOWS * min(seq_len, LONGEST_WINDOW) / tokens
+    return (layers + 3) / 2 * SEQUENCES * min(seq_len, LONGEST_SEQUENCE) / tokens
 
 
 def rank_layers(
     reader: TensorReader, text: CalibrationText, activations: Activations, runtime: Runtime, seed: int
 ) -> list[LayerRank]:
     """The cheapest to swap comes first. Text and recall count alike, each as a share of all layers' loss."""
-    architecture, skeleton = reader.architecture, Skeleton(reader.architecture, runtime)
-    (hidden,) = skeleton.embed(reader, [_windows(text, seed)])
+    architecture, loader = reader.architecture, BlockLoader(reader.architecture, runtime)
+    (hidden,) = loader.embed(reader, [_sequences(text, seed)])
     layers = range(architecture.layers)
     for layer in track(layers, "Ranking the layers"):
         tensors = reader.read_all(reader.names(layer))
-        block = skeleton.block(layer, tensors, skeleton.needs_fp32(layer, tensors, hidden[:1]))
+        block = loader.block(layer, tensors, loader.needs_fp32(layer, tensors, hidden[:1]))
         for earlier in range(layer):
             activations["blurred", earlier] = block(activations["blurred", earlier])[1]
         activations["blurred", layer] = _blurred_block(block, hidden)
-        hidden = skeleton.finite(block(hidden)[1], layer)
+        hidden = loader.finite(block(hidden)[1], layer)
 
-    norm = skeleton.final_norm(reader)
+    norm = loader.final_norm(reader)
     head = Head.read(reader).to(runtime.device, runtime.dtype)
 
     def kl(ours: Tensor, theirs: Tensor) -> float:
@@ -62,18 +62,18 @@ def rank_layers(
     return sorted(ranks, key=lambda rank: rank.kl / on_text + rank.recall_kl / on_recall)
 
 
-def _windows(text: CalibrationText, seed: int) -> Tensor:
+def _sequences(text: CalibrationText, seed: int) -> Tensor:
     """The last one's second half repeats its first, which is shuffled so that only recall predicts it."""
-    fitted = text.windows("fit")
-    windows = fitted[torch.arange(WINDOWS) % len(fitted), :LONGEST_WINDOW]
-    length, half = windows.shape[1] - 1, windows.shape[1] // 2
+    fitted = text.sequences("fit")
+    sequences = fitted[torch.arange(SEQUENCES) % len(fitted), :LONGEST_SEQUENCE]
+    length, half = sequences.shape[1] - 1, sequences.shape[1] // 2
     order = torch.randperm(length, generator=torch.Generator().manual_seed(seed))[:half]
-    windows[-1, 1:] = windows[-1, 1:][order].repeat(2)[:length]
-    return windows
+    sequences[-1, 1:] = sequences[-1, 1:][order].repeat(2)[:length]
+    return sequences
 
 
 def _blurred_block(block: Block, hidden: Tensor) -> Tensor:
-    heads = torch.stack([_blurred_heads(block.attention_call(window)) for window in hidden])
+    heads = torch.stack([_blurred_heads(block.attention_call(sequence)) for sequence in hidden])
     return block.finish(hidden, block.bypass(hidden) + block.attention_output(heads))[1]
 
 

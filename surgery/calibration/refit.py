@@ -98,7 +98,7 @@ class Refitter:
         return min(tried, key=lambda trial: trial[0])[1:]
 
     def held_out_errors(self, goal: str, result: Callable[[int], Tensor]) -> Tensor:
-        """Each window's mean squared relative error."""
+        """Each sequence's mean squared relative error."""
         errors = []
         for index in self._text.indices("held_out"):
             ours, theirs = result(index), self._activations[goal, index]

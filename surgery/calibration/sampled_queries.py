@@ -10,13 +10,13 @@ from surgery.architecture.weights import AttentionWeights, project
 from surgery.calibration.call import attention_from
 from surgery.modeling.grouped_attention import rotate
 
-MEASURED_WINDOWS = 4
+MEASURED_SEQUENCES = 4
 MEASURED_QUERIES = 128
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Some of one window's queries, in random order, and what the source made of them."""
+    """Some of one sequence's queries, in random order, and what the source made of them."""
 
     inputs: Tensor  # [tokens, inputs]
     values: Tensor  # [kv_heads, tokens, head_dim]
@@ -56,7 +56,7 @@ class Errors:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class SampledQueries:
     """Throughout, query head i of the new `weights` stands for the source's head order[i]."""
 
     source: AttentionWeights
@@ -68,7 +68,7 @@ class Rehearsal:
         tables = self.samples[0].position_embeddings
         return 1.0 if tables is None else tables[0][0, 0, 0].item()
 
-    def at_frequencies(self, places: Tensor) -> "Rehearsal":
+    def at_frequencies(self, places: Tensor) -> "SampledQueries":
         """For heads whose rotated pairs have these of the source's frequencies."""
 
         def chosen(sample: Sample) -> Sample:
@@ -89,7 +89,7 @@ class Rehearsal:
         weights = weights.to(torch.float32).to(source.q.device)
         own_values = order // (len(source.q) // source.kv_heads)
         total, drifts = 0.0, []
-        for sample in (whole.first(MEASURED_QUERIES) for whole in self.samples[:MEASURED_WINDOWS]):
+        for sample in (whole.first(MEASURED_QUERIES) for whole in self.samples[:MEASURED_SEQUENCES]):
             attention = sample.attention(weights)
             by_head = attention.view(-1, *sample.visible.shape)
             drifts.append((by_head @ sample.values[own_values].float() - sample.mixed[order]) * sample.scale)

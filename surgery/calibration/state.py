@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 STATE = "state.json"
 
 
-class Journal:
+class FitState:
     """Only what the state file lists counts, so a half-written layer is just redone."""
 
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:

@@ -14,16 +14,16 @@ from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.call import AttentionCall, attention_from
-from surgery.calibration.sampled_queries import Rehearsal, Sample
+from surgery.calibration.sampled_queries import Sample, SampledQueries
 
 SAMPLED_QUERIES = 512
 DIFFERENTIATED_QUERIES = 128
-LOGIT_TERMS = "distance_kernel", "anchor_kernel", "later_mass", "turn_sum", "first_mass", "first_cross"
+LOGIT_TERMS = "distance_kernel", "anchor_kernel", "later_mass", "phase_sum", "first_mass", "first_cross"
 
 
 @dataclass(frozen=True)
 class AttentionStatistics:
-    """A window's first token is kept apart throughout: most heads rest their attention on it."""
+    """A sequence's first token is kept apart throughout: most heads rest their attention on it."""
 
     anchors: Tensor  # [2, inputs]: the mean input of later tokens, and of first tokens
     anchor_shares: Tensor  # [query_heads, 2]: the mean attention that each kind gets
@@ -32,17 +32,17 @@ class AttentionStatistics:
     value_covariance: Tensor  # [inputs, inputs]
     value_energy: Tensor  # [query_heads]: the share of each head's value variance that survives attention
     query_moment: Tensor  # [query_heads, head_dim, head_dim], before RoPE
-    # With r(Δ) the unit complex numbers by which RoPE turns each dimension of a key Δ tokens back:
-    turns: Tensor  # [distances, head_dim]: r(Δ)
+    # With r(Δ) the unit complex numbers by which RoPE rotates each dimension of a key Δ tokens back:
+    rope_phases: Tensor  # [distances, head_dim]: r(Δ)
     distance_kernel: Tensor  # [query_heads, head_dim, head_dim]: Σ sensitivity² r rᴴ over later tokens
     anchor_kernel: Tensor  # [query_heads, 2 head_dim, 2 head_dim]: the same for what all keys have in common
     # What those kernels would hold for a dimension that does not turn, beside itself and beside the others:
     later_mass: Tensor  # [query_heads]
-    turn_sum: Tensor  # [query_heads, head_dim]
+    phase_sum: Tensor  # [query_heads, head_dim]
     first_mass: Tensor  # [query_heads]
     first_cross: Tensor  # [query_heads, 2 head_dim]
     rotary_pairs: int
-    rehearsal: Rehearsal
+    sampled_queries: SampledQueries
 
     def exact(self, device: torch.device) -> "AttentionStatistics":
         """In double precision, for solving."""
@@ -86,7 +86,7 @@ class Moments:
 
 
 class Observer:
-    """Accumulates, from a sample of each window's queries, where a layer's attention matters."""
+    """Accumulates, from a sample of each sequence's queries, where a layer's attention matters."""
 
     def __init__(
         self, weights: AttentionWeights, later: Moments, first: Moments, frequencies: Tensor
@@ -130,9 +130,9 @@ class Observer:
     def _add_distances(self, sensitivity: Tensor, distance: Tensor, rows: Tensor) -> None:
         # Key s of query t lies t - s back, so `distance` also maps a distance to its key.
         by_distance = sensitivity.gather(2, distance.clamp(min=0).expand_as(sensitivity)).mul_(distance > 0)
-        turns = self._turns(distance.shape[1])
-        later = torch.complex(by_distance @ turns.real, by_distance @ turns.imag)
-        common = torch.cat([later, sensitivity[..., :1] * turns[rows]], dim=-1)
+        rope_phases = self._rope_phases(distance.shape[1])
+        later = torch.complex(by_distance @ rope_phases.real, by_distance @ rope_phases.imag)
+        common = torch.cat([later, sensitivity[..., :1] * rope_phases[rows]], dim=-1)
         self._accumulate(
             by_distance=by_distance.square().sum(dim=1),
             on_first=sensitivity[..., 0].square().sum(dim=1),
@@ -152,7 +152,7 @@ class Observer:
             mass=scale.square().sum(),
         )
 
-    def _turns(self, length: int) -> Tensor:
+    def _rope_phases(self, length: int) -> Tensor:
         """r(Δ), as [distances, head_dim]."""
         frequencies = torch.cat([self._frequencies, -self._frequencies])
         frequencies = F.pad(frequencies, (0, self._weights.head_dim - len(frequencies)))
@@ -179,7 +179,7 @@ class Observer:
         covariance = _damped(later + first_share * first)
 
         # Large errors do not follow the derivative, so heads count by its root rather than its square.
-        turns, by_distance = self._turns(means["by_distance"].shape[1]), means["by_distance"]
+        rope_phases, by_distance = self._rope_phases(means["by_distance"].shape[1]), means["by_distance"]
         importance = by_distance.sum(dim=1)[:, None, None]
         tempering = (importance + 1e-6 * importance.mean() + tiny).rsqrt()
 
@@ -203,15 +203,15 @@ class Observer:
             value_covariance=covariance + constant,
             value_energy=energy / (available + tiny),
             query_moment=queries @ moment @ queries.mT,
-            turns=turns,
-            distance_kernel=tempering * ((turns.T * by_distance[:, None]) @ turns.conj()),
+            rope_phases=rope_phases,
+            distance_kernel=tempering * ((rope_phases.T * by_distance[:, None]) @ rope_phases.conj()),
             anchor_kernel=tempering * means["anchor_kernel"],
             later_mass=(tempering * importance).flatten(),
-            turn_sum=tempering[:, 0] * (by_distance.to(turns) @ turns),
+            phase_sum=tempering[:, 0] * (by_distance.to(rope_phases) @ rope_phases),
             first_mass=tempering.flatten() * means["on_first"],
             first_cross=tempering[:, 0] * means["first_cross"],
             rotary_pairs=len(self._frequencies),
-            rehearsal=Rehearsal(weights, self._samples),
+            sampled_queries=SampledQueries(weights, self._samples),
         )
 
 

@@ -1,4 +1,4 @@
-"""Choose the windows to calibrate on: from the user's text, or from what the source writes."""
+"""Choose the sequences to calibrate on: from the user's text, or from what the source writes."""
 
 import torch
 from torch import Tensor
@@ -8,13 +8,13 @@ from surgery.calibration.batches import CalibrationText, held_out_count
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus, cut_windows, with_bos
+from surgery.data.corpus import Corpus, cut_sequences, with_bos
 from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
-from surgery.inference.generated_text import self_written_windows
+from surgery.inference.generated_text import generate_sequences
 from surgery.settings.base import ConvertSettings
 
-# Windows are drawn from this many times the text that is needed, so that they span more documents.
+# Sequences are drawn from this many times the text that is needed, so that they span more documents.
 POOL_FACTOR = 8
 # With no --tokens, a short text is used whole, down to this many tokens for each hidden dimension.
 FEWEST_TOKENS_PER_DIMENSION = 8
@@ -24,13 +24,13 @@ def choose_text(source: Source, settings: ConvertSettings, runtime: Runtime) -> 
     tokenizer = load_tokenizer(source)
     if settings.data is None:
         name = "text that the source wrote"
-        windows = self_written_windows(source, tokenizer, settings, runtime)
+        sequences = generate_sequences(source, tokenizer, settings, runtime)
     else:
-        name, windows = settings.data, read_windows(source, tokenizer, settings)
-    return CalibrationText.arrange(name, with_bos(windows, tokenizer), len(tokenizer), settings.seed)
+        name, sequences = settings.data, read_sequences(source, tokenizer, settings)
+    return CalibrationText.arrange(name, with_bos(sequences, tokenizer), len(tokenizer), settings.seed)
 
 
-def read_windows(source: Source, tokenizer: PreTrainedTokenizerBase, settings: ConvertSettings) -> Tensor:
+def read_sequences(source: Source, tokenizer: PreTrainedTokenizerBase, settings: ConvertSettings) -> Tensor:
     architecture = source.architecture
     count, length = text_shape(architecture, settings)
     needed = settings.tokens or min(
@@ -44,9 +44,9 @@ def read_windows(source: Source, tokenizer: PreTrainedTokenizerBase, settings: C
         )
     if len(pool) < count * length:
         count, length = text_shape(architecture, settings.override(tokens=len(pool)))
-    windows = cut_windows(pool, length)
-    # What is kept aside comes from the end, so that it shares as few documents as it can with the rest.
-    generator, aside = torch.Generator().manual_seed(settings.seed), held_out_count(count)
-    boundary = len(windows) * (count - aside) // count
-    parts = (windows[:boundary], count - aside), (windows[boundary:], aside)
+    sequences = cut_sequences(pool, length)
+    # What is held out comes from the end, so that it shares as few documents as it can with the rest.
+    generator, held = torch.Generator().manual_seed(settings.seed), held_out_count(count)
+    boundary = len(sequences) * (count - held) // count
+    parts = (sequences[:boundary], count - held), (sequences[boundary:], held)
     return torch.cat([part[torch.randperm(len(part), generator=generator)[:drawn]] for part, drawn in parts])

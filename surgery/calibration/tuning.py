@@ -15,7 +15,7 @@ from torch.func import functional_call
 
 from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
-from surgery.calibration.block_loader import Skeleton
+from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
 from surgery.calibration.gains import Gains
 from surgery.calibration.layerwise import SOURCE
@@ -44,7 +44,7 @@ class FittedModel:
     """The converted model, as the source's tensors and those that each layer's fit replaced."""
 
     reader: TensorReader
-    skeleton: Skeleton
+    loader: BlockLoader
     replaced: Callable[[int], dict[str, Tensor]]
     attention_in_fp32: list[bool]
 
@@ -56,11 +56,11 @@ class GainTuner:
         """`norm` and `head` are the source's, and so is the SOURCE stream, from after the last block."""
         self._model, self._norm, self._head = model, norm, head
         self._activations, self._runtime = activations, runtime
-        self._layers = range(model.skeleton.architecture.layers)
-        self._gains = Gains(model.skeleton.architecture, runtime.device)
+        self._layers = range(model.loader.architecture.layers)
+        self._gains = Gains(model.loader.architecture, runtime.device)
 
     def tune(self, text: CalibrationText, kl: float) -> int:
-        """Returns the number of steps. Attention is causal, so a window's start needs nothing recomputed."""
+        """Returns the number of steps. Attention is causal, so a sequence's start needs nothing recomputed."""
         length = min(text.seq_len, STEP_TOKENS)
         rows = STEP_TOKENS // length
         crops = [
@@ -69,7 +69,7 @@ class GainTuner:
             for row in range(0, len(text.batches[index].tokens), rows)
         ][:MOST_STEPS]
         tokens = [text.batches[index].tokens[crop] for index, crop in crops]
-        for step, hidden in enumerate(self._model.skeleton.embed(self._model.reader, tokens)):
+        for step, hidden in enumerate(self._model.loader.embed(self._model.reader, tokens)):
             self._activations["embedded", step] = hidden
         descent, rate = _Descent(), RATE * (max(kl, 0) / len(self._layers)) ** 0.5
         for step in track(range(len(crops)), "Tuning the gains"):
@@ -81,8 +81,8 @@ class GainTuner:
         return len(crops)
 
     def final_states(self, batches: list[Tensor]) -> list[Tensor]:
-        """Each window's, after the final norm, from the weights as they will be stored."""
-        for index, hidden in enumerate(self._model.skeleton.embed(self._model.reader, batches)):
+        """Each sequence's, after the final norm, from the weights as they will be stored."""
+        for index, hidden in enumerate(self._model.loader.embed(self._model.reader, batches)):
             self._activations["tuned", index] = hidden
         for layer in self._layers:
             block = self._block(layer, self._read(layer)[0] | self.tensors(layer))
@@ -90,7 +90,7 @@ class GainTuner:
                 self._activations["tuned", index] = block(self._activations["tuned", index])[1]
         weights = {name.rpartition(".")[2]: t.to(self._head.weight) for name, t in self.tensors(None).items()}
         states = (self._activations.pop(("tuned", index)) for index in range(len(batches)))
-        return [window for batch in states for window in functional_call(self._norm, weights, batch)]
+        return [sequence for batch in states for sequence in functional_call(self._norm, weights, batch)]
 
     @torch.no_grad()
     def tensors(self, layer: int | None) -> dict[str, Tensor]:
@@ -120,7 +120,7 @@ class GainTuner:
                 fitted, source = self._read(layer)
                 changed = self._gains.block(layer, fitted, source)
                 block = self._block(layer, fitted | {name: t.detach() for name, t in changed.items()})
-                prefix = self._model.skeleton.architecture.block_prefix(layer)
+                prefix = self._model.loader.architecture.block_prefix(layer)
                 gradient, *by_weights = block.gradients(
                     self._activations.pop(("block_input", layer)),
                     gradient,
@@ -136,7 +136,7 @@ class GainTuner:
         return source | self._model.replaced(layer), source
 
     def _block(self, layer: int, tensors: dict[str, Tensor]) -> Block:
-        return self._model.skeleton.block(layer, tensors, self._model.attention_in_fp32[layer])
+        return self._model.loader.block(layer, tensors, self._model.attention_in_fp32[layer])
 
     def _final_weights(self) -> dict[str, Tensor]:
         """The final norm's tuned gain, if it has one."""

@@ -144,7 +144,7 @@ def uptrain(**arguments: Any) -> None:
 @click.option("--baseline", metavar="MODEL", help="The model to compare with, usually the source.")
 @text_options("Text to score: {}.  [default: the Python manual]", "up to 1024")
 @target_option
-@click.option("--batch-size", type=int, metavar="B", help="Windows a step, timing included.  [default: 1]")
+@click.option("--batch-size", type=int, metavar="B", help="Sequences a step, timing included.  [default: 1]")
 @exam_options
 @click.option("--fp8-cache", is_flag=True, help="Round MODEL's cache to FP8, and not the baseline's.")
 @click.option("--record/--no-record", default=True, help="In an output's model card.  [default: record]")

@@ -37,7 +37,7 @@ def show_evaluation(result: Evaluation) -> None:
     rows = row("Perplexity", "perplexity", "{:,.2f}".format)
     if result.baseline:
         rows.append(["KL, nats a token", f"{result.kl:.4f}"])
-        rows.append(["KL, worst window", f"{result.worst_window_kl:.4f}"])
+        rows.append(["KL, worst sequence", f"{result.worst_window_kl:.4f}"])
         rows.append(["Top-1 agreement", f"{result.top1_agreement:.1%}"])
     for place, probed in enumerate(result.model.recall or []):
         for probe in ("passkey", "copy"):
@@ -118,8 +118,10 @@ def show_sweep(result: Sweep) -> None:
         ["", cache.replace(" at ", " at\n"), "Perplexity", "KL", "Copy", "Decode,\ntokens/s", "Made\nin"],
         rows,
     )
-    exam = next(point.evaluation for point in result.points if point.evaluation)
-    line(f"On {exam.windows} windows of {exam.data}, which no point learnt from. Report: {result.report}")
+    evaluation = next(point.evaluation for point in result.points if point.evaluation)
+    line(
+        f"On {evaluation.windows} sequences of {evaluation.data}, which no point learnt from. Report: {result.report}"
+    )
     for point in result.points:
         if point.error:
             say(f"Warning: {point.name} failed, and running this again retries it. {point.error}")

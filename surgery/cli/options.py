@@ -86,7 +86,10 @@ target_option = click.option(
     "--target-field", metavar="NAME", help="For T5, the field that holds a row's target.  [default: target]"
 )
 windows_option = click.option(
-    "--windows", type=int, metavar="N", help="Windows to score, or for T5, pairs.  [default: up to 8, or 128]"
+    "--windows",
+    type=int,
+    metavar="N",
+    help="Sequences to score, or for T5, pairs.  [default: up to 8, or 128]",
 )
 tune_option = click.option(
     "--tune/--no-tune", default=None, help="End a fit by tuning its gains on KL.  [default: tune]"
@@ -119,7 +122,7 @@ def text_options(purpose: str, seq_len: str) -> Callable[[Any], Any]:
         click.option(
             "--text-field", metavar="NAME", help="The field that holds a row's text.  [default: text]"
         ),
-        click.option("--seq-len", type=int, metavar="L", help=f"Tokens in a window.  [default: {seq_len}]"),
+        click.option("--seq-len", type=int, metavar="L", help=f"Tokens in a sequence.  [default: {seq_len}]"),
     )
 
 
@@ -149,10 +152,13 @@ budget_options = options(
         "--batch-size",
         type=int,
         metavar="B",
-        help="Windows a step, over all processes.  [default: grows with --tokens]",
+        help="Sequences a step, over all processes.  [default: grows with --tokens]",
     ),
     click.option(
-        "--micro-batch-size", type=int, metavar="B", help="Windows in memory at once.  [default: 2048 tokens]"
+        "--micro-batch-size",
+        type=int,
+        metavar="B",
+        help="Sequences in memory at once.  [default: 2048 tokens]",
     ),
     click.option(
         "--gradient-checkpointing", is_flag=True, default=None, help="Recompute blocks to save memory."

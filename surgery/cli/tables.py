@@ -139,8 +139,8 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
 
 def _calibration(result: Calibration) -> None:
     line(
-        f"On {result.held_out_tokens:,} tokens kept aside from {result.data}: KL {result.kl:.3f} "
-        f"(worst window {result.worst_window_kl:.3f}), perplexity {result.perplexity:,.2f} against the "
+        f"On {result.held_out_tokens:,} tokens held out from {result.data}: KL {result.kl:.3f} "
+        f"(worst sequence {result.worst_window_kl:.3f}), perplexity {result.perplexity:,.2f} against the "
         f"source's {result.source_perplexity:,.2f}. Expect other kinds of text to lose more."
     )
 
@@ -158,7 +158,7 @@ def _uptraining(result: Uptraining, suggest_eval: bool = True) -> None:
             rows[0].append(f"{training.teacher_perplexity:,.2f}")
             rows.append(["KL, nats a token", *(f"{end.kl:.4f}" for end in ends)])
         table(["", "Before", "After", *["Teacher"] * bool(result.teacher)], rows)
-        line(f"On {training.held_out_tokens:,} tokens kept aside from {training.data}.")
+        line(f"On {training.held_out_tokens:,} tokens held out from {training.data}.")
         if suggest_eval:
             baseline = result.teacher or result.model
             line(f"Measure it: {shlex.join(['surgery', 'eval', result.output, '--baseline', baseline])}")

@@ -6,10 +6,10 @@ from math import prod
 import torch
 
 from surgery.architecture.model import DTYPE_BYTES
-from surgery.calibration.batches import BATCH_TOKENS, OPENING_SHARES
+from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.calibration.driver import activation_budget
 from surgery.calibration.ranking import ranking_cost
-from surgery.calibration.text import read_windows
+from surgery.calibration.text import read_sequences
 from surgery.calibration.tuning import tuning_cost
 from surgery.checkpoint.loading import count_parameters, load_tokenizer
 from surgery.checkpoint.qkv_layout import attention_parameters
@@ -17,7 +17,7 @@ from surgery.checkpoint.writer import SHARD_BYTES
 from surgery.common.runtime import Runtime
 from surgery.conversion.planning import Plan
 from surgery.data.lengths import text_shape
-from surgery.inference.generated_text import Workload, require_room
+from surgery.inference.generated_text import GenerationPlan, require_room
 from surgery.methods.linear.fitting import EPOCHS
 from surgery.results.estimate import Estimate
 
@@ -46,12 +46,12 @@ def estimate(plan: Plan) -> Estimate:
     if on_cpu:
         device += host
     if settings.data is None:
-        writing = Workload.of(source.architecture, settings, runtime)
+        writing = GenerationPlan.of(source.architecture, settings, runtime)
         require_room(source, writing, runtime)
         device = max(device, writing.memory_bytes)
         work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
     else:
-        read_windows(source, load_tokenizer(source), settings)  # a bad text is refused now
+        read_sequences(source, load_tokenizer(source), settings)  # a bad text is refused now
     work += _linear_flops(plan, sizes)
     solving = SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
     if settings.tune:
@@ -112,7 +112,7 @@ class _Sizes:
     @property
     def stream(self) -> int:
         """One fp32 hidden state for every token."""
-        return int(self.tokens * (1 + sum(OPENING_SHARES.values()))) * self._hidden * 4
+        return int(self.tokens * (1 + sum(PREFIX_SHARES.values()))) * self._hidden * 4
 
     @property
     def activations(self) -> int:

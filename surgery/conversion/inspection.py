@@ -29,7 +29,7 @@ def parallel_warning(source: Architecture, groups: int) -> str | None:
 
 def inspect_architecture(architecture: Architecture, settings: InspectSettings) -> Inspection:
     dtype = settings.dtype or architecture.dtype
-    context = architecture.window_length(settings.context, DEFAULT_CONTEXT, "--context")
+    context = architecture.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
     gpus = settings.tensor_parallel
 
     def option(shape: Architecture) -> GroupOption:

@@ -40,7 +40,7 @@ def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Pl
     """Of a recipe's first stage."""
     source, settings = Source.locate(recipe.model or "."), recipe.stages[0].convert
     assert settings is not None
-    settings, converted, linear = settle_shape(source.architecture, settings)
+    settings, converted, linear = plan_shapes(source.architecture, settings)
     name = "-".join([Path(source.name).name, *_name_parts(settings, converted)])
     name += "-uptrained" if any(stage.uptrain for stage in recipe.stages) else ""
     output = Output.choose(recipe.output or default_output(source.folder, name), source.folder, overwrite)
@@ -49,7 +49,7 @@ def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Pl
     return Plan(source, converted, linear, settings, output, resolved, resume)
 
 
-def settle_shape(
+def plan_shapes(
     source: Architecture, settings: ConvertSettings
 ) -> tuple[ConvertSettings, Architecture, LinearPlan | None]:
     """The settings with their defaults worked out, the converted architecture, and its linear layers."""

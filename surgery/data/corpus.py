@@ -158,22 +158,22 @@ class Corpus:
         return str(tokenizer.apply_chat_template(messages, tokenize=False)) if messages else ""
 
 
-def cut_windows(tokens: Tensor, length: int) -> Tensor:
-    """Consecutive windows, [count, length]. The remainder is dropped."""
+def cut_sequences(tokens: Tensor, length: int) -> Tensor:
+    """Consecutive sequences, [count, length]. The remainder is dropped."""
     return tokens[: len(tokens) // length * length].view(-1, length)
 
 
-def with_bos(windows: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-    """Where the tokenizer adds BOS, every other window starts with it: the model is run both ways."""
+def with_bos(sequences: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    """Where the tokenizer adds BOS, every other sequence starts with it: the model is run both ways."""
     bos = tokenizer.bos_token_id
     if bos is None or tokenizer("a").input_ids[:1] != [bos]:
-        return windows
-    windows = windows.clone()
-    for window in windows[::2]:
-        if window[0] != bos:
-            window[:] = window.roll(1)
-            window[0] = bos
-    return windows
+        return sequences
+    sequences = sequences.clone()
+    for sequence in sequences[::2]:
+        if sequence[0] != bos:
+            sequence[:] = sequence.roll(1)
+            sequence[0] = bos
+    return sequences
 
 
 def digest(tokens: Tensor) -> str:

@@ -9,10 +9,10 @@ DEFAULT_TOKENS = 65_536
 
 DEFAULT_SEQ_LEN = 2048
 
-# A default window shrinks, but not below SHORTEST_WINDOW, until the text makes this many.
-FEWEST_WINDOWS = 16
+# A default sequence shrinks, but not below SHORTEST_SEQUENCE, until the text makes this many.
+FEWEST_SEQUENCES = 16
 
-SHORTEST_WINDOW = 16
+SHORTEST_SEQUENCE = 16
 
 DEFAULT_PAIR_LEN = 512  # of each side
 
@@ -30,17 +30,17 @@ def check_text(model: Source, other: Source | None, settings: EvalSettings | Upt
         raise SurgeryError(f"--target-field is for encoder-decoders, and {model.name} is not one.")
 
 
-def default_window(tokens: int) -> int:
-    return min(DEFAULT_SEQ_LEN, max(SHORTEST_WINDOW, tokens // FEWEST_WINDOWS))
+def default_sequence(tokens: int) -> int:
+    return min(DEFAULT_SEQ_LEN, max(SHORTEST_SEQUENCE, tokens // FEWEST_SEQUENCES))
 
 
 def text_shape(architecture: Architecture, settings: ConvertSettings) -> tuple[int, int]:
-    """How many windows to calibrate on, and their length."""
+    """How many sequences to calibrate on, and their length."""
     tokens = settings.tokens or max(DEFAULT_TOKENS, 2 * (settings.seq_len or 0))
-    length = architecture.window_length(settings.seq_len, default_window(tokens))
+    length = architecture.fit_length(settings.seq_len, default_sequence(tokens))
     if tokens < 2 * length:
         raise SurgeryError(
-            f"--tokens {tokens} is less than two windows of {length:,}: one to fit on and one to keep aside. "
+            f"--tokens {tokens} is less than two sequences of {length:,}: one to fit on and one to hold out. "
             "Raise --tokens or lower --seq-len."
         )
     return tokens // length, length

@@ -1,4 +1,4 @@
-"""Pack pieces of text into windows. Documents run on; a conversation sees only itself."""
+"""Pack pieces of text into sequences. Documents run on; a conversation sees only itself."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from surgery.data.corpus import Piece, cut_windows, with_bos
-from surgery.data.sequences import Windows, first_fit
+from surgery.data.corpus import Piece, cut_sequences, with_bos
+from surgery.data.sequences import Sequences, first_fit
 
 PASSAGE_CHARACTERS = 2**14
 TOKENISED_AT_ONCE = 64
@@ -25,16 +25,16 @@ class Packer:
     length: int
     assistant_only: bool
 
-    def pack(self, pieces: list[Piece]) -> Windows:
+    def pack(self, pieces: list[Piece]) -> Sequences:
         text = self._text_tokens([piece for piece in pieces if piece.messages is None])
         kinds = [
-            Windows.of_text(with_bos(cut_windows(text, self.length), self.tokenizer)),
-            *self._conversation_windows([piece for piece in pieces if piece.messages]),
+            Sequences.of_text(with_bos(cut_sequences(text, self.length), self.tokenizer)),
+            *self._conversation_sequences([piece for piece in pieces if piece.messages]),
         ]
-        # Interleaved, so that the end, which is kept aside, holds both kinds.
+        # Interleaved, so that the end, which is held out, holds both kinds.
         progress = torch.cat([torch.arange(1, len(kind) + 1) / len(kind) for kind in kinds])
-        windows = Windows.join(kinds)[progress.argsort(stable=True)]
-        return windows[windows.counted.any(dim=1)]
+        sequences = Sequences.join(kinds)[progress.argsort(stable=True)]
+        return sequences[sequences.counted.any(dim=1)]
 
     def _text_tokens(self, pieces: list[Piece]) -> Tensor:
         passages, tokens = list(_passages(pieces)), [torch.zeros(0, dtype=torch.long)]
@@ -48,14 +48,14 @@ class Packer:
                 tokens.append(torch.tensor(ids + end * passage.ends_document, dtype=torch.long))
         return torch.cat(tokens)
 
-    def _conversation_windows(self, conversations: list[Piece]) -> list[Windows]:
-        """Only a conversation longer than a window is cut."""
+    def _conversation_sequences(self, conversations: list[Piece]) -> list[Sequences]:
+        """Only a conversation longer than a sequence is cut."""
         rows = first_fit(
             (segment for piece in conversations for segment in self._segments(piece)), self.length
         )
-        return [Windows.join(rows)] if rows else []
+        return [Sequences.join(rows)] if rows else []
 
-    def _segments(self, conversation: Piece) -> Iterator[Windows]:
+    def _segments(self, conversation: Piece) -> Iterator[Sequences]:
         encoded = self.tokenizer(
             conversation.text,
             add_special_tokens=False,
@@ -69,7 +69,7 @@ class Packer:
         for part, wanted in zip(tokens.split(self.length), learnt.split(self.length), strict=True):
             if wanted[1:].any():
                 counted = torch.cat([wanted[1:], wanted.new_zeros(1)])
-                yield Windows(part[None], torch.arange(len(part))[None], counted[None])
+                yield Sequences(part[None], torch.arange(len(part))[None], counted[None])
 
     def _replies(self, conversation: Piece, encoded: Any) -> Tensor:
         """Which tokens the assistant wrote, the end of its turn included.

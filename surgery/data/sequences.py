@@ -1,4 +1,4 @@
-"""Windows of tokens that may hold several sequences, and a model's hidden states for them."""
+"""Sequences of tokens that may hold several sequences, and a model's hidden states for them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,24 +7,24 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-OPEN_WINDOWS = 32
+OPEN_SEQUENCES = 32
 
 
 @dataclass(frozen=True)
-class Windows:
-    """Each is [windows, length]."""
+class Sequences:
+    """Each is [sequences, length]."""
 
     tokens: Tensor
     positions: Tensor  # back to 0 where a sequence starts, which is how transformers finds its mask
     counted: Tensor  # whether the loss covers the prediction that is made here
 
     @staticmethod
-    def of_text(tokens: Tensor) -> "Windows":
+    def of_text(tokens: Tensor) -> "Sequences":
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
-        return Windows(tokens, positions, positions < tokens.shape[1] - 1)
+        return Sequences(tokens, positions, positions < tokens.shape[1] - 1)
 
     @staticmethod
-    def join(parts: Sequence["Windows"], dim: int = 0) -> "Windows":
+    def join(parts: Sequence["Sequences"], dim: int = 0) -> "Sequences":
         fields = zip(*(vars(part).values() for part in parts), strict=True)
         return type(parts[0])(*(torch.cat(field, dim) for field in fields))
 
@@ -41,7 +41,7 @@ class Windows:
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     def padded(self, length: int) -> Self:
-        """Of one window. The padding is a sequence of its own, which is not counted."""
+        """Of one sequence. The padding is a sequence of its own, which is not counted."""
         fields = {}
         for name, field in vars(self).items():
             missing = torch.arange(length - field.shape[1])[None]
@@ -54,13 +54,13 @@ class Windows:
         return self.tokens.roll(-1, dims=1)[self.counted]
 
     def states(self, model: Any) -> Tensor:
-        """[windows, length, hidden], after the final norm."""
+        """[sequences, length, hidden], after the final norm."""
         return model.base_model(self.tokens, position_ids=self.positions, use_cache=False).last_hidden_state
 
 
 @dataclass(frozen=True)
-class Pairs(Windows):
-    """For an encoder-decoder. A window's nth target answers its nth source, and sees no other."""
+class Pairs(Sequences):
+    """For an encoder-decoder. A sequence's nth target answers its nth source, and sees no other."""
 
     source: Tensor
     source_positions: Tensor
@@ -81,17 +81,17 @@ class Pairs(Windows):
         ).last_hidden_state
 
 
-def first_fit(sequences: Iterable[Windows], length: int) -> list[Windows]:
-    """Pack sequences whole, each into the first of the latest windows that has room."""
-    rows: list[list[Windows]] = []
+def first_fit(sequences: Iterable[Sequences], length: int) -> list[Sequences]:
+    """Pack sequences whole, each into the first of the latest sequences that has room."""
+    rows: list[list[Sequences]] = []
     room: list[list[int]] = []
     for sequence in sequences:
         sizes = [field.shape[1] for field in vars(sequence).values()]
-        latest = range(max(0, len(rows) - OPEN_WINDOWS), len(rows))
+        latest = range(max(0, len(rows) - OPEN_SEQUENCES), len(rows))
         row = next((row for row in latest if all(map(int.__ge__, room[row], sizes))), len(rows))
         if row == len(rows):
             rows.append([])
             room.append([length] * len(sizes))
         rows[row].append(sequence)
         room[row] = [left - size for left, size in zip(room[row], sizes, strict=True)]
-    return [Windows.join(row, dim=1).padded(length) for row in rows]
+    return [Sequences.join(row, dim=1).padded(length) for row in rows]

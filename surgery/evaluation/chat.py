@@ -37,14 +37,14 @@ QUESTIONS = (
 
 
 @dataclass(frozen=True)
-class Interview:
+class ChatProbe:
     tokenizer: PreTrainedTokenizerBase
     questions: list[str]
     prompts: list[list[int]]  # through the template, up to the assistant's turn
     room: int  # for a reply
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, positions: int) -> "Interview | None":
+    def of(cls, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, positions: int) -> "ChatProbe | None":
         """From the corpus's own conversations, if it opens with some. None if no prompt leaves room."""
         pieces = islice(corpus.pieces(tokenizer), len(QUESTIONS))
         openings = [list(takewhile(lambda m: m["role"] != "assistant", p.messages or [])) for p in pieces]
@@ -54,7 +54,7 @@ class Interview:
         fitting = [(question, prompt) for question, prompt in prompts if len(prompt) + room <= positions]
         return cls(tokenizer, [q for q, _ in fitting], [p for _, p in fitting], room) if fitting else None
 
-    def conduct(self, model: Any) -> tuple[Chat, list[list[int]]]:
+    def run(self, model: Any) -> tuple[Chat, list[list[int]]]:
         """Greedy, whatever the model's own settings: a repetition penalty would hide loops."""
         stops, own = self._stops(model), model.generation_config
         width, pad = max(map(len, self.prompts)), next(iter(stops), 0)
@@ -76,14 +76,14 @@ class Interview:
             len(replies), ended / len(replies), looped / len(replies), self.questions[0], first
         ), replies
 
-    def windows(self, replies: list[list[int]]) -> list[Tensor]:
+    def sequences(self, replies: list[list[int]]) -> list[Tensor]:
         """Each reply, after its prompt's last token."""
         return [
             torch.tensor(prompt[-1:] + reply) for prompt, reply in zip(self.prompts, replies, strict=True)
         ]
 
     def states(self, model: Any, replies: list[list[int]]) -> list[Tensor]:
-        """Over `windows`, with the whole prompt before each."""
+        """Over `sequences`, with the whole prompt before each."""
         states = []
         for prompt, reply in zip(self.prompts, replies, strict=True):
             output = model.base_model(torch.tensor([prompt + reply], device=model.device), use_cache=False)

@@ -17,14 +17,14 @@ from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.data.corpus import Corpus
 from surgery.errors import SurgeryError
-from surgery.evaluation.chat import Interview
+from surgery.evaluation.chat import ChatProbe
 from surgery.evaluation.fp8 import round_cache
-from surgery.evaluation.loads import Server
+from surgery.evaluation.loads import LoadTimer
 from surgery.evaluation.recall import Probes
 from surgery.evaluation.tasks import Tasks
 from surgery.inference.decoding import Advance, advance, measure_cache
 from surgery.inference.head import Head
-from surgery.inference.quality import Quality, Readout, score
+from surgery.inference.quality import FinalStates, Quality, score
 from surgery.provenance import record as provenance
 from surgery.results.evaluation import Evaluation, Measurements
 from surgery.settings.base import EvalSettings
@@ -34,17 +34,17 @@ ADVICE = "Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --
 
 
 @dataclass(frozen=True)
-class Sitting:
+class ModelOutputs:
     """All that is needed of a model once it has been freed. It lies in the CPU's memory."""
 
-    readout: Readout
+    states: FinalStates
     figures: dict[str, Any]  # of its Measurements
     replies: list[list[int]]  # the baseline's, which both models are scored on
     reply_states: list[Tensor]
 
 
 @dataclass(frozen=True)
-class Exam:
+class Evaluator:
     """Everything that can be settled, or refused, before a model is loaded."""
 
     settings: EvalSettings
@@ -53,27 +53,27 @@ class Exam:
     tokenizer: PreTrainedTokenizerBase
     corpus: Corpus
     seq_len: int
-    windows: list[Tensor]
+    sequences: list[Tensor]
     probes: list[Probes]
-    interview: Interview | None
+    chat_probe: ChatProbe | None
     tasks: Tasks | None
 
-    def sit(self, source: Source, baseline: Sitting | None = None) -> Evaluation:
-        """`baseline`, from `sit_baseline`, saves running it again."""
-        baseline = baseline or self.sit_baseline()
-        sitting = self._run(source, baseline, self.settings.fp8_cache)
-        sittings = [sitting, baseline] if baseline else [sitting]
-        quality = self._score(self.windows, [each.readout for each in sittings])
+    def run(self, source: Source, baseline: ModelOutputs | None = None) -> Evaluation:
+        """`baseline`, from `run_baseline`, saves running it again."""
+        baseline = baseline or self.run_baseline()
+        outputs = self._outputs(source, baseline, self.settings.fp8_cache)
+        both = [outputs, baseline] if baseline else [outputs]
+        quality = self._score(self.sequences, [each.states for each in both])
         theirs = repaid = reply_kl = None
         if baseline and quality.baseline_perplexity is not None:
             theirs = Measurements(perplexity=quality.baseline_perplexity, **baseline.figures)
             sizes = "cache_bytes_per_token", "state_bytes"
-            repaid = break_even(*(each.figures[size] for each in sittings for size in sizes))
-        if baseline and self.interview:
-            readouts = [replace(each.readout, hidden=each.reply_states) for each in sittings]
-            reply_kl = self._score(self.interview.windows(baseline.replies), readouts).kl
+            repaid = break_even(*(each.figures[size] for each in both for size in sizes))
+        if baseline and self.chat_probe:
+            compared = [replace(each.states, hidden=each.reply_states) for each in both]
+            reply_kl = self._score(self.chat_probe.sequences(baseline.replies), compared).kl
         result = Evaluation(
-            model=Measurements(perplexity=quality.perplexity, **sitting.figures),
+            model=Measurements(perplexity=quality.perplexity, **outputs.figures),
             baseline=theirs,
             kl=quality.kl,
             worst_window_kl=quality.worst_window_kl,
@@ -81,7 +81,7 @@ class Exam:
             break_even_tokens=repaid,
             data=self.corpus.name,
             seq_len=self.seq_len,
-            windows=len(self.windows),
+            windows=len(self.sequences),
             batch_size=self.settings.batch_size,
             prompt=self.settings.prompt,
             device=str(self.runtime.device),
@@ -98,16 +98,16 @@ class Exam:
                 say(f"Warning: the result was not added to the card of {source.name}: {error}")
         return result
 
-    def sit_baseline(self) -> Sitting | None:
-        return self._run(self.baseline, None, fp8_cache=False) if self.baseline else None
+    def run_baseline(self) -> ModelOutputs | None:
+        return self._outputs(self.baseline, None, fp8_cache=False) if self.baseline else None
 
     @memory_advice(ADVICE)
-    def _score(self, windows: list[Tensor], readouts: list[Readout]) -> Quality:
-        return score(windows, *(replace(each, head=each.head.to(self.runtime.device)) for each in readouts))
+    def _score(self, sequences: list[Tensor], compared: list[FinalStates]) -> Quality:
+        return score(sequences, *(replace(each, head=each.head.to(self.runtime.device)) for each in compared))
 
     @torch.no_grad()
     @memory_advice(ADVICE)
-    def _run(self, source: Source, baseline: Sitting | None, fp8_cache: bool) -> Sitting:
+    def _outputs(self, source: Source, baseline: ModelOutputs | None, fp8_cache: bool) -> ModelOutputs:
         gc.collect()  # the previous model holds reference cycles
         model, settings = load_model(source, self.runtime, spread=True), self.settings
         figures: dict[str, Any] = {"name": source.name, "parameters": model.num_parameters()}
@@ -118,25 +118,25 @@ class Exam:
         elif settings.speed:
             figures |= self._speed(model, source)
         head = Head.of(model, source.architecture).to("cpu")
-        readout = Readout(source.name, self._states(model, source.name), head)
+        states = FinalStates(source.name, self._states(model, source.name), head)
         if self.probes:
             figures["recall"] = [probes.score(model) for probes in track(self.probes, "Probing recall")]
         if settings.prompt:
             figures["sample"] = self._continue(model, settings.prompt, source.architecture.positions)
         replies: list[list[int]] = []
         reply_states = []
-        if self.interview:
+        if self.chat_probe:
             say(f"Chatting with {source.name}...")
-            figures["chat"], replies = self.interview.conduct(model)
+            figures["chat"], replies = self.chat_probe.run(model)
             replies = baseline.replies if baseline else replies
-            reply_states = self.interview.states(model, replies) if self.baseline else []
+            reply_states = self.chat_probe.states(model, replies) if self.baseline else []
         if self.tasks:
             figures["tasks"] = self.tasks.score(model, self.tokenizer, settings.batch_size)
-        return Sitting(readout, figures, replies, reply_states)
+        return ModelOutputs(states, figures, replies, reply_states)
 
     def _states(self, model: Any, name: str) -> list[Tensor]:
         hidden: list[Tensor] = []
-        for batch in track(torch.stack(self.windows).split(self.settings.batch_size), f"Running {name}"):
+        for batch in track(torch.stack(self.sequences).split(self.settings.batch_size), f"Running {name}"):
             hidden += model.base_model(batch.to(model.device), use_cache=False).last_hidden_state.cpu()
         return hidden
 
@@ -145,7 +145,7 @@ class Exam:
 
     def _speed(self, model: Any, source: Source) -> dict[str, Any]:
         settings, own = self.settings, (self.seq_len, self.settings.batch_size)
-        server = Server(model, source.architecture, self.runtime, self.windows[0])
+        server = LoadTimer(model, source.architecture, self.runtime, self.sequences[0])
         contexts = settings.contexts or [self.seq_len]
         shapes = sorted({own, *product(contexts, settings.batch_sizes or [settings.batch_size])})
         loads = {shape: server.load(*shape) for shape in track(shapes, f"Timing {source.name}")}

@@ -17,7 +17,7 @@ from surgery.results.evaluation import Load
 
 
 @dataclass(frozen=True)
-class Server:
+class LoadTimer:
     model: Any
     architecture: Architecture
     runtime: Runtime

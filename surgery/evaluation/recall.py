@@ -12,7 +12,7 @@ from surgery.errors import SurgeryError
 from surgery.results.evaluation import Recall
 
 DEPTHS = 0.0, 0.25, 0.5, 0.75  # one trial each: the share of the filler that comes before the thing to fetch
-DEFAULT_SHARES = 8, 2, 1  # of the scoring window
+DEFAULT_SHARES = 8, 2, 1  # of the scoring sequence
 SHORTEST = 16
 LONGEST_COPY, COPY_CUE = 32, 2  # the first tokens of the repeat only say what to copy
 STATEMENT, QUESTION = "\nThe secret code is {}. Remember it.\n", "\nThe secret code is"

@@ -13,21 +13,21 @@ from surgery.common.progress import track
 from surgery.data.pairs import PairPacker
 from surgery.data.sequences import Pairs
 from surgery.errors import SurgeryError
-from surgery.evaluation.evaluator import SAMPLE_TOKENS, Exam
+from surgery.evaluation.evaluator import SAMPLE_TOKENS, Evaluator
 from surgery.evaluation.speed import measure_speed
-from surgery.inference.decoding import Answerer, cache_bytes
+from surgery.inference.decoding import Seq2SeqDecoder, cache_bytes
 
 DEFAULT_PAIRS = 128
 
 
 @dataclass(frozen=True)
-class PairExam(Exam):
-    """Its windows are the targets, each after the decoder's start token."""
+class Seq2SeqEvaluator(Evaluator):
+    """Its sequences are the targets, each after the decoder's start token."""
 
     pairs: list[Pairs]
 
     @classmethod
-    def of(cls, source: Source, blank: Exam) -> "PairExam":
+    def of(cls, source: Source, blank: Evaluator) -> "Seq2SeqEvaluator":
         settings, packer = blank.settings, PairPacker(blank.tokenizer, blank.seq_len, source.architecture)
         for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache"):
             if getattr(settings, key):
@@ -41,14 +41,14 @@ class PairExam(Exam):
                 f"{corpus.name} has {len(pairs):,} pairs, and {settings.windows or 1:,} are needed. "
                 "Give more, or lower --windows."
             )
-        return cls(**vars(replace(blank, windows=[pair.tokens[0] for pair in pairs])), pairs=pairs)
+        return cls(**vars(replace(blank, sequences=[pair.tokens[0] for pair in pairs])), pairs=pairs)
 
     def _states(self, model: Any, name: str) -> list[Tensor]:
         return [pair.to(model.device).states(model)[0].cpu() for pair in track(self.pairs, f"Running {name}")]
 
     def _cache(self, model: Any) -> dict[str, int]:
         token = self.pairs[0].tokens[:, :1]
-        _, cache = Answerer(model, token)(token, None)
+        _, cache = Seq2SeqDecoder(model, token)(token, None)
         return {
             "cache_bytes_per_token": cache_bytes(cache.self_attention_cache),
             "cache_bytes_per_source_token": cache_bytes(cache.cross_attention_cache),
@@ -56,14 +56,14 @@ class PairExam(Exam):
         }
 
     def _speed(self, model: Any, source: Source) -> dict[str, Any]:
-        """With a whole window on each side. Prefill includes the encoder."""
+        """With a whole sequence on each side. Prefill includes the encoder."""
         filled = partial(_filled, (self.settings.batch_size, self.seq_len))
         sources, targets = filled([p.source for p in self.pairs]), filled([p.tokens for p in self.pairs])
-        return asdict(measure_speed(Answerer(model, sources), targets, self.runtime))
+        return asdict(measure_speed(Seq2SeqDecoder(model, sources), targets, self.runtime))
 
     def _continue(self, model: Any, prompt: str, positions: int) -> str:
         source = self.tokenizer(prompt, return_tensors="pt", truncation=True, max_length=positions).input_ids
-        return self._write(Answerer(model, source), self.pairs[0].tokens[:, :1], SAMPLE_TOKENS)
+        return self._write(Seq2SeqDecoder(model, source), self.pairs[0].tokens[:, :1], SAMPLE_TOKENS)
 
 
 def _filled(shape: tuple[int, int], rows: list[Tensor]) -> Tensor:

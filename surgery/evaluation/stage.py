@@ -5,7 +5,7 @@ from pathlib import Path
 
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
-from surgery.evaluation.preparation import set_exam
+from surgery.evaluation.preparation import prepare_evaluator
 from surgery.provenance import record as provenance
 from surgery.reporting.entries import DEFAULT_CONTEXT, Entry, Report, kind_of
 from surgery.results.evaluation import Evaluation
@@ -16,14 +16,14 @@ def evaluate(
     source: Source, settings: EvalSettings, folder: str | Path | None, overwrite: bool
 ) -> Evaluation:
     if folder is None:
-        return set_exam(source, settings).sit(source)
+        return prepare_evaluator(source, settings).run(source)
     from surgery.reporting.files import PAGE, write_report
 
     output = Output.for_report(folder, source.folder, overwrite)
-    exam = set_exam(source, settings, for_report=True)
+    evaluator = prepare_evaluator(source, settings, for_report=True)
     with output.writing() as staging:
-        result = replace(exam.sit(source), report=str(output.path / PAGE))
-        write_report(staging, _report(result, source, exam.baseline), result, "eval")
+        result = replace(evaluator.run(source), report=str(output.path / PAGE))
+        write_report(staging, _report(result, source, evaluator.baseline), result, "eval")
     return result
 
 

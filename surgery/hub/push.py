@@ -18,7 +18,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from surgery.common.progress import say
 from surgery.errors import SurgeryError, first_line
-from surgery.hub.upload_files import Parcel, pack, shadowing
+from surgery.hub.upload_files import UploadFiles, pack, shadowing
 from surgery.results.export import Push
 from surgery.settings.base import PushSettings
 
@@ -28,7 +28,7 @@ Answer = TypeVar("Answer")
 
 
 def push_folder(folder: Path, settings: PushSettings, dry_run: bool) -> Push:
-    parcel = pack(folder.expanduser().resolve())
+    upload = pack(folder.expanduser().resolve())
     if dry_run and settings.repo_id and not get_token():
         say("You are not logged in, so the repo was not looked at. A push needs `hf auth login`.")
         repo_id, exists = settings.repo_id, False
@@ -37,14 +37,14 @@ def push_folder(folder: Path, settings: PushSettings, dry_run: bool) -> Push:
     api, revision, url = HfApi(), settings.revision, None
     with _hub_errors(repo_id):
         if not dry_run:
-            _patiently(lambda: api.create_repo(repo_id, private=settings.private or None, exist_ok=True))
+            _with_retries(lambda: api.create_repo(repo_id, private=settings.private or None, exist_ok=True))
             check_repo(settings)  # someone may have made it public meanwhile
             if revision != "main":
-                _patiently(lambda: api.create_branch(repo_id, branch=revision, exist_ok=True))
-        deleted = shadowing(_remote_files(repo_id, revision), parcel) if exists or not dry_run else []
+                _with_retries(lambda: api.create_branch(repo_id, branch=revision, exist_ok=True))
+        deleted = shadowing(_remote_files(repo_id, revision), upload) if exists or not dry_run else []
         if not dry_run:
-            url = _commit(repo_id, revision, parcel, deleted)
-    sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in parcel.items()}
+            url = _commit(repo_id, revision, upload, deleted)
+    sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in upload.items()}
     return Push(str(folder), repo_id, revision, sizes, deleted, url)
 
 
@@ -56,10 +56,10 @@ def check_repo(settings: PushSettings) -> tuple[str, bool]:
         validate_repo_id(repo_id)
         if not get_token():
             raise SurgeryError("Pushing needs a token that can write. Run `hf auth login`, or set HF_TOKEN.")
-        user = _patiently(HfApi().whoami)["name"]  # a bad token would otherwise look like a missing repo
+        user = _with_retries(HfApi().whoami)["name"]  # a bad token would otherwise look like a missing repo
         whole = repo_id if "/" in repo_id else f"{user}/{repo_id}"
         try:
-            private = _patiently(lambda: HfApi().repo_info(whole)).private
+            private = _with_retries(lambda: HfApi().repo_info(whole)).private
         except errors.RepositoryNotFoundError:
             return whole, False
     if settings.private and not private:
@@ -71,14 +71,14 @@ def check_repo(settings: PushSettings) -> tuple[str, bool]:
 
 def _remote_files(repo_id: str, revision: str) -> list[str]:
     try:
-        return _patiently(lambda: HfApi().list_repo_files(repo_id, revision=revision))
+        return _with_retries(lambda: HfApi().list_repo_files(repo_id, revision=revision))
     except errors.RevisionNotFoundError:  # in a dry run. The branch would start from main
-        return _patiently(lambda: HfApi().list_repo_files(repo_id))
+        return _with_retries(lambda: HfApi().list_repo_files(repo_id))
 
 
-def _commit(repo_id: str, revision: str, parcel: Parcel, deleted: list[str]) -> str:
-    say(f"Sending {len(parcel)} files to {repo_id}...")
-    additions = [CommitOperationAdd(name, content) for name, content in parcel.items()]
+def _commit(repo_id: str, revision: str, upload: UploadFiles, deleted: list[str]) -> str:
+    say(f"Sending {len(upload)} files to {repo_id}...")
+    additions = [CommitOperationAdd(name, content) for name, content in upload.items()]
 
     def attempt() -> str:
         # An attempt that seemed to fail may have landed, and deleting a file twice is an error.
@@ -89,10 +89,10 @@ def _commit(repo_id: str, revision: str, parcel: Parcel, deleted: list[str]) -> 
             HfApi().create_commit(repo_id, operations, commit_message=message, revision=revision).commit_url
         )
 
-    return _patiently(attempt)
+    return _with_retries(attempt)
 
 
-def _patiently(request: Callable[[], Answer]) -> Answer:
+def _with_retries(request: Callable[[], Answer]) -> Answer:
     for pause in PAUSES:
         try:
             return request()

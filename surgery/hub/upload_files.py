@@ -14,10 +14,10 @@ PICTURES = ".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp"
 # Whatever transformers might read in place of what is sent, or beside it.
 SHADOWS = "model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json", "adapter_model.*"
 
-Parcel = dict[str, Path | bytes]
+UploadFiles = dict[str, Path | bytes]
 
 
-def pack(folder: Path) -> Parcel:
+def pack(folder: Path) -> UploadFiles:
     record = provenance.read_record(folder)
     if "stages" not in record:
         raise SurgeryError(f"{folder} has no {RECORD} of a model. Give a local model that surgery wrote.")
@@ -44,13 +44,13 @@ def pack(folder: Path) -> Parcel:
     return {name: folder / name for name in sorted(names)} | {CARD: text.encode(), RECORD: public.encode()}
 
 
-def shadowing(remote: list[str], parcel: Parcel) -> list[str]:
-    """The repo's files that would change how the parcel loads. Nothing shadows a GGUF file."""
-    patterns = {*SHADOWS, *SIDE_FILES} - set(LICENCES) if CONFIG in parcel else set()
+def shadowing(remote: list[str], upload: UploadFiles) -> list[str]:
+    """The repo's files that would change how the upload loads. Nothing shadows a GGUF file."""
+    patterns = {*SHADOWS, *SIDE_FILES} - set(LICENCES) if CONFIG in upload else set()
     return [
         name
         for name in remote
-        if name not in parcel
+        if name not in upload
         and any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in patterns)
     ]
 

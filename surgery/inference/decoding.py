@@ -19,7 +19,7 @@ def advance(model: PreTrainedModel, tokens: Tensor, cache: Any = None) -> tuple[
     return output.logits[:, -1], output[name]
 
 
-class Answerer:
+class Seq2SeqDecoder:
     """`advance` for an encoder-decoder. Without a cache, it encodes `source` first."""
 
     def __init__(self, model: PreTrainedModel, source: Tensor) -> None:

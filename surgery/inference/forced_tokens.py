@@ -15,8 +15,8 @@ from surgery.errors import SurgeryError, first_line
 PLAIN_EVERY = 4
 LONGEST_QUESTION = 40
 # Left alone, a model writes mostly English prose. One sample in this many is led into another kind of text.
-LED_EVERY = 3
-LEADS = (
+GENRE_EVERY = 3
+GENRE_PREFIXES = (
     "import os\nimport sys\n\n\nclass Reader:\n    def",
     "| Name | Year | Total |\n|---|---|---|\n|",
     "function render(items) {\n    for (const item of items) {\n        if (",
@@ -37,23 +37,25 @@ LEADS = (
 
 
 @dataclass(frozen=True)
-class Script:
+class ForcedTokens:
     """Without a chat template, the last four are empty."""
 
     starters: Tensor
-    leads: list[list[int]]
+    genre_prefixes: list[list[int]]
     turn_ends: set[int]
     before_first_question: list[int]
     before_answer: list[int]
     before_question: list[int]
 
     @classmethod
-    def read(cls, source: Source, tokenizer: PreTrainedTokenizerBase) -> "Script":
+    def read(cls, source: Source, tokenizer: PreTrainedTokenizerBase) -> "ForcedTokens":
         added = set(tokenizer.added_tokens_decoder)
         starters = torch.tensor([token for token in range(len(tokenizer)) if token not in added])
-        leads = tokenizer([f"\n{lead}" for lead in LEADS], add_special_tokens=False).input_ids
+        genre_prefixes = tokenizer(
+            [f"\n{lead}" for lead in GENRE_PREFIXES], add_special_tokens=False
+        ).input_ids
         if not tokenizer.chat_template:
-            return cls(starters, leads, set(), [], [], [])
+            return cls(starters, genre_prefixes, set(), [], [], [])
         turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
         try:
             # A fixed date, or templates that print today's would make a seed's text change daily.
@@ -66,32 +68,32 @@ class Script:
                 "Give --data."
             ) from error
         turn_ends = {tokenizer.eos_token_id, *added.intersection(answer[:1] + question[:1])}
-        return cls(starters, leads, turn_ends, first, answer, question)
+        return cls(starters, genre_prefixes, turn_ends, first, answer, question)
 
     def samples(self, count: int, generator: torch.Generator) -> list["Sample"]:
         """Each starts from a random token: from BOS alone, a model writes much the same thing every time."""
         starters = self.starters[torch.randint(len(self.starters), (count,), generator=generator)]
-        leads, samples = cycle(self.leads), []
+        genre_prefixes, samples = cycle(self.genre_prefixes), []
         for index, starter in enumerate(starters.tolist()):
-            opening = [starter] if index % LED_EVERY else [starter, *next(leads)]
-            samples.append(Sample(self, opening, bool(self.before_answer and index % PLAIN_EVERY)))
+            prefix = [starter] if index % GENRE_EVERY else [starter, *next(genre_prefixes)]
+            samples.append(Sample(self, prefix, bool(self.before_answer and index % PLAIN_EVERY)))
         return samples
 
 
 class Sample:
     """In a conversation the model writes the user's turns too, as in Magpie (Xu et al., 2024)."""
 
-    def __init__(self, script: Script, opening: list[int], conversation: bool) -> None:
-        self._script, self._conversation = script, conversation
-        self._forced = deque([*script.before_first_question * conversation, *opening])
+    def __init__(self, tokens: ForcedTokens, prefix: list[int], conversation: bool) -> None:
+        self._tokens, self._conversation = tokens, conversation
+        self._forced = deque([*tokens.before_first_question * conversation, *prefix])
         self._asking, self._turn_length = True, 0
         self.templated: list[bool] = []  # for each token so far, whether it is a conversation's framing
 
     def next_token(self, sampled: int) -> int:
         if self._conversation and not self._forced:
             self._turn_length += 1
-            if sampled in self._script.turn_ends or (self._asking and self._turn_length > LONGEST_QUESTION):
-                self._forced += self._script.before_answer if self._asking else self._script.before_question
+            if sampled in self._tokens.turn_ends or (self._asking and self._turn_length > LONGEST_QUESTION):
+                self._forced += self._tokens.before_answer if self._asking else self._tokens.before_question
                 self._asking, self._turn_length = not self._asking, 0
         self.templated.append(self._conversation and bool(self._forced))
         return self._forced.popleft() if self._forced else sampled

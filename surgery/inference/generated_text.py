@@ -26,7 +26,7 @@ from surgery.common.units import format_bytes
 from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import advance
-from surgery.inference.forced_tokens import Sample, Script
+from surgery.inference.forced_tokens import ForcedTokens, Sample
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.settings.base import ConvertSettings
 
@@ -39,7 +39,7 @@ QUOTE_EVERY, SHORTEST_QUOTE, LONGEST_QUOTE = 64, 4, 20
 
 
 @dataclass(frozen=True)
-class Workload:
+class GenerationPlan:
     """The batch follows from the model alone, not from free memory, so that a seed always writes the same."""
 
     samples: int
@@ -48,10 +48,10 @@ class Workload:
     memory_bytes: int
 
     @classmethod
-    def of(cls, architecture: Architecture, settings: ConvertSettings, runtime: Runtime) -> "Workload":
-        count, window = text_shape(architecture, settings)
-        pieces = math.ceil(window / SAMPLE_LENGTH)
-        samples, length = count * pieces, math.ceil(window / pieces)
+    def of(cls, architecture: Architecture, settings: ConvertSettings, runtime: Runtime) -> "GenerationPlan":
+        count, sequence = text_shape(architecture, settings)
+        pieces = math.ceil(sequence / SAMPLE_LENGTH)
+        samples, length = count * pieces, math.ceil(sequence / pieces)
         weights = sum(count_parameters(architecture)) * DTYPE_BYTES[runtime.dtype_name]
         # The reserved cache keeps every token, even past a sliding window.
         cache = length * architecture.cache_bytes(1, runtime.dtype_name)
@@ -59,55 +59,55 @@ class Workload:
         return cls(samples, length, batch, weights + batch * cache)
 
 
-def self_written_windows(
+def generate_sequences(
     source: Source,
     tokenizer: PreTrainedTokenizerBase,
     settings: ConvertSettings,
     runtime: Runtime,
     deadline: float = math.inf,
 ) -> Tensor:
-    """Past `deadline`, by `time.perf_counter`, it settles for the windows that it has, if it has two."""
+    """Past `deadline`, by `time.perf_counter`, it settles for the sequences that it has, if it has two."""
     count, length = text_shape(source.architecture, settings)
-    work = Workload.of(source.architecture, settings, runtime)
+    work = GenerationPlan.of(source.architecture, settings, runtime)
     if not source.download_bytes() and (path := _cache_path(source, tokenizer, settings)).is_file():
         with suppress(SafetensorError):
-            windows = load_tensors(path)["windows"]
+            sequences = load_tensors(path)["windows"]
             say(f"Reusing the text in {path}.")
-            return windows
+            return sequences
     require_room(source, work, runtime)
-    path, script = _cache_path(source, tokenizer, settings), Script.read(source, tokenizer)
+    path, forced = _cache_path(source, tokenizer, settings), ForcedTokens.read(source, tokenizer)
     pieces = work.samples // count
     with memory_advice("Writing text needs the whole model. Give --data, and one layer at a time is enough."):
         written = _write_samples(
-            load_model(source, runtime), script, work, settings.seed, deadline, 2 * pieces
+            load_model(source, runtime), forced, work, settings.seed, deadline, 2 * pieces
         )
     whole = len(written[0]) // pieces
-    windows, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
-    windows = with_quotes(windows, templated, settings.seed)
+    sequences, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
+    sequences = with_quotes(sequences, templated, settings.seed)
     if whole == count:
-        _keep(windows, path)
-    return windows
+        _keep(sequences, path)
+    return sequences
 
 
-def with_quotes(windows: Tensor, protected: Tensor, seed: int) -> Tensor:
-    """Overwrite short spans with earlier ones from the same window, unless either holds a `protected` token.
+def with_quotes(sequences: Tensor, protected: Tensor, seed: int) -> Tensor:
+    """Overwrite short spans with earlier ones from the same sequence, unless either holds a `protected` token.
 
     Real text repeats names and phrases from far back. Short samples do not, so the heads that copy would
     look idle, and be fitted last.
     """
-    draw, windows = random.Random(seed), windows.clone(memory_format=torch.contiguous_format)
-    for window, fixed in zip(windows, protected, strict=True):
-        for end in range(2 * QUOTE_EVERY, len(window) + 1, QUOTE_EVERY):
+    draw, sequences = random.Random(seed), sequences.clone(memory_format=torch.contiguous_format)
+    for sequence, fixed in zip(sequences, protected, strict=True):
+        for end in range(2 * QUOTE_EVERY, len(sequence) + 1, QUOTE_EVERY):
             length = draw.randint(SHORTEST_QUOTE, LONGEST_QUOTE)
             start = draw.randint(end - QUOTE_EVERY, end - length)
             origin = draw.randint(0, start - length)
             quote, quoted = slice(start, start + length), slice(origin, origin + length)
             if not (fixed[quote] | fixed[quoted]).any():
-                window[quote] = window[quoted]
-    return windows
+                sequence[quote] = sequence[quoted]
+    return sequences
 
 
-def require_room(source: Source, work: Workload, runtime: Runtime) -> None:
+def require_room(source: Source, work: GenerationPlan, runtime: Runtime) -> None:
     if work.memory_bytes > (free := runtime.free_memory()):
         raise SurgeryError(
             f"With no --data, {source.name} writes its own text, which needs the whole model: "
@@ -124,11 +124,11 @@ def _cache_path(source: Source, tokenizer: PreTrainedTokenizerBase, settings: Co
     return Path(root).expanduser() / "text" / name
 
 
-def _keep(windows: Tensor, path: Path) -> None:
+def _keep(sequences: Tensor, path: Path) -> None:
     draft = path.with_suffix(f".{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_tensors({"windows": windows}, draft)
+        save_tensors({"windows": sequences}, draft)
         sync(draft)
         draft.replace(path)
     except OSError as error:
@@ -136,11 +136,16 @@ def _keep(windows: Tensor, path: Path) -> None:
 
 
 def _write_samples(
-    model: PreTrainedModel, script: Script, work: Workload, seed: int, deadline: float, fewest: int
+    model: PreTrainedModel,
+    forced: ForcedTokens,
+    work: GenerationPlan,
+    seed: int,
+    deadline: float,
+    fewest: int,
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and which of them the chat template put there: both [samples, length]."""
     generator = torch.Generator().manual_seed(seed)
-    samples = script.samples(work.samples, generator)
+    samples = forced.samples(work.samples, generator)
     written = torch.zeros(work.samples, work.length, dtype=torch.long)
     steps = [
         (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)

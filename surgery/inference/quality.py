@@ -1,4 +1,4 @@
-"""Perplexity, KL and top-1 agreement, without ever holding a whole window's logits."""
+"""Perplexity, KL and top-1 agreement, without ever holding a whole sequence's logits."""
 
 import math
 from collections.abc import Sequence
@@ -15,15 +15,15 @@ LOGITS_PER_CHUNK = 2**24
 
 
 @dataclass(frozen=True)
-class Readout:
+class FinalStates:
     """All that scoring needs of a model, which can then be freed."""
 
     name: str
-    hidden: Sequence[Tensor]  # after the final norm; [tokens, hidden] for each window
+    hidden: Sequence[Tensor]  # after the final norm; [tokens, hidden] for each sequence
     head: Head
 
-    def log_probabilities(self, window: int, positions: slice) -> Tensor:
-        return self.head.log_probabilities(self.hidden[window][positions])
+    def log_probabilities(self, sequence: int, positions: slice) -> Tensor:
+        return self.head.log_probabilities(self.hidden[sequence][positions])
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,23 @@ class Quality:
 
 
 @torch.no_grad()
-def score(windows: Tensor | Sequence[Tensor], model: Readout, baseline: Readout | None = None) -> Quality:
-    """Average over every position that has a next token in its window."""
+def score(
+    sequences: Tensor | Sequence[Tensor], model: FinalStates, baseline: FinalStates | None = None
+) -> Quality:
+    """Average over every position that has a next token in its sequence."""
     step = max(1, LOGITS_PER_CHUNK // len(model.head.weight))
     loss = baseline_loss = agreed = 0.0
-    sizes, window_kl = [len(window) - 1 for window in windows], [0.0] * len(windows)
-    for window, predictions in track(list(enumerate(sizes)), "Scoring"):
+    sizes, sequence_kl = [len(sequence) - 1 for sequence in sequences], [0.0] * len(sequences)
+    for sequence, predictions in track(list(enumerate(sizes)), "Scoring"):
         for start in range(0, predictions, step):
             positions = slice(start, min(start + step, predictions))
-            targets = windows[window][1:][positions, None].to(model.head.weight.device)
-            ours = model.log_probabilities(window, positions)
+            targets = sequences[sequence][1:][positions, None].to(model.head.weight.device)
+            ours = model.log_probabilities(sequence, positions)
             loss += _summed_loss(ours, targets, model.name)
             if baseline is not None:
-                theirs = baseline.log_probabilities(window, positions)
+                theirs = baseline.log_probabilities(sequence, positions)
                 baseline_loss += _summed_loss(theirs, targets, baseline.name)
-                window_kl[window] += (theirs.exp() * (theirs - ours)).sum().item()
+                sequence_kl[sequence] += (theirs.exp() * (theirs - ours)).sum().item()
                 agreed += (ours.argmax(dim=-1) == theirs.argmax(dim=-1)).sum().item()
     total = sum(sizes)
     if baseline is None:
@@ -58,8 +60,8 @@ def score(windows: Tensor | Sequence[Tensor], model: Readout, baseline: Readout 
     return Quality(
         perplexity=perplexity(loss / total),
         baseline_perplexity=perplexity(baseline_loss / total),
-        kl=sum(window_kl) / total,
-        worst_window_kl=max(kl / size for kl, size in zip(window_kl, sizes, strict=True)),
+        kl=sum(sequence_kl) / total,
+        worst_window_kl=max(kl / size for kl, size in zip(sequence_kl, sizes, strict=True)),
         top1_agreement=agreed / total,
     )
 

@@ -59,7 +59,7 @@ def carry_masks_through(block: nn.Module, attention: nn.Module) -> None:
     attention.register_forward_pre_hook(take_out, with_kwargs=True)
 
 
-def part_sequences(attention: nn.Module) -> None:
+def mask_packed_sequences(attention: nn.Module) -> None:
     """Mask packed sequences from each other, which OPT does not do in every version of transformers."""
 
     def masked(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

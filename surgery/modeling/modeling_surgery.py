@@ -20,7 +20,7 @@ from .latent_attention import LatentAttention
 from .latent_shape import LatentShape
 from .linear_attention import LinearAttention
 from .linear_shape import LinearShape
-from .masks import carry_masks_through, keep_padding_mask, part_sequences, supply_masks
+from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_masks
 
 
 class SurgeryMixin:
@@ -75,7 +75,7 @@ def _install(
             **shape,
         )
     if family.positions_from_mask and layer["kind"] != "linear":
-        part_sequences(attention)
+        mask_packed_sequences(attention)
     setattr(block, family.attention, attention)
 
 

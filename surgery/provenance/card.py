@@ -115,7 +115,7 @@ def _evaluation(result: dict[str, Any]) -> Iterator[str]:
     models = [each for each in (result["measured"], result["baseline_measured"]) if each]
     beside = f", beside {code(result['baseline'])}" if result["baseline"] else ""
     yield (
-        f"On {result['windows']} windows of up to {result['seq_len']:,} tokens of {code(result['data'])}, "
+        f"On {result['windows']} sequences of up to {result['seq_len']:,} tokens of {code(result['data'])}, "
         f"in {result['dtype']}{beside}:"
     )
     rows = [["Perplexity", *(f"{each['perplexity']:,.2f}" for each in models)]]

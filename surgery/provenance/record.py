@@ -79,8 +79,8 @@ def add_evaluation(source: Source, baseline: Source | None, result: dict[str, An
     """To a local output of ours. It replaces an earlier one on the same text and baseline."""
     if source.revision or not (record := read_record(source.folder)) or (source.folder / RECORD).is_symlink():
         return
-    exam = {key: result[key] for key in ("data", "seq_len", "windows", "dtype")}
-    exam["baseline"] = baseline and describe_source(baseline)["model"]
+    conditions = {key: result[key] for key in ("data", "seq_len", "windows", "dtype")}
+    conditions["baseline"] = baseline and describe_source(baseline)["model"]
     measured, baseline_measured = (
         result[role] and {key: result[role][key] for key in ("perplexity", "recall", "tasks")}
         for role in ("model", "baseline")
@@ -91,10 +91,10 @@ def add_evaluation(source: Source, baseline: Source | None, result: dict[str, An
         "measured": measured,
         "baseline_measured": baseline_measured,
     }
-    others = [e for e in measured_on(record, source.digest)["evaluations"] if e | exam != e]
-    record["evaluations"] = [*others, exam | figures | {"weights_sha256": source.digest}]
+    others = [e for e in measured_on(record, source.digest)["evaluations"] if e | conditions != e]
+    record["evaluations"] = [*others, conditions | figures | {"weights_sha256": source.digest}]
     models = [baseline.name] if baseline and baseline.revision else []
-    record["hub_ids"] = sorted({*record.get("hub_ids", []), *models, *_hub_data(exam["data"])})
+    record["hub_ids"] = sorted({*record.get("hub_ids", []), *models, *_hub_data(conditions["data"])})
     _replace(source.folder / RECORD, json_text(record))
     if (path := source.folder / CARD).is_file():
         _replace(path, card.with_evaluations(path.read_text("utf-8"), record))

@@ -35,7 +35,7 @@ class Entry:
 @dataclass(frozen=True)
 class Report:
     title: str
-    exam: Evaluation  # any one: all share their text and machine
+    evaluation: Evaluation  # any one: all share their text and machine
     entries: list[Entry]  # any baseline first
     context: int
     verdict: str | None = None
@@ -48,10 +48,10 @@ class Report:
 
     @property
     def method(self) -> str:
-        exam = self.exam
+        evaluation = self.evaluation
         return (
-            f"Scored on {exam.windows} windows of up to {exam.seq_len:,} tokens of {exam.data}, "
-            f"on {exam.device} in {exam.dtype}. KL is from the first row, in nats a token. Cache is one "
+            f"Scored on {evaluation.windows} sequences of up to {evaluation.seq_len:,} tokens of {evaluation.data}, "
+            f"on {evaluation.device} in {evaluation.dtype}. KL is from the first row, in nats a token. Cache is one "
             f"sequence's at {self.context:,} tokens, in 16 bits unless it is FP8, with any fixed state."
         )
 

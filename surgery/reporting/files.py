@@ -41,13 +41,13 @@ def write_report(folder: Path, report: Report, result: Any, verb: str) -> None:
 def _samples(report: Report) -> Iterator[tuple[str, str, dict[str, str]]]:
     """A title, a prompt, and what each entry wrote."""
     measured = {entry.name: entry.measured for entry in report.entries}
-    if report.exam.prompt:
+    if report.evaluation.prompt:
         yield (
             "Continuations",
-            report.exam.prompt,
+            report.evaluation.prompt,
             {name: each.sample or "" for name, each in measured.items()},
         )
-    if chat := report.exam.model.chat:
+    if chat := report.evaluation.model.chat:
         yield "Replies", chat.prompt, {name: each.chat.reply for name, each in measured.items() if each.chat}
 
 
@@ -80,7 +80,7 @@ def _markdown(report: Report, pictures: list[Plot], figures: list[Table]) -> Ite
     if commands := _commands(report):
         yield from ("## Commands", markdown.block("sh", list(commands.values())))
     yield "## Hardware and versions"
-    yield "\n".join(f"- {name}: {text(value)}" for name, value in report.exam.machine.items())
+    yield "\n".join(f"- {name}: {text(value)}" for name, value in report.evaluation.machine.items())
 
 
 def _write_csv(path: Path, report: Report, figures: list[Table]) -> None:

@@ -82,7 +82,7 @@ def _tasks(_: Report, entry: Entry) -> Iterator[Cell]:
 
 def _loads(label: str, key: str, style: Callable[[float], str]) -> Callable[[Report, Entry], Iterator[Cell]]:
     def cells(report: Report, entry: Entry) -> Iterator[Cell]:
-        if key != "peak_memory_bytes" or report.exam.device.startswith("cuda"):
+        if key != "peak_memory_bytes" or report.evaluation.device.startswith("cuda"):
             for load in entry.measured.loads or []:
                 value = "out of memory" if load.out_of_memory else getattr(load, key)
                 yield Cell(f"{label} at {load.context:,} x {load.batch_size}", value, style)

@@ -1,4 +1,4 @@
-"""What a calibration pass measured on the text that it kept aside. No torch."""
+"""What a calibration pass measured on the text that it held out. No torch."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,7 +36,7 @@ class LayerRank:
 
     layer: int
     kl: float
-    recall_kl: float  # on a window that repeats itself
+    recall_kl: float  # on a sequence that repeats itself
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
-from surgery.conversion.planning import settle_shape
+from surgery.conversion.planning import plan_shapes
 from surgery.errors import SurgeryError
 from surgery.provenance.commands import command
 from surgery.reporting.entries import DEFAULT_CONTEXT
@@ -37,7 +37,7 @@ class SweepPlan:
     source: Source
     candidates: list[Candidate]
     training: UptrainSettings | None  # of every point
-    exam: EvalSettings
+    scoring: EvalSettings
     settings: SweepSettings
     context: int
     output: Output
@@ -79,13 +79,13 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
         training = UptrainSettings.build(inherited | training.model_dump(exclude_unset=True))
         teacher = training.teacher or source.name  # a source that is itself an output has an older one
         training = training.override(**flags | {"tokens": flags["uptrain_tokens"], "teacher": teacher})
-    exam = recipe.eval.override(
+    scoring = recipe.eval.override(
         **flags | {"data": flags["eval_data"], "baseline": source.name, "record": False}
     )
-    if exam.fp8_cache:
+    if scoring.fp8_cache:
         raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out fp8_cache.")
-    context = source.architecture.window_length(settings.context, DEFAULT_CONTEXT, "--context")
-    plan = SweepPlan(source, _candidates(source, recipe, flags), training, exam, settings, context, output)
+    context = source.architecture.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
+    plan = SweepPlan(source, _candidates(source, recipe, flags), training, scoring, settings, context, output)
     for candidate in plan.candidates:
         if training:
             model = replace(source, architecture=candidate.converted)
@@ -103,7 +103,7 @@ def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> l
         if not settings.calibrates:
             settings = ConvertSettings.build(settings.model_dump(exclude=CALIBRATION_KEYS))
         try:
-            settings, converted, _ = settle_shape(model, settings)
+            settings, converted, _ = plan_shapes(model, settings)
         except SurgeryError as error:
             if named:
                 raise SurgeryError(
@@ -118,7 +118,7 @@ def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> l
         raise SurgeryError("\n".join([f"No conversion suits {source.name}.", *refusals[-3:]]))
     for refusal in refusals:
         say(refusal)
-    return _named_apart(list(found.values()))
+    return _with_unique_names(list(found.values()))
 
 
 def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
@@ -148,7 +148,7 @@ def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _named_apart(candidates: list[Candidate]) -> list[Candidate]:
+def _with_unique_names(candidates: list[Candidate]) -> list[Candidate]:
     names = [candidate.name for candidate in candidates]
     return [
         replace(each, name=f"{each.name} ({names[: place + 1].count(each.name)})")

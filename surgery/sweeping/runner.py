@@ -15,7 +15,7 @@ from surgery.conversion.planning import plan_conversion
 from surgery.conversion.stage import convert_checkpoint
 from surgery.data.corpus import digest
 from surgery.errors import SurgeryError, first_line
-from surgery.evaluation.evaluator import Sitting
+from surgery.evaluation.evaluator import ModelOutputs
 from surgery.pipeline import plan_uptraining
 from surgery.provenance import record as provenance
 from surgery.reporting.files import PAGE, write_report
@@ -23,7 +23,7 @@ from surgery.results.evaluation import Evaluation
 from surgery.results.sweep import Sweep
 from surgery.settings.recipe import Recipe
 from surgery.sweeping.plan import Candidate, SweepPlan
-from surgery.sweeping.state import Finished, Ledger, fingerprint
+from surgery.sweeping.state import Finished, SweepState, fingerprint
 from surgery.sweeping.summary import Outcome, summarise
 from surgery.sweeping.text import Texts
 from surgery.training.stage import uptrain_checkpoint
@@ -32,8 +32,8 @@ from surgery.training.stage import uptrain_checkpoint
 def run_sweep(plan: SweepPlan, afresh: bool, resume: bool) -> Sweep:
     started = time.perf_counter()
     with plan.output.writing() as folder:
-        ledger = Ledger(plan.output, afresh)
-        runner = _Runner(plan, ledger, afresh, resume)
+        state = SweepState(plan.output, afresh)
+        runner = _Runner(plan, state, afresh, resume)
         control = runner.control()
         outcomes: list[Outcome] = []
         for number, candidate in enumerate(plan.candidates, start=1):
@@ -43,28 +43,34 @@ def run_sweep(plan: SweepPlan, afresh: bool, resume: bool) -> Sweep:
             raise SurgeryError(f"Every point failed. The first: {outcomes[0][1]}")
         sweep, report = summarise(plan, control, outcomes)
         sweep = replace(sweep, report=str(plan.output.path / PAGE), seconds=time.perf_counter() - started)
-        ledger.save(folder)
+        state.save(folder)
         write_report(folder, report, sweep, "sweep")
     return sweep
 
 
 class _Runner:
-    def __init__(self, plan: SweepPlan, ledger: Ledger, afresh: bool, resume: bool) -> None:
+    def __init__(self, plan: SweepPlan, state: SweepState, afresh: bool, resume: bool) -> None:
         self._afresh = afresh
-        self._plan, self._ledger, self._resume, self._texts = plan, ledger, resume, Texts(plan)
-        self._exam = exam = self._texts.exam()
+        self._plan, self._state, self._resume, self._texts = plan, state, resume, Texts(plan)
+        self._evaluator = evaluator = self._texts.evaluator()
         rounds = plan.settings.fp8 and not plan.source.architecture.family.encoder_decoder
         untimed = {"fp8_cache": True, "contexts": None, "batch_sizes": None, "largest_batch": False}
-        self._rounded = [replace(exam, settings=exam.settings.model_copy(update=untimed))] * rounds
-        scored = digest(torch.cat(exam.windows))
-        self._identity = plan.source.digest, scored, exam.settings.model_dump(), str(exam.runtime), rounds
+        self._rounded = [replace(evaluator, settings=evaluator.settings.model_copy(update=untimed))] * rounds
+        scored = digest(torch.cat(evaluator.sequences))
+        self._identity = (
+            plan.source.digest,
+            scored,
+            evaluator.settings.model_dump(),
+            str(evaluator.runtime),
+            rounds,
+        )
 
     def control(self) -> list[Evaluation]:
         """The source with an FP8 cache, if that is wanted."""
-        if (key := fingerprint(self._identity)) not in self._ledger.points:
-            evaluations = [exam.sit(self._plan.source, self._baseline) for exam in self._rounded]
-            self._ledger.add(key, Finished(evaluations, [], [], None))
-        return self._ledger.points[key].evaluations
+        if (key := fingerprint(self._identity)) not in self._state.points:
+            evaluations = [evaluator.run(self._plan.source, self._baseline) for evaluator in self._rounded]
+            self._state.add(key, Finished(evaluations, [], [], None))
+        return self._state.points[key].evaluations
 
     def outcome(self, candidate: Candidate) -> Finished | str:
         """Or why it failed. A failure is not saved, so the next run tries again."""
@@ -73,13 +79,13 @@ class _Runner:
             text = self._texts.to_fit_on(settings) if settings.data else None
             causes = settings.recorded(), text and text.digest, training and training.model_dump()
             key, kept = fingerprint(self._identity, *causes), self._plan.kept(candidate)
-            if key in self._ledger.points and (kept is None or kept.exists()):
+            if key in self._state.points and (kept is None or kept.exists()):
                 say("It had finished.")
-                return self._ledger.points[key]
+                return self._state.points[key]
             keeping = kept and Output.choose(kept, self._plan.source.folder, self._afresh)
             scratch = self._plan.output.unfinished / key
             model, finished = self._measure(candidate, scratch)
-            self._ledger.add(key, finished)
+            self._state.add(key, finished)
             if keeping:
                 with keeping.writing() as folder:
                     for path in model.iterdir():
@@ -90,11 +96,11 @@ class _Runner:
             say(f"Warning: {candidate.name} failed. {reason}")
             return reason
         shutil.rmtree(scratch, ignore_errors=True)
-        return self._ledger.points[key]
+        return self._state.points[key]
 
     @cached_property
-    def _baseline(self) -> Sitting | None:
-        return self._exam.sit_baseline()
+    def _baseline(self) -> ModelOutputs | None:
+        return self._evaluator.run_baseline()
 
     def _measure(self, candidate: Candidate, scratch: Path) -> tuple[Path, Finished]:
         plan, started = self._plan, time.perf_counter()
@@ -108,6 +114,8 @@ class _Runner:
             recipe = Recipe.build({"model": start, "output": final, "stages": [{"uptrain": plan.training}]})
             uptrain_checkpoint(plan_uptraining(recipe, True, self._resume), time.perf_counter())
         seconds, model = time.perf_counter() - started, Source.locate(final)
-        evaluations = [exam.sit(model, self._baseline) for exam in (self._exam, *self._rounded)]
+        evaluations = [
+            evaluator.run(model, self._baseline) for evaluator in (self._evaluator, *self._rounded)
+        ]
         errors = provenance.layer_errors(model) if candidate.settings.calibrates else []
         return final, Finished(evaluations, list(model.architecture.linear), errors, seconds)

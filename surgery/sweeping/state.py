@@ -32,7 +32,7 @@ def fingerprint(*causes: Any) -> str:
     return hashlib.sha256(json.dumps(causes, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
-class Ledger:
+class SweepState:
     def __init__(self, output: Output, afresh: bool) -> None:
         self._file = StateFile(output.unfinished / NAME, FORMAT_VERSION, {})
         self.points: dict[str, Finished] = {}

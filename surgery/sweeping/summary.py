@@ -21,10 +21,10 @@ def unmeasured(
 
 
 def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome]) -> tuple[Sweep, Report]:
-    exam = next(outcome.evaluations[0] for _, outcome in outcomes if isinstance(outcome, Finished))
-    assert exam.baseline is not None
+    evaluation = next(outcome.evaluations[0] for _, outcome in outcomes if isinstance(outcome, Finished))
+    assert evaluation.baseline is not None
     source = plan.source.architecture
-    entries, points = [Entry(SOURCE, SOURCE, source, exam.baseline, None)], []
+    entries, points = [Entry(SOURCE, SOURCE, source, evaluation.baseline, None)], []
 
     def add(name: str, kind: str, model: Architecture, command: str | None, finished: Finished) -> None:
         for found in finished.evaluations:
@@ -55,13 +55,21 @@ def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome
 
     best, verdict = choose(points, plan.settings)
     sweep = Sweep(
-        plan.source.name, str(plan.output.path), plan.context, exam.baseline, points, best, verdict, None, 0
+        plan.source.name,
+        str(plan.output.path),
+        plan.context,
+        evaluation.baseline,
+        points,
+        best,
+        verdict,
+        None,
+        0,
     )
     failures = {point.name: point.error for point in points if point.error}
     name, command_line = (best.name, best.command) if best else (None, None)
     return sweep, Report(
         f"Conversions of {plan.source.name}",
-        exam,
+        evaluation,
         entries,
         plan.context,
         verdict,

@@ -5,13 +5,13 @@ from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.qkv_layout import attention_parameters
 from surgery.common.runtime import Runtime
 from surgery.conversion.estimation import INTERPRETER_BYTES, WRITING_COST
-from surgery.inference.generated_text import Workload, require_room
+from surgery.inference.generated_text import GenerationPlan, require_room
 from surgery.inference.loss import chunk_logits
 from surgery.results.estimate import Estimate
 from surgery.training.distributed import sharding_wanted
 from surgery.training.parts import projections
 from surgery.training.plan import TrainingPlan, launched_processes
-from surgery.training.text import open_corpus, shared_tokenizer, writing_order
+from surgery.training.text import generation_settings, open_corpus, shared_tokenizer
 
 # A step's time over its arithmetic at the rate of a large matrix product. Measured on CPUs.
 STEP_COST = 1.6
@@ -27,7 +27,7 @@ def estimate_training(plan: TrainingPlan, runtime: Runtime) -> Estimate:
     if plan.settings.data is not None:
         open_corpus(plan, tokenizer)  # a bad text is refused now
     elif plan.teacher:
-        writing = Workload.of(plan.teacher.architecture, writing_order(plan), runtime)
+        writing = GenerationPlan.of(plan.teacher.architecture, generation_settings(plan), runtime)
         require_room(plan.teacher, writing, runtime)
         memory = max(memory, writing.memory_bytes)
         work += WRITING_COST * 2 * writing.samples * writing.length * _parameters(plan.teacher.architecture)

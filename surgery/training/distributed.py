@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 PATIENCE = timedelta(hours=4)
 
 
-class Cluster:
+class Distributed:
     def __init__(self, accelerator: Accelerator, runtime: Runtime, sharded: bool) -> None:
         self.accelerator, self.runtime, self.sharded = accelerator, runtime, sharded
         self.rank: int = accelerator.process_index
@@ -36,7 +36,7 @@ class Cluster:
 
     @classmethod
     @contextmanager
-    def join(cls, plan: TrainingPlan) -> Iterator["Cluster"]:
+    def join(cls, plan: TrainingPlan) -> Iterator["Distributed"]:
         runtime, several = Runtime.choose(plan.settings.device, plan.settings.dtype), launched_processes() > 1
         sharded = sharding_wanted(runtime)
         accelerator = Accelerator(

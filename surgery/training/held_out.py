@@ -1,9 +1,9 @@
-"""Measure the student on the windows that were kept aside. The teacher reads them once."""
+"""Measure the student on the sequences that were held out. The teacher reads them once."""
 
 import torch
 
 from surgery.common.runtime import Runtime
-from surgery.data.sequences import Windows
+from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
 from surgery.inference.loss import Goal, NextTokens, summed_loss
 from surgery.inference.quality import perplexity
@@ -15,11 +15,13 @@ class HeldOutText:
     """Every process measures all of it, which keeps sharded ones in step."""
 
     @torch.no_grad()
-    def __init__(self, windows: Windows, batch_size: int, teacher: Teacher | None, runtime: Runtime) -> None:
-        self.tokens = int(windows.counted.sum())
-        self._batches: list[tuple[Windows, list[Goal]]] = []
+    def __init__(
+        self, sequences: Sequences, batch_size: int, teacher: Teacher | None, runtime: Runtime
+    ) -> None:
+        self.tokens = int(sequences.counted.sum())
+        self._batches: list[tuple[Sequences, list[Goal]]] = []
         loss = 0.0
-        for batch in windows.to(runtime.device).split(batch_size):
+        for batch in sequences.to(runtime.device).split(batch_size):
             goals: list[Goal] = [NextTokens(batch.targets)]
             if teacher:
                 logits = teacher.logits(batch)

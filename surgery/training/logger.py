@@ -11,25 +11,25 @@ from surgery.common.progress import say
 from surgery.common.units import format_duration
 from surgery.provenance.card import PLOT
 from surgery.results.training import HeldOut
-from surgery.training.distributed import Cluster
+from surgery.training.distributed import Distributed
 from surgery.training.plan import TrainingPlan
 
 LOG = "training.jsonl"
 SECONDS_BETWEEN_LINES = 10
 
 
-class Watcher:
+class Logger:
     """Only the first process writes."""
 
-    def __init__(self, plan: TrainingPlan, cluster: Cluster, fresh: bool) -> None:
-        self._plan, self._cluster, self._log = plan, cluster, plan.output.unfinished / LOG
+    def __init__(self, plan: TrainingPlan, distributed: Distributed, fresh: bool) -> None:
+        self._plan, self._distributed, self._log = plan, distributed, plan.output.unfinished / LOG
         self._last_line = float("-inf")
-        if cluster.is_main and fresh:
+        if distributed.is_main and fresh:
             self._log.parent.mkdir(exist_ok=True)
             self._log.write_bytes(b"")
         if plan.settings.tracker:
             described = {key: str(value) for key, value in plan.recorded().items()}
-            cluster.accelerator.init_trackers("surgery", described)
+            distributed.accelerator.init_trackers("surgery", described)
 
     def stepped(self, step: int, seconds_left: float, **figures: float) -> None:
         self._record(step, figures)
@@ -53,11 +53,11 @@ class Watcher:
         say(f"Held out, after {step:,} steps: {kl}perplexity {result.perplexity:,.2f}")
 
     def _record(self, step: int, figures: dict[str, float]) -> None:
-        if self._cluster.is_main:
+        if self._distributed.is_main:
             tokens = step * self._plan.batch_size * self._plan.seq_len
             with self._log.open("a", encoding="utf-8") as log:
                 log.write(json.dumps({"step": step, "tokens": tokens, **figures}) + "\n")
-            self._cluster.accelerator.log(figures, step=step)
+            self._distributed.accelerator.log(figures, step=step)
 
 
 def publish_log(plan: TrainingPlan, folder: Path) -> None:

@@ -8,71 +8,73 @@ from functools import partial
 import torch
 
 from surgery.common.progress import say
-from surgery.data.sequences import Windows
+from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
 from surgery.inference.loss import NextTokens
 from surgery.results.training import HeldOut, Training
-from surgery.training.distributed import Cluster
+from surgery.training.distributed import Distributed
 from surgery.training.held_out import HeldOutText
-from surgery.training.logger import Watcher
+from surgery.training.logger import Logger
 from surgery.training.models import load_student, load_teacher
-from surgery.training.optimiser import Optimiser, part_rates, relative_rate, schedule
+from surgery.training.optimiser import Optimiser, part_rates, rate_share, relative_rate
 from surgery.training.plan import TrainingPlan
-from surgery.training.schedule import Pace
-from surgery.training.state import Saved, Saves
-from surgery.training.stream import WindowStream
+from surgery.training.schedule import Schedule
+from surgery.training.state import Saved, TrainingState
+from surgery.training.stream import SequenceStream
 from surgery.training.value_heads import ValueDropout, penalise_overlap
 
 
 class Loop:
-    def __init__(self, plan: TrainingPlan, stream: WindowStream, cluster: Cluster) -> None:
-        self._plan, self._stream, self._cluster = plan, stream, cluster
-        self._saves = Saves(plan, stream, cluster)
-        if resumed := self._saves.latest:
+    def __init__(self, plan: TrainingPlan, stream: SequenceStream, distributed: Distributed) -> None:
+        self._plan, self._stream, self._distributed = plan, stream, distributed
+        self._state = TrainingState(plan, stream, distributed)
+        if resumed := self._state.latest:
             stream.seek(resumed.position)
         started = time.perf_counter()
-        self._teacher = load_teacher(plan.teacher, cluster) if plan.teacher else None
-        self._held_out = HeldOutText(stream.held_out, plan.micro_batch_size, self._teacher, cluster.runtime)
+        self._teacher = load_teacher(plan.teacher, distributed) if plan.teacher else None
+        self._held_out = HeldOutText(
+            stream.held_out, plan.micro_batch_size, self._teacher, distributed.runtime
+        )
         if not plan.distils:
             self._teacher = None
             gc.collect()  # a model holds reference cycles
-        self._student = load_student(plan, self._teacher, cluster)
+        self._student = load_student(plan, self._teacher, distributed)
         # The last measurement and writing the model take about as long as all that did.
         self._closing_seconds = time.perf_counter() - started
 
         self.tied_names = self._student.tied_names()
-        self._watcher = Watcher(plan, cluster, fresh=not resumed)
+        self._logger = Logger(plan, distributed, fresh=not resumed)
         self._start = resumed or self._fresh_start()
         rates = part_rates(self._start.relative_rate, self._start.before.kl)
-        self.optimiser = Optimiser(self._student.trained(), plan, rates, cluster)
+        self.optimiser = Optimiser(self._student.trained(), plan, rates, distributed)
         if resumed:
-            self._saves.restore(self.optimiser)
+            self._state.restore(self.optimiser)
             say(f"Resuming after step {resumed.step:,} of {plan.steps:,}.")
         self._dropout = ValueDropout(self._student.model, plan.settings)
-        self._replica = cluster.replicate(self._student)
+        self._replica = distributed.replicate(self._student)
 
     def run(self, deadline: float) -> Training:
-        plan, cluster, start = self._plan, self._cluster, self._start
-        pace = Pace(plan, start.step, start.progress, deadline - self._closing_seconds)
+        plan, distributed, start = self._plan, self._distributed, self._start
+        schedule = Schedule(plan, start.step, start.progress, deadline - self._closing_seconds)
         step, progress, latest, busy = start.step, start.progress, start.before, 0.0
         say(f"Training on {plan.tokens:,} tokens of {self._stream.name}...")
         repeats = None
         while progress < 1:
-            started = cluster.runtime.clock()
-            figures = self._step(step, schedule(step, plan.steps, progress))
-            seconds = cluster.runtime.clock() - started
+            started = distributed.runtime.clock()
+            figures = self._step(step, rate_share(step, plan.steps, progress))
+            seconds = distributed.runtime.clock() - started
             step, busy = step + 1, busy + seconds
-            verdict = cluster.from_main(partial(pace.after, step))
-            progress = verdict.progress
+            decision = distributed.from_main(partial(schedule.after, step))
+            progress = decision.progress
             if not repeats and (repeats := self._repeats(plan.steps)) and repeats > 1:
                 say(f"The text is shorter than --tokens, so it is read {repeats:,.1f} times, reshuffled.")
             speed = plan.batch_size * plan.seq_len / seconds
-            self._watcher.stepped(step, verdict.seconds_left, **figures, tokens_per_second=speed)
-            if verdict.measure:
+            self._logger.stepped(step, decision.seconds_left, **figures, tokens_per_second=speed)
+            if decision.measure:
                 latest = self._measure(step)
-            if verdict.save:
+            if decision.save:
                 saved = Saved(step, progress, start.before, start.relative_rate, self._stream.position)
-                self._saves.save(saved, self.optimiser)
+                self._state.save(saved, self.optimiser)
         return self._report(step, latest, busy)
 
     def _step(self, step: int, share_of_peak: float) -> dict[str, float]:
@@ -82,7 +84,7 @@ class Loop:
             penalties["value_overlap"] = penalise_overlap(self._student.model, weight)
         norms = self.optimiser.gradient_norms()
         if not math.isfinite(loss + sum(norms.values())):
-            saved = self._saves.latest
+            saved = self._state.latest
             kept = (
                 f"The save of step {saved.step:,} is kept in {self._plan.output.unfinished}."
                 if saved
@@ -97,42 +99,50 @@ class Loop:
             f"grad_norm_{part}": norm for part, norm in norms.items()
         }
 
-    def _accumulate(self, batch: Windows, step: int) -> float:
+    def _accumulate(self, batch: Sequences, step: int) -> float:
         """The gradient of the mean loss over the whole batch's counted tokens, however it is divided."""
-        cluster, counted = self._cluster, int(batch.counted.sum())
+        distributed, counted = self._distributed, int(batch.counted.sum())
         mine = (
-            batch[cluster.rank :: cluster.size].to(cluster.runtime.device).split(self._plan.micro_batch_size)
+            batch[distributed.rank :: distributed.size]
+            .to(distributed.runtime.device)
+            .split(self._plan.micro_batch_size)
         )
-        total = torch.zeros((), device=cluster.runtime.device)
-        places = torch.arange(len(batch))[cluster.rank :: cluster.size].split(self._plan.micro_batch_size)
-        for windows, among_all in zip(mine, places, strict=True):
-            goal = self._teacher.logits(windows) if self._teacher else NextTokens(windows.targets)
+        total = torch.zeros((), device=distributed.runtime.device)
+        places = torch.arange(len(batch))[distributed.rank :: distributed.size].split(
+            self._plan.micro_batch_size
+        )
+        for sequences, among_all in zip(mine, places, strict=True):
+            goal = self._teacher.logits(sequences) if self._teacher else NextTokens(sequences.targets)
             with (
-                cluster.accumulating(self._replica, last=windows is mine[-1]),
+                distributed.accumulating(self._replica, last=sequences is mine[-1]),
                 self._dropout.applied(step, among_all.tolist()),
             ):
-                loss = self._replica(windows, goal)[0] / counted
-                (loss * cluster.size).backward()  # the processes' gradients are averaged
+                loss = self._replica(sequences, goal)[0] / counted
+                (loss * distributed.size).backward()  # the processes' gradients are averaged
             total += loss.detach()
-        return cluster.summed(total).item()
+        return distributed.summed(total).item()
 
     def _fresh_start(self) -> Saved:
         before = self._measure(0)
         rate = relative_rate(before.kl, self._plan.model.architecture.hidden, self._plan.distils)
         # Devices can differ in their last digits, and replicas must take exactly the same steps.
-        return self._cluster.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.position))
+        return self._distributed.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.position))
 
     def _measure(self, step: int) -> HeldOut:
         result = self._held_out.measure(self._student)
-        self._watcher.measured(step, result)
+        self._logger.measured(step, result)
         return result
 
     def _repeats(self, steps: int) -> float | None:
-        windows = self._stream.position.corpus_windows
-        return windows and steps * self._plan.batch_size / windows
+        sequences = self._stream.position.corpus_windows
+        return sequences and steps * self._plan.batch_size / sequences
 
     def _report(self, steps: int, after: HeldOut, busy_seconds: float) -> Training:
-        cluster, start, tokens_a_step = self._cluster, self._start, self._plan.batch_size * self._plan.seq_len
+        distributed, start, tokens_a_step = (
+            self._distributed,
+            self._start,
+            self._plan.batch_size * self._plan.seq_len,
+        )
         return Training(
             data=self._stream.name,
             data_sha256=self._stream.position.digest,
@@ -147,8 +157,8 @@ class Loop:
             relative_rate=start.relative_rate,
             trained_parameters=sum(weight.numel() for weight in self.optimiser.trained.values()),
             tokens_per_second=(steps - start.step) * tokens_a_step / busy_seconds,
-            processes=cluster.size,
-            sharded=cluster.sharded,
-            device=cluster.runtime.device.type,
-            dtype=cluster.runtime.dtype_name,
+            processes=distributed.size,
+            sharded=distributed.sharded,
+            device=distributed.runtime.device.type,
+            dtype=distributed.runtime.dtype_name,
         )

@@ -16,11 +16,11 @@ from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.sequences import Windows
+from surgery.data.sequences import Sequences
 from surgery.inference.head import Head
 from surgery.inference.loss import Goal, TeacherLogits, summed_loss
-from surgery.modeling.masks import part_sequences
-from surgery.training.distributed import Cluster
+from surgery.modeling.masks import mask_packed_sequences
+from surgery.training.distributed import Distributed
 from surgery.training.parts import choose_trained
 from surgery.training.plan import TrainingPlan
 
@@ -32,8 +32,8 @@ class _States(nn.Module):
         super().__init__()
         self.model, self._runtime = model, runtime
 
-    def forward(self, windows: Windows) -> Tensor:
-        return _counted_states(self.model, windows, self._runtime)
+    def forward(self, sequences: Sequences) -> Tensor:
+        return _counted_states(self.model, sequences, self._runtime)
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Teacher:
     weights: dict[str, nn.Parameter]  # for the student to share; none when they are sharded
 
     @torch.no_grad()
-    def logits(self, windows: Windows) -> TeacherLogits:
-        return TeacherLogits(self.base(windows), self.head)
+    def logits(self, sequences: Sequences) -> TeacherLogits:
+        return TeacherLogits(self.base(sequences), self.head)
 
 
 class Student(nn.Module):
@@ -54,9 +54,9 @@ class Student(nn.Module):
         super().__init__()
         self.model, self._architecture, self._runtime = model, architecture, runtime
 
-    def forward(self, windows: Windows, *goals: Goal) -> Tensor:
+    def forward(self, sequences: Sequences, *goals: Goal) -> Tensor:
         """Each goal's loss, summed over the counted positions."""
-        hidden = _counted_states(self.model, windows, self._runtime)
+        hidden = _counted_states(self.model, sequences, self._runtime)
         head = Head.of(self.model, self._architecture)
         with torch.autocast(hidden.device.type, enabled=False):
             return torch.stack([summed_loss(hidden, head, goal, self._runtime.dtype) for goal in goals])
@@ -72,36 +72,36 @@ class Student(nn.Module):
         return {name: names[id(weight)] for name, weight in self.trained().items()}
 
 
-def load_teacher(source: Source, cluster: Cluster) -> Teacher:
-    model, runtime = _load_on_host(source), cluster.runtime
+def load_teacher(source: Source, distributed: Distributed) -> Teacher:
+    model, runtime = _load_on_host(source), distributed.runtime
     base = _States(model, runtime)
-    if cluster.sharded:
+    if distributed.sharded:
         head = Head.of(model, source.architecture).to(runtime.device, runtime.dtype, copy=True)
         model.set_output_embeddings(nn.Identity())
         for module in (*blocks_of(model, source.architecture), base):
-            cluster.shard(module)
+            distributed.shard(module)
         return Teacher(base, head, {})
     _place(model, runtime, {})
     return Teacher(base, Head.of(model, source.architecture), dict(model.named_parameters()))
 
 
-def load_student(plan: TrainingPlan, teacher: Teacher | None, cluster: Cluster) -> Student:
+def load_student(plan: TrainingPlan, teacher: Teacher | None, distributed: Distributed) -> Student:
     model = _load_on_host(plan.model)
     choose_trained(model, architecture := plan.model.architecture, plan.settings)
-    student, blocks = Student(model, architecture, cluster.runtime), blocks_of(model, architecture)
+    student, blocks = Student(model, architecture, distributed.runtime), blocks_of(model, architecture)
     if plan.settings.gradient_checkpointing:
         # transformers' own switch needs training mode, which would also turn dropout on.
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    if cluster.sharded:
+    if distributed.sharded:
         # FSDP wants one dtype in a block. One at a time, the host never holds the model in fp32.
         for module in (*blocks, student):
             for weight in module.parameters():
                 if weight.dtype != torch.float32:
                     weight.data = weight.data.float()
-            cluster.shard(module)
+            distributed.shard(module)
     else:
-        _place(model, cluster.runtime, teacher.weights if teacher else {})
+        _place(model, distributed.runtime, teacher.weights if teacher else {})
     return student
 
 
@@ -115,7 +115,7 @@ def _load_on_host(source: Source) -> PreTrainedModel:
             model.set_submodule(name, nn.GELU(approximate="tanh"))
     if (family := source.architecture.family).positions_from_mask and not source.architecture.bundled:
         for block in blocks_of(model, source.architecture):
-            part_sequences(block.get_submodule(family.attention))
+            mask_packed_sequences(block.get_submodule(family.attention))
     return model
 
 
@@ -129,6 +129,6 @@ def _place(model: PreTrainedModel, runtime: Runtime, shareable: dict[str, nn.Par
     model.to(runtime.device)  # its buffers
 
 
-def _counted_states(model: PreTrainedModel, windows: Windows, runtime: Runtime) -> Tensor:
+def _counted_states(model: PreTrainedModel, sequences: Sequences, runtime: Runtime) -> Tensor:
     with runtime.autocast():
-        return windows.states(model)[windows.counted]
+        return sequences.states(model)[sequences.counted]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from surgery.checkpoint.reader import TensorReader
 from surgery.settings.choices import Part
-from surgery.training.distributed import Cluster, own_part, placed_like
+from surgery.training.distributed import Distributed, own_part, placed_like
 from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, as_stored, linear_shape_of, part_of
 from surgery.training.plan import TrainingPlan
 
@@ -37,7 +37,7 @@ def part_rates(rate: float, kl: float | None) -> dict[Part, float]:
     return {"q": logits, "k": logits, "v": rate, "o": rate, "rest": REST_SHARE * rate}
 
 
-def schedule(step: int, steps: int, progress: float) -> float:
+def rate_share(step: int, steps: int, progress: float) -> float:
     """A share of the peak rate: up in a line, then down in a line to 0 as `progress` reaches 1."""
     warmed = max((step + 1) / min(LONGEST_WARM_UP, WARM_UP_SHARE * steps), progress / WARM_UP_SHARE)
     return min(1.0, warmed) * (1 - progress)
@@ -45,9 +45,13 @@ def schedule(step: int, steps: int, progress: float) -> float:
 
 class Optimiser:
     def __init__(
-        self, trained: dict[str, nn.Parameter], plan: TrainingPlan, rates: dict[Part, float], cluster: Cluster
+        self,
+        trained: dict[str, nn.Parameter],
+        plan: TrainingPlan,
+        rates: dict[Part, float],
+        distributed: Distributed,
     ) -> None:
-        self.trained, self._cluster, settings = trained, cluster, plan.settings
+        self.trained, self._distributed, settings = trained, distributed, plan.settings
         self._parts: dict[Part, list[nn.Parameter]] = defaultdict(list)
         reader, groups = TensorReader(plan.model), []
         for name, weight in trained.items():
@@ -66,11 +70,11 @@ class Optimiser:
         self._limits = {
             part: settings.clip.get(part, settings.clip.get("default", DEFAULT_CLIP)) for part in self._parts
         }
-        self._adam = torch.optim.Adam(groups, betas=BETAS, fused=not cluster.sharded)
+        self._adam = torch.optim.Adam(groups, betas=BETAS, fused=not distributed.sharded)
 
     def gradient_norms(self) -> dict[Part, float]:
         squares = torch.stack([sum_of_squares(_gradients(weights)) for weights in self._parts.values()])
-        squares = self._cluster.summed(squares) if self._cluster.sharded else squares
+        squares = self._distributed.summed(squares) if self._distributed.sharded else squares
         return dict(zip(self._parts, squares.sqrt().tolist(), strict=True))
 
     def step(self, norms: dict[Part, float], share_of_peak: float) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
-from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, default_window
+from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, default_sequence
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
 from surgery.settings.base import UptrainSettings
 
 DEFAULT_TOKENS = 2**20
 PAPER_SHARE = "5%"  # of the pre-training tokens (Ainslie et al., 2023)
-# The default batch grows as the root of the budget, from one window for a run of this many.
-WINDOWS_AT_BATCH_ONE = 256
+# The default batch grows as the root of the budget, from one sequence for a run of this many.
+SEQUENCES_AT_BATCH_ONE = 256
 MICRO_BATCH_TOKENS = 2048
 # These change how a run is carried out, and not what it learns, so a resumed run may differ in them.
 OPERATIONAL_KEYS = {
@@ -85,20 +85,20 @@ def plan_training(
     if teacher is not None:
         Output.choose(output.path, teacher.folder, output.overwrite)
     tokens, processes = _budget(settings), launched_processes()
-    # A window that shrank with the budget would cut pairs short.
-    default = DEFAULT_PAIR_LEN if model.architecture.family.encoder_decoder else default_window(tokens)
+    # A sequence that shrank with the budget would cut pairs short.
+    default = DEFAULT_PAIR_LEN if model.architecture.family.encoder_decoder else default_sequence(tokens)
     seq_len = min(
-        source.architecture.window_length(settings.seq_len, default) for source in (model, teacher) if source
+        source.architecture.fit_length(settings.seq_len, default) for source in (model, teacher) if source
     )
-    windows = math.ceil(tokens / seq_len)
-    batch_size = settings.batch_size or _default_batch(windows, processes)
+    sequences = math.ceil(tokens / seq_len)
+    batch_size = settings.batch_size or _default_batch(sequences, processes)
     if batch_size % processes:
         raise SurgeryError(
-            f"--batch-size {batch_size} counts the windows of a step over all processes, "
+            f"--batch-size {batch_size} counts the sequences of a step over all processes, "
             f"so it must be a multiple of the {processes} that were launched."
         )
     micro = min(settings.micro_batch_size or max(1, MICRO_BATCH_TOKENS // seq_len), batch_size // processes)
-    steps = math.ceil(windows / batch_size)
+    steps = math.ceil(sequences / batch_size)
     return TrainingPlan(model, teacher, settings, seq_len, batch_size, micro, steps, output, recipe, resume)
 
 
@@ -146,6 +146,6 @@ def _budget(settings: UptrainSettings) -> int:
     return math.ceil(Fraction(tokens.removesuffix("%")) * whole / 100)
 
 
-def _default_batch(windows: int, processes: int) -> int:
-    wanted = 2 ** max(0, math.floor(math.log2(windows / WINDOWS_AT_BATCH_ONE) / 2))
+def _default_batch(sequences: int, processes: int) -> int:
+    wanted = 2 ** max(0, math.floor(math.log2(sequences / SEQUENCES_AT_BATCH_ONE) / 2))
     return math.ceil(wanted / processes) * processes

@@ -11,26 +11,26 @@ FEWEST_MEASUREMENTS, MOST_STEPS_BETWEEN_MEASUREMENTS = 4, 250
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     progress: float  # 1 ends the run
     save: bool
     measure: bool
     seconds_left: float
 
 
-class Pace:
+class Schedule:
     """Against a deadline the schedule is hurried, so the rate still falls to 0 and the model is finished."""
 
     def __init__(self, plan: TrainingPlan, step: int, progress: float, deadline: float) -> None:
         self._plan, self._first_step, self._first_progress, self._deadline = plan, step, progress, deadline
         self._started = self._last_save = time.perf_counter()
 
-    def after(self, step: int) -> Verdict:
+    def after(self, step: int) -> Decision:
         settings, steps, now = self._plan.settings, self._plan.steps, time.perf_counter()
         elapsed, available = now - self._started, self._deadline - self._started
         seconds_a_step = elapsed / (step - self._first_step)
         if now + seconds_a_step > self._deadline or step == steps:
-            return Verdict(1.0, save=False, measure=True, seconds_left=0.0)
+            return Decision(1.0, save=False, measure=True, seconds_left=0.0)
         hurried = self._first_progress + (1 - self._first_progress) * elapsed / available
         save = (
             step % settings.save_every == 0
@@ -43,4 +43,4 @@ class Pace:
             MOST_STEPS_BETWEEN_MEASUREMENTS, math.ceil(steps / FEWEST_MEASUREMENTS)
         )
         left = min((steps - step) * seconds_a_step, self._deadline - now)
-        return Verdict(max(step / steps, hurried), save, step % interval == 0, left)
+        return Decision(max(step / steps, hurried), save, step % interval == 0, left)

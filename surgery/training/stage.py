@@ -21,7 +21,7 @@ from surgery.provenance import record as provenance
 from surgery.results.estimate import Estimate
 from surgery.results.training import Training, Uptraining
 from surgery.training.costs import estimate_training, require_disk
-from surgery.training.distributed import Cluster
+from surgery.training.distributed import Distributed
 from surgery.training.logger import publish_log
 from surgery.training.loop import Loop
 from surgery.training.parts import checkpoint_tensors
@@ -39,15 +39,15 @@ def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
     _require_extras(plan)
     with (
         memory_advice(OUT_OF_MEMORY),
-        Cluster.join(plan) as cluster,
-        plan.output.writing() if cluster.is_main else nullcontext() as folder,
+        Distributed.join(plan) as distributed,
+        plan.output.writing() if distributed.is_main else nullcontext() as folder,
     ):
         provenance.earlier_stages(plan.model)  # refuses a later format before any work
-        cluster.from_main(lambda: require_disk(plan))
+        distributed.from_main(lambda: require_disk(plan))
         deadline = started + (plan.settings.max_time or math.inf)
-        loop = Loop(plan, open_text(plan, cluster, deadline), cluster)
+        loop = Loop(plan, open_text(plan, distributed, deadline), distributed)
         training = loop.run(deadline)
-        trained = cluster.gathered(loop.optimiser.trained.items())
+        trained = distributed.gathered(loop.optimiser.trained.items())
         if folder is None:
             list(trained)
         else:

@@ -14,11 +14,11 @@ from surgery.checkpoint.writer import ShardWriter
 from surgery.common.progress import say
 from surgery.data.corpus import Corpus
 from surgery.results.training import HeldOut
-from surgery.training.distributed import Cluster
+from surgery.training.distributed import Distributed
 from surgery.training.logger import LOG
 from surgery.training.optimiser import Optimiser
 from surgery.training.plan import TrainingPlan
-from surgery.training.stream import Position, WindowStream
+from surgery.training.stream import Position, SequenceStream
 
 FORMAT_VERSION = 1
 STATE = "training.json"
@@ -39,13 +39,13 @@ class Saved:
         )
 
 
-class Saves:
-    def __init__(self, plan: TrainingPlan, stream: WindowStream, cluster: Cluster) -> None:
-        self._folder, self._cluster = plan.output.unfinished, cluster
-        identity = cluster.from_main(lambda: _identity(plan, stream))
+class TrainingState:
+    def __init__(self, plan: TrainingPlan, stream: SequenceStream, distributed: Distributed) -> None:
+        self._folder, self._distributed = plan.output.unfinished, distributed
+        identity = distributed.from_main(lambda: _identity(plan, stream))
         self._state = StateFile(self._folder / STATE, FORMAT_VERSION, identity)
         self.latest: Saved | None = None
-        if not cluster.from_main(self._state.path.is_file):
+        if not distributed.from_main(self._state.path.is_file):
             return
         if not plan.resume:
             say("Starting again. To go on from the last save, interrupt this run now and add --resume.")
@@ -65,14 +65,14 @@ class Saves:
             ]
             holders = {name: shard for shard in shards for name in shard.offset_keys()}
             optimiser.restore(lambda name: holders[name].get_tensor(name), self.latest.step)
-            if self._cluster.is_main:
+            if self._distributed.is_main:
                 shutil.copyfile(self._tensors / LOG, self._folder / LOG)
         except (SafetensorError, KeyError, FileNotFoundError) as error:
             raise self._state.damaged(error) from error
 
     def save(self, saved: Saved, optimiser: Optimiser) -> None:
-        tensors = self._cluster.gathered(optimiser.state())
-        if self._cluster.is_main:
+        tensors = self._distributed.gathered(optimiser.state())
+        if self._distributed.is_main:
             # A fresh name, since a run that starts again may reach the step of the save that it replaces.
             folder = Path(mkdtemp(prefix=f"step-{saved.step}-", dir=self._folder))
             with ShardWriter(folder) as writer:
@@ -87,7 +87,7 @@ class Saves:
         self.latest = saved
 
 
-def _identity(plan: TrainingPlan, stream: WindowStream) -> dict[str, Any]:
+def _identity(plan: TrainingPlan, stream: SequenceStream) -> dict[str, Any]:
     """Models and text go by their content, so they may move."""
     return plan.recorded() | {
         "model": plan.model.digest[:16],

@@ -1,4 +1,4 @@
-"""Training windows in a shuffled order that a saved position can rejoin, one chunk in memory at a time."""
+"""Training sequences in a shuffled order that a saved position can rejoin, one chunk in memory at a time."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import torch
 from surgery.data.corpus import Corpus, Piece
 from surgery.data.packing import Packer
 from surgery.data.pairs import PairPacker
-from surgery.data.sequences import Windows
+from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
 
 HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
@@ -20,7 +20,7 @@ HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
 @dataclass(frozen=True)
 class Chunk:
     digest: str  # of all the text up to this chunk's end
-    windows: Callable[[], Windows]  # a call, so that resuming can skip a chunk without tokenising it
+    sequences: Callable[[], Sequences]  # a call, so that resuming can skip a chunk without tokenising it
     last: bool = False
 
 
@@ -47,8 +47,8 @@ def read_chunks(corpus: Corpus, packer: Packer | PairPacker, characters: int) ->
     yield Chunk(digest.hexdigest()[:16], partial(packer.pack, pieces), last=True)
 
 
-class WindowStream:
-    """The end of the first chunk is kept aside, in every epoch."""
+class SequenceStream:
+    """The end of the first chunk is held out, in every epoch."""
 
     def __init__(
         self, name: str, chunks: Callable[[], Iterator[Chunk]], most_held_out: int, seed: int
@@ -57,24 +57,24 @@ class WindowStream:
         self._chunks = chunks()
         self._chunk = next(self._chunks)
         self.opening_digest = self._chunk.digest
-        self._windows = self._chunk.windows()
-        self._aside = min(most_held_out, max(1, int(HELD_OUT_SHARE * len(self._windows))))
-        self.held_out = self._windows[torch.arange(len(self._windows))[-self._aside :]]
-        self._windows = self._windows[: -self._aside]
-        known = len(self._windows) if self._chunk.last else None
+        self._sequences = self._chunk.sequences()
+        self._held = min(most_held_out, max(1, int(HELD_OUT_SHARE * len(self._sequences))))
+        self.held_out = self._sequences[torch.arange(len(self._sequences))[-self._held :]]
+        self._sequences = self._sequences[: -self._held]
+        known = len(self._sequences) if self._chunk.last else None
         self.position = Position(self._chunk.digest, corpus_windows=known)
 
-    def take(self, count: int) -> Windows:
+    def take(self, count: int) -> Sequences:
         parts = []
         while count:
-            if self.position.offset == len(self._windows):
+            if self.position.offset == len(self._sequences):
                 self._next_chunk()
             here = self.position
-            order = torch.randperm(len(self._windows), generator=self._generator())
-            parts.append(self._windows[order[here.offset : here.offset + count]])
+            order = torch.randperm(len(self._sequences), generator=self._generator())
+            parts.append(self._sequences[order[here.offset : here.offset + count]])
             count -= (taken := len(parts[-1]))
             self.position = replace(here, offset=here.offset + taken, taken=here.taken + taken)
-        return Windows.join(parts)
+        return Sequences.join(parts)
 
     def seek(self, position: Position) -> None:
         """From a fresh stream."""
@@ -85,20 +85,20 @@ class WindowStream:
                     f"{self.name} is not the text that the unfinished run read. "
                     "Restore it, or leave out --resume to start again."
                 )
-            self._chunk, self._windows = chunk, chunk.windows()
+            self._chunk, self._sequences = chunk, chunk.sequences()
         self.position = position
 
     def _next_chunk(self) -> None:
         here = self.position
         if not self._chunk.last:
             self._chunk = next(self._chunks)
-            self._windows = self._chunk.windows()
+            self._sequences = self._chunk.sequences()
             here = replace(here, chunk=here.chunk + 1)
         else:
             if here.chunk:
                 self._chunks = self._read()
                 self._chunk = next(self._chunks)
-                self._windows = self._chunk.windows()[: -self._aside]
+                self._sequences = self._chunk.sequences()[: -self._held]
             here = replace(
                 here, epoch=here.epoch + 1, chunk=0, corpus_windows=here.corpus_windows or here.taken
             )

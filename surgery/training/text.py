@@ -17,16 +17,16 @@ from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, digest, with_bos
 from surgery.data.packing import Packer
 from surgery.data.pairs import PairPacker
-from surgery.data.sequences import Windows
+from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
-from surgery.inference.generated_text import self_written_windows
+from surgery.inference.generated_text import generate_sequences
 from surgery.settings.base import ConvertSettings
-from surgery.training.distributed import Cluster
+from surgery.training.distributed import Distributed
 from surgery.training.plan import TrainingPlan
 from surgery.training.state import STATE
-from surgery.training.stream import Chunk, WindowStream, read_chunks
+from surgery.training.stream import Chunk, SequenceStream, read_chunks
 
-# Windows are shuffled within a chunk. Between these limits, one holds several times what the run needs.
+# Sequences are shuffled within a chunk. Between these limits, one holds several times what the run needs.
 SMALLEST_CHUNK, LARGEST_CHUNK = 2**21, 2**24
 CHUNK_CHARACTERS_A_TOKEN = 32
 MOST_WRITTEN_TOKENS = 2**23
@@ -45,20 +45,21 @@ def shared_tokenizer(plan: TrainingPlan) -> PreTrainedTokenizerBase:
     return load_tokenizer(plan.model)
 
 
-def held_out_windows(plan: TrainingPlan) -> int:
+def held_out_sequences(plan: TrainingPlan) -> int:
     return max(2, math.ceil(min(MOST_HELD_OUT_TOKENS, HELD_OUT_SHARE_OF_BUDGET * plan.tokens) / plan.seq_len))
 
 
-def open_text(plan: TrainingPlan, cluster: Cluster, deadline: float) -> WindowStream:
+def open_text(plan: TrainingPlan, distributed: Distributed, deadline: float) -> SequenceStream:
     tokenizer = shared_tokenizer(plan)
     if plan.settings.data is not None:
         return open_corpus(plan, tokenizer)
     tokens = with_bos(
-        cluster.from_main(partial(_written_text, plan, tokenizer, cluster.runtime, deadline)), tokenizer
+        distributed.from_main(partial(_written_text, plan, tokenizer, distributed.runtime, deadline)),
+        tokenizer,
     )
-    chunk = Chunk(digest(tokens)[:16], partial(Windows.of_text, tokens), last=True)
-    return WindowStream(
-        "text that the teacher wrote", lambda: iter([chunk]), held_out_windows(plan), plan.settings.seed
+    chunk = Chunk(digest(tokens)[:16], partial(Sequences.of_text, tokens), last=True)
+    return SequenceStream(
+        "text that the teacher wrote", lambda: iter([chunk]), held_out_sequences(plan), plan.settings.seed
     )
 
 
@@ -72,21 +73,21 @@ def _written_text(
         with suppress(SafetensorError):
             return load_tensors(folder / WRITTEN)["windows"]
     halfway = (time.perf_counter() + deadline) / 2
-    windows = self_written_windows(plan.teacher, tokenizer, writing_order(plan), runtime, halfway)
+    sequences = generate_sequences(plan.teacher, tokenizer, generation_settings(plan), runtime, halfway)
     folder.mkdir(exist_ok=True)
-    save_tensors({"windows": windows}, folder / WRITTEN)
-    return windows
+    save_tensors({"windows": sequences}, folder / WRITTEN)
+    return sequences
 
 
-def writing_order(plan: TrainingPlan) -> ConvertSettings:
+def generation_settings(plan: TrainingPlan) -> ConvertSettings:
     """With a seed of its own: a fit has already learnt what the same seed writes."""
-    tokens = min(plan.tokens, MOST_WRITTEN_TOKENS) + held_out_windows(plan) * plan.seq_len
+    tokens = min(plan.tokens, MOST_WRITTEN_TOKENS) + held_out_sequences(plan) * plan.seq_len
     return ConvertSettings.build(
         {"tokens": tokens, "seq_len": plan.seq_len, "seed": plan.settings.seed ^ 2**31}
     )
 
 
-def open_corpus(plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase) -> WindowStream:
+def open_corpus(plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase) -> SequenceStream:
     settings = plan.settings
     corpus = Corpus.of(settings, plan.model.architecture)
     rows = islice(corpus.pieces(tokenizer), ROWS_SEARCHED_FOR_CONVERSATIONS)
@@ -102,11 +103,11 @@ def open_corpus(plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase) -> Windo
     if corpus.target_field:
         packer = PairPacker(tokenizer, plan.seq_len, plan.model.architecture)
     chunks = partial(read_chunks, corpus, packer, characters)
-    stream = WindowStream(corpus.name, chunks, held_out_windows(plan), settings.seed)
+    stream = SequenceStream(corpus.name, chunks, held_out_sequences(plan), settings.seed)
     if stream.position.corpus_windows == 0 or not len(stream.held_out):
         raise SurgeryError(
             f"{corpus.name} has {len(corpus.tokens(tokenizer, characters)):,} tokens, which do not fill two "
-            f"windows of {plan.seq_len:,}: one to train on and one to keep aside. "
+            f"sequences of {plan.seq_len:,}: one to train on and one to hold out. "
             "Give more text, or lower --seq-len."
         )
     return stream

@@ -14,7 +14,7 @@ from surgery.training.distributed import placed_like, whole
 
 
 class ValueDropout:
-    """A head is dropped for a whole window. The draw depends on the step and the window's place in the batch,
+    """A head is dropped for a whole sequence. The draw depends on the step and the sequence's place in the batch,
     so it is the same after a resume, and however the batch is divided."""
 
     def __init__(self, model: nn.Module, settings: UptrainSettings) -> None:
@@ -38,7 +38,7 @@ class ValueDropout:
 def _scale_heads(factors: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     heads = inputs[0].unflatten(
         2, (factors.shape[1], -1)
-    )  # [windows, tokens, value heads, all that each gives]
+    )  # [sequences, tokens, value heads, all that each gives]
     return (heads * factors.to(heads)[:, None, :, None]).flatten(2)
 
 

@@ -22,7 +22,7 @@ FIT = {"groups": 2, "method": "fit", "tokens": 2048, "dtype": "float32"}
 def test_the_reported_quality_is_the_written_models(source, text, out):
     reported = surgery.convert(source, data=text, output=out, **FIT).calibration
     settings = ConvertSettings(data=text, **FIT)
-    windows = choose_text(Source.locate(source), settings, Runtime.choose("cpu")).windows("held_out")
+    windows = choose_text(Source.locate(source), settings, Runtime.choose("cpu")).sequences("held_out")
     ours, theirs = (tiny.load(folder)(windows).logits[:, :-1].log_softmax(-1) for folder in (out, source))
     assert reported.kl == pytest.approx((theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=1e-3)
     for perplexity, predicted in ((reported.perplexity, ours), (reported.source_perplexity, theirs)):

@@ -29,7 +29,7 @@ def chosen(folder, **settings):
         (100, {}, "has 100 tokens, and 256 are needed"),
         (0, {}, "has 0 tokens"),
         (1000, {"tokens": "2k"}, "has 1,000 tokens, and 2,048 are needed"),
-        (1000, {"tokens": 100, "seq_len": 64}, "less than two windows"),
+        (1000, {"tokens": 100, "seq_len": 64}, "less than two sequences"),
         (1000, {"seq_len": 65}, "64 positions"),
         (1000, {"tokens": "many"}, "32768, 32k or 5M"),
     ],
@@ -58,11 +58,11 @@ def test_held_out_text_follows_all_that_is_fitted_on(llama, text):
 
 
 def test_bos_starts_every_other_window_where_the_tokenizer_adds_it(llama, text):
-    assert chosen(llama, data=text, tokens=1024).windows("fit").all()
+    assert chosen(llama, data=text, tokens=1024).sequences("fit").all()
     tokenizer = load_tokenizer(Source.locate(llama))
     tokenizer.add_bos_token = True
     tokenizer.save_pretrained(llama)
-    assert (chosen(llama, data=text, tokens=1024).windows("fit") == 0).sum(dim=1).tolist() == [1, 0] * 7
+    assert (chosen(llama, data=text, tokens=1024).sequences("fit") == 0).sum(dim=1).tolist() == [1, 0] * 7
 
 
 def test_with_no_data_the_fit_beats_pooling(source, text):
@@ -97,9 +97,9 @@ def test_a_cache_that_cannot_be_written_only_warns(llama, capsys):
 
 
 def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
-    # Windows long enough for a lead, a question and an answer, and to be given quotes.
+    # Sequences long enough for a lead, a question and an answer, and to be given quotes.
     folder = tiny.save(tiny.build("llama", max_position_embeddings=256), tmp_path / "chat", chat=True)
-    windows = chosen(folder, tokens=8192, seq_len=256).windows("fit")
+    windows = chosen(folder, tokens=8192, seq_len=256).sequences("fit")
     samples = load_tokenizer(Source.locate(folder)).batch_decode(windows)
     conversations = [sample for sample in samples if sample.startswith("[user]")]
     assert len(samples) / 2 < len(conversations) < len(samples)
@@ -107,7 +107,7 @@ def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
 
 
 def test_some_samples_are_led_into_other_kinds_of_text(llama):
-    samples = load_tokenizer(Source.locate(llama)).batch_decode(chosen(llama, tokens=1024).windows("fit"))
+    samples = load_tokenizer(Source.locate(llama)).batch_decode(chosen(llama, tokens=1024).sequences("fit"))
     assert [index for index, sample in enumerate(samples) if "import os" in sample] == [0]
     assert "| Name |" in samples[3]
 

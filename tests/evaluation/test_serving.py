@@ -54,7 +54,7 @@ def test_rounding_keeps_values_beyond_the_range_of_fp8():
 
 def test_the_timed_cache_gives_the_logits_of_the_usual_one(converted):
     model, runtime = tiny.load(converted), Runtime.choose("cpu", "float32")
-    server = loads.Server(model, Source.locate(converted).architecture, runtime, tiny.tokens()[0])
+    server = loads.LoadTimer(model, Source.locate(converted).architecture, runtime, tiny.tokens()[0])
     assert_close(decoded(model, server.empty_cache(20))[0], decoded(model)[0])
 
 

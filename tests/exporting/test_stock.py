@@ -10,7 +10,7 @@ import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.source import Source
 from surgery.cli import main
-from surgery.conversion.planning import settle_shape
+from surgery.conversion.planning import plan_shapes
 from surgery.exporting.targets import bigcode
 from surgery.exporting.targets.registry import find_route
 from surgery.settings.base import ConvertSettings
@@ -126,7 +126,7 @@ def test_refusals_come_before_any_work(gpt2, llama, capsys, monkeypatch):
 
 def settle(family, changes, asked):
     tiny.build(family, **changes).config.save_pretrained("config")
-    return settle_shape(Source.locate("config").architecture, ConvertSettings.build(asked))[1]
+    return plan_shapes(Source.locate("config").architecture, ConvertSettings.build(asked))[1]
 
 
 @pytest.mark.parametrize(

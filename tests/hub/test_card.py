@@ -81,5 +81,5 @@ def test_names_stay_text_and_paths_stay_home(llama, text, out, tmp_path):
 
 
 def test_an_output_from_before_cards_gets_one():
-    parcel = pack(Path(__file__).parents[1].resolve() / "frozen/linear-v2")
-    assert b"swapped to linear attention" in parcel["README.md"] and "modeling_surgery.py" in parcel
+    upload = pack(Path(__file__).parents[1].resolve() / "frozen/linear-v2")
+    assert b"swapped to linear attention" in upload["README.md"] and "modeling_surgery.py" in upload

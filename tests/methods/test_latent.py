@@ -59,7 +59,7 @@ def test_the_saved_model_is_the_scored_one_and_serves_as_any_other(family, job, 
     source, rope_dim = tiny.save(build(family), "source"), 4 * FAMILIES[family].rotary
     shape = {"latent_dim": 12, "rope_dim": rope_dim, "latent_norm": FAMILY_NAMES.index(family) % 2 == 1}
     result = surgery.convert(source, **shape, **job | {"tune": True})
-    model, original, held_out = tiny.load(out), tiny.load(source), texts[0].windows("held_out")
+    model, original, held_out = tiny.load(out), tiny.load(source), texts[0].sequences("held_out")
     ours, theirs = (each(held_out).logits[:, :-1].log_softmax(-1) for each in (model, original))
     assert (theirs.exp() * (theirs - ours)).sum(-1).mean() == pytest.approx(result.calibration.kl, rel=1e-3)
     assert (
@@ -145,14 +145,14 @@ def test_one_repeated_token_and_dead_heads_give_finite_weights(job, text, out, n
 def test_a_killed_run_on_its_own_text_resumes(llama, job, out, monkeypatch):
     job |= {"data": None, "latent_dim": 12}
     surgery.convert(llama, **job | {"output": "unbroken"})
-    record = journal.Journal.record
+    record = journal.FitState.record
 
     def record_and_die(*arguments):
         record(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(journal.Journal, "record", record_and_die)
+        patch.setattr(journal.FitState, "record", record_and_die)
         surgery.convert(llama, **job)
     with pytest.raises(SurgeryError, match="latent_dim"):
         surgery.convert(llama, **job | {"latent_dim": 8}, resume=True)

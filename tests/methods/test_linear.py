@@ -30,7 +30,7 @@ def test_the_saved_model_is_the_one_that_was_scored(source, job, out, monkeypatc
     monkeypatch.setattr(driver, "choose_text", lambda *a: texts.append(choose(*a)) or texts[0])
     result = surgery.convert(source, linear_layers=[layer], groups=groups, **job | {"tune": True})
     with torch.no_grad():
-        held_out = texts[0].windows("held_out")
+        held_out = texts[0].sequences("held_out")
         ours, theirs = (tiny.load(f)(held_out).logits[:, :-1].log_softmax(-1) for f in (out, source))
     assert (theirs.exp() * (theirs - ours)).sum(-1).mean() == pytest.approx(result.calibration.kl, rel=1e-3)
     assert (result.method, result.groups, result.trust_remote_code) == ("fit", groups or tiny.HEADS, True)
@@ -93,14 +93,14 @@ def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, ca
 
 def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):
     surgery.convert(llama, linear_layers="50%", **job | {"output": "unbroken"})
-    record = journal.Journal.record
+    record = journal.FitState.record
 
     def record_and_die(*arguments):
         record(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(journal.Journal, "record", record_and_die)
+        patch.setattr(journal.FitState, "record", record_and_die)
         surgery.convert(llama, linear_layers="50%", **job)
     monkeypatch.setattr(driver, "rank_layers", None)
     with pytest.raises(surgery.SurgeryError, match="value_heads"):

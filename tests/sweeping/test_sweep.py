@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import surgery
 from surgery import SurgeryError
 from surgery.cli import main
-from surgery.evaluation.evaluator import Exam
+from surgery.evaluation.evaluator import Evaluator
 from surgery.results.sweep import Point
 from surgery.settings.base import SweepSettings
 from surgery.sweeping import runner
@@ -54,7 +54,10 @@ def planned(model, **flags):
 def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_that_it_chose(
     llama, text, monkeypatch
 ):
-    baselines, texts = calls(monkeypatch, Exam, "sit_baseline"), calls(monkeypatch, sweep_text, "choose_text")
+    baselines, texts = (
+        calls(monkeypatch, Evaluator, "run_baseline"),
+        calls(monkeypatch, sweep_text, "choose_text"),
+    )
     result = surgery.sweep(llama, data=text, max_cache="15%", keep_models="kept", **QUICK | FIT)
     assert [point.name for point in result.points if not point.fp8_cache] == [
         *("mean GQA-2", "mean MQA", "fit GQA-2", "fit MQA", "MLA 24+8", "MLA 12+4", "linear 50%")
@@ -87,17 +90,17 @@ def test_no_scored_token_was_fitted_on(llama, text, named):
     grid = recipe("grid: {groups: 2, method: fit, seed: [0, 1], seq_len: [16, 48]}\neval: {seq_len: 32}")
     plan = planned(llama, recipe=grid, data=text, eval_data=text if named else None, tokens=768)
     texts = sweep_text.Texts(plan)
-    scored = runs(texts.exam().windows)
+    scored = runs(texts.evaluator().sequences)
     for candidate in plan.candidates:
         fitted = texts.to_fit_on(candidate.settings)
-        assert not scored & runs([*fitted.windows("fit"), *fitted.windows("held_out")])
+        assert not scored & runs([*fitted.sequences("fit"), *fitted.sequences("held_out")])
 
 
 def test_text_that_is_learnt_from_whole_is_never_scored(llama, text):
     with pytest.raises(SurgeryError, match="would train on"):
         surgery.sweep(llama, data=text, eval_data=text, uptrain_tokens=256)
     Path("short.txt").write_text(tiny.prose()[:520], encoding="utf-8")
-    with pytest.raises(SurgeryError, match="only 0 windows are left"):
+    with pytest.raises(SurgeryError, match="only 0 sequences are left"):
         surgery.sweep(llama, data="short.txt", **QUICK | FIT)
 
 
@@ -114,7 +117,7 @@ def test_a_failed_point_spares_the_rest_and_finished_ones_outlast_a_kill(llama, 
     assert len(made) == 4 + 2
     assert not any(point.error for point in first.points)
 
-    baselines = calls(monkeypatch, Exam, "sit_baseline")
+    baselines = calls(monkeypatch, Evaluator, "run_baseline")
     again = surgery.sweep(llama, max_kl=100, **options)
     assert (len(made), baselines, again.points) == (6, [], first.points)
     assert again.best.cache_share == 0.25

@@ -164,13 +164,13 @@ def test_the_log_and_a_tracker_get_every_step(job, out):
 
 
 def test_max_time_hurries_the_schedule_and_ends_with_a_model(job, out, monkeypatch):
-    take, now = loop.WindowStream.take, [0.0]
+    take, now = loop.SequenceStream.take, [0.0]
 
     def take_a_minute(self, count):
         now[0] += 60
         return take(self, count)
 
-    monkeypatch.setattr(loop.WindowStream, "take", take_a_minute)
+    monkeypatch.setattr(loop.SequenceStream, "take", take_a_minute)
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
     result = surgery.uptrain(**job | {"tokens": "1M"}, max_time="10m")
     assert result.steps == 10

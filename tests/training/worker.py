@@ -23,7 +23,7 @@ def watched_step(self, index, share):
         own = sum((w.to_local() if isinstance(w, DTensor) else w).numel() for w in model.parameters())
         held[role] = own / sum(w.numel() for w in model.parameters())
     theirs = {w.data_ptr() for w in self._teacher.base.parameters()}
-    held["shared"] = not self._cluster.sharded and any(
+    held["shared"] = not self._distributed.sharded and any(
         w.data_ptr() in theirs for w in self._student.parameters()
     )
     return step(self, index, share)

@@ -9,9 +9,9 @@ from torch import Tensor
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.grouping import merge_losses, partition
-from surgery.methods.fit.keys import blend_keys, key_likeness, share_keys
+from surgery.methods.fit.keys import blend_keys, key_covariances, share_keys
 from surgery.methods.fit.norms import with_norms
-from surgery.methods.fit.values import blend_values, share_values, tailor_values, value_likeness
+from surgery.methods.fit.values import blend_values, refit_values, share_values, value_covariances
 
 # One attempt for each: how much keys count beside values in choosing the groups.
 KEY_SHARES = (1.0, 0.5, 0.25)
@@ -31,7 +31,7 @@ def fit_heads(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, list[list[int]]]:
     """The new weights, and the source's K/V heads that each shared head stands for. Expects float64."""
-    if statistics.rehearsal.reaches_clip():  # no change of basis passes through a clip
+    if statistics.sampled_queries.reaches_clip():  # no change of basis passes through a clip
         best = _best_attempt(weights, statistics, groups, blend_keys, blend_values)
         return best.fitted, best.members.tolist()
     # A norm undoes part of a change of basis, so there the queries may be better left as they are.
@@ -39,28 +39,28 @@ def fit_heads(
     attempts = (_best_attempt(weights, statistics, groups, way, share_values) for way in ways)
     best = min(attempts, key=lambda attempt: attempt.error)
     grouped, order = _reordered(weights, best.members)
-    tailored = tailor_values(grouped, best.fitted, statistics.reordered(order), order)
-    helps = statistics.rehearsal.errors(tailored, order).total < best.error
-    return tailored if helps else best.fitted, best.members.tolist()
+    refitted = refit_values(grouped, best.fitted, statistics.reordered(order), order)
+    helps = statistics.sampled_queries.errors(refitted, order).total < best.error
+    return refitted if helps else best.fitted, best.members.tolist()
 
 
 def _best_attempt(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int, keys: Keys, values: Values
 ) -> _Attempt:
     """A quadratic misjudges large logit errors, so each attempt weights heads by what the last one cost."""
-    value_losses = merge_losses(value_likeness(weights, statistics)) if groups > 1 else None
+    value_losses = merge_losses(value_covariances(weights, statistics)) if groups > 1 else None
     members, best, moment = torch.arange(weights.kv_heads)[None], None, statistics.input_moment
     for key_share in KEY_SHARES:
         if value_losses is not None:
-            key_losses = merge_losses(key_likeness(weights.without_norms(moment), statistics))
+            key_losses = merge_losses(key_covariances(weights.without_norms(moment), statistics))
             key_losses *= key_share * value_losses.sum() / (key_losses.sum() + 1e-60)
             members = partition((key_losses + value_losses).cpu(), groups)
         grouped, order = _reordered(weights, members)
         by_head = statistics.reordered(order)
         fitted, predicted = keys(grouped.without_norms(moment), by_head, groups)
         fitted = values(with_norms(fitted, grouped, moment), by_head, groups)
-        errors = statistics.rehearsal.errors(fitted, order)
-        factors = _misjudgement(errors.from_keys, predicted)[order.argsort()]
+        errors = statistics.sampled_queries.errors(fitted, order)
+        factors = _error_ratio(errors.from_keys, predicted)[order.argsort()]
         # After the first correction, half steps: whole ones swing back and forth.
         statistics = statistics.reweighted(factors if best is None else factors.sqrt())
         if best is None or errors.total < best.error:
@@ -80,7 +80,7 @@ def _reordered(weights: AttentionWeights, members: Tensor) -> tuple[AttentionWei
     return replace(weights, q=q, k=k, v=v, o=o, q_norm=q_norm, k_norm=k_norm), order
 
 
-def _misjudgement(measured: Tensor, predicted: Tensor) -> Tensor:
+def _error_ratio(measured: Tensor, predicted: Tensor) -> Tensor:
     """Their ratio, relative to the whole layer's. For a head with hardly any error it tends to 1."""
     measured, predicted = (errors / (errors.mean() + 1e-60) + 0.01 for errors in (measured, predicted))
     return measured / predicted

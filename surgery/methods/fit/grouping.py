@@ -6,16 +6,16 @@ from torch import Tensor
 RESTARTS = 16
 
 
-def merge_losses(likeness: Tensor) -> Tensor:
+def merge_losses(covariances: Tensor) -> Tensor:
     """The energy lost when two heads must fit in one, for every pair.
 
-    `likeness` is [heads, heads, head_dim, head_dim]: covariances, in a basis where energy is output error.
+    `covariances` is [heads, heads, head_dim, head_dim]: covariances, in a basis where energy is output error.
     """
-    heads, _, head_dim, _ = likeness.shape
-    losses = likeness.real.new_zeros(heads, heads)
+    heads, _, head_dim, _ = covariances.shape
+    losses = covariances.real.new_zeros(heads, heads)
     for head in range(heads - 1):
         pairs = torch.tensor([(head, other) for other in range(head + 1, heads)])
-        joint = likeness[pairs[:, :, None], pairs[:, None]].transpose(2, 3).flatten(3).flatten(1, 2)
+        joint = covariances[pairs[:, :, None], pairs[:, None]].transpose(2, 3).flatten(3).flatten(1, 2)
         losses[head, head + 1 :] = torch.linalg.eigvalsh(joint)[:, :head_dim].sum(dim=1)
     return losses + losses.T
 

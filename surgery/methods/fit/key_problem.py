@@ -42,13 +42,13 @@ class KeyProblem:
 
     def kept_variance(self, sharing: Tensor, mixing: Tensor) -> Tensor:
         """The variance of each head's new logits, as a share of its old."""
-        keys = self._turning(shared_rows=True) * (sharing @ self.covariance @ sharing.mH)[:, None]
+        keys = self._rotary_kernel(shared_rows=True) * (sharing @ self.covariance @ sharing.mH)[:, None]
         new = (self.query_moment.mT * (mixing @ keys @ mixing.mH)).sum(dim=(2, 3)).real
         return new / (self._source_variance() + 1e-60)
 
     def logit_errors(self, sharing: Tensor, mixing: Tensor) -> Tensor:
         """Each head's, anchors apart."""
-        cross = self._turning() * self._own_rows(self.covariance @ sharing.mH)
+        cross = self._rotary_kernel() * self._own_rows(self.covariance @ sharing.mH)
         agreement = (self.query_moment.mT * (cross @ mixing.mH)).sum(dim=(2, 3)).real
         return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(
             min=0
@@ -57,24 +57,24 @@ class KeyProblem:
     def best_mixing(self, sharing: Tensor) -> Tensor:
         with_shared = self.covariance @ sharing.mH
         shared_anchors = (sharing @ self.anchors)[:, None]
-        own = self._turning(shared_rows=True) * (sharing @ with_shared)[:, None]
+        own = self._rotary_kernel(shared_rows=True) * (sharing @ with_shared)[:, None]
         own = regularised(own, KEY_NOISE) + _anchor_moment(
-            self._anchoring(shared_rows=True), shared_anchors, shared_anchors
+            self._anchor_kernel(shared_rows=True), shared_anchors, shared_anchors
         )
-        cross = self._turning() * self._own_rows(with_shared)
-        cross = cross + _anchor_moment(self._anchoring(), self._own_rows(self.anchors), shared_anchors)
+        cross = self._rotary_kernel() * self._own_rows(with_shared)
+        cross = cross + _anchor_moment(self._anchor_kernel(), self._own_rows(self.anchors), shared_anchors)
         return torch.linalg.solve(regularised(own, 1e-9), cross, left=False)
 
     def best_sharing(self, mixing: Tensor) -> Tensor:
         cross = mixing.mH @ self.query_moment
         own = cross @ mixing
-        normal = regularised((self._turning(shared_rows=True).conj() * own).sum(dim=1), 1e-9)
-        by_key = (self._turning().mT * cross).unflatten(1, (int(self.own_keys[-1]) + 1, -1)).sum(dim=2)
+        normal = regularised((self._rotary_kernel(shared_rows=True).conj() * own).sum(dim=1), 1e-9)
+        by_key = (self._rotary_kernel().mT * cross).unflatten(1, (int(self.own_keys[-1]) + 1, -1)).sum(dim=2)
         sharing = torch.linalg.solve(normal, by_key.transpose(1, 2).flatten(2))
 
         # The last two features move the shared key's anchors, at the price of the variance that they add.
-        anchor_normal = (self._anchoring(shared_rows=True).conj() * own.tile(2, 2)).sum(dim=1)
-        wanted = ((self._anchoring().mT * cross.tile(2, 2)) @ _stacked(self._own_rows(self.anchors))).sum(
+        anchor_normal = (self._anchor_kernel(shared_rows=True).conj() * own.tile(2, 2)).sum(dim=1)
+        wanted = ((self._anchor_kernel().mT * cross.tile(2, 2)) @ _stacked(self._own_rows(self.anchors))).sum(
             dim=1
         )
         wanted = wanted - anchor_normal @ _stacked(sharing @ self.anchors[:, :-2])
@@ -93,12 +93,12 @@ class KeyProblem:
     def _own_rows(self, by_feature: Tensor) -> Tensor:
         return by_feature[:, :-2].unflatten(1, (-1, self.head_dim))[:, self.own_keys]
 
-    def _turning(self, shared_rows: bool = False) -> Tensor:
+    def _rotary_kernel(self, shared_rows: bool = False) -> Tensor:
         """The distance kernel between a head's dimensions, or the shared key's, and the shared key's."""
         columns = self.distance_kernel[..., self.channels]
         return columns[..., self.channels, :] if shared_rows else columns
 
-    def _anchoring(self, shared_rows: bool = False) -> Tensor:
+    def _anchor_kernel(self, shared_rows: bool = False) -> Tensor:
         both = torch.cat([self.channels, self.channels + self.head_dim])
         columns = self.anchor_kernel[..., both]
         return columns[..., both, :] if shared_rows else columns

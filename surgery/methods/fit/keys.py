@@ -13,7 +13,7 @@ from surgery.methods.fit.key_problem import pose, rotary_basis
 ROUNDS = 15
 
 
-def key_likeness(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
+def key_covariances(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
     basis = rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device)
     kernel = statistics.distance_kernel
     importance = kernel[:, :1, :1].real
@@ -38,7 +38,7 @@ def share_keys(
     shared = sharing @ features  # [groups, head_dim, inputs]
     # Scaling a complex dimension commutes with RoPE. Ordinary norms train and quantise well.
     scale = row_scale(weights.k, weights.hidden).mean() / row_scale(shared, weights.hidden)
-    if statistics.rehearsal.source.k_norm:  # which the scale would not pass through
+    if statistics.sampled_queries.source.k_norm:  # which the scale would not pass through
         scale = torch.ones_like(scale)
     mixing = problem.best_mixing(sharing * scale)
     errors = problem.logit_errors(sharing * scale, mixing).flatten()
@@ -47,7 +47,7 @@ def share_keys(
     mixing = (mixing * kept[..., None, None].clamp(min=0.25).rsqrt()).flatten(0, 1)
     k = (basis.mH @ (shared * scale)).real.clone()
     # Softmax ignores a shift of the unrotated dimensions, though a norm does not.
-    if k.shape[-1] > weights.hidden and not statistics.rehearsal.source.k_norm:
+    if k.shape[-1] > weights.hidden and not statistics.sampled_queries.source.k_norm:
         unrotated = slice(2 * statistics.rotary_pairs, head_dim)
         k[:, unrotated, -1] -= k[:, unrotated] @ statistics.anchors[0]
     return replace(weights, q=(basis.mH @ mixing.mH @ basis).real @ weights.q, k=k), errors

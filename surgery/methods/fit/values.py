@@ -14,8 +14,8 @@ PRIOR_SHARE = 0.1
 ROUNDS = 8
 
 
-def value_likeness(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
-    return head_covariances(_as_read(weights, statistics), statistics.value_covariance)
+def value_covariances(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
+    return head_covariances(_output_weighted(weights, statistics), statistics.value_covariance)
 
 
 def share_values(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> AttentionWeights:
@@ -48,7 +48,7 @@ def _read_metric(weights: AttentionWeights, statistics: AttentionStatistics) -> 
     return metric.unflatten(0, (len(weights.v), -1)).sum(dim=1)
 
 
-def _as_read(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
+def _output_weighted(weights: AttentionWeights, statistics: AttentionStatistics) -> Tensor:
     """V in the basis where a head's squared length is what it adds to the output."""
     return power(_read_metric(weights, statistics), 0.5) @ weights.v
 
@@ -59,7 +59,7 @@ def _constant_output(weights: AttentionWeights, statistics: AttentionStatistics)
     return weights.o.flatten(1) @ mean.flatten()
 
 
-def tailor_values(
+def refit_values(
     source: AttentionWeights, fitted: AttentionWeights, statistics: AttentionStatistics, order: Tensor
 ) -> AttentionWeights:
     """Solve V and O again, on what each head really gathers with its new keys.
@@ -68,7 +68,7 @@ def tailor_values(
     """
     groups, covariance = fitted.kv_heads, statistics.value_covariance
     span = _principal_values(source, statistics, groups, SPAN_IN_HEADS * source.head_dim)
-    own, cross = statistics.rehearsal.moments(fitted, order, span)
+    own, cross = statistics.sampled_queries.moments(fitted, order, span)
     mass = own[:, -1:, -1:]
     feature_mean, wanted_mean = own[:, :-1, -1:] / mass, cross[..., -1:] / mass
     own, cross = own[:, :-1, :-1], cross[..., :-1]
@@ -96,19 +96,19 @@ def tailor_values(
         sharing = solve_sandwiches(read @ mixing, own, (read @ cross).sum(dim=1), start=sharing)
     sharing = sharing * _to_ordinary_norms(sharing @ span, source)
     o = torch.einsum("nhd,hde->nhe", source.o, best_mixing(sharing).flatten(0, 1))
-    tailored = replace(fitted, v=sharing @ span, o=o)
+    refitted = replace(fitted, v=sharing @ span, o=o)
     if source.o_bias is None:
-        return tailored
+        return refitted
     mean = sharing[:, None] @ feature_mean.unflatten(0, (groups, -1))
     lost = source.o.flatten(1) @ wanted_mean.flatten() - o.flatten(1) @ mean.flatten()
-    return replace(tailored, o_bias=source.o_bias + lost)
+    return replace(refitted, o_bias=source.o_bias + lost)
 
 
 def _principal_values(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int, count: int
 ) -> Tensor:
     """Each group's strongest directions as its heads read them, strongest first: [groups, count, inputs]."""
-    stacked = _as_read(weights, statistics).unflatten(0, (groups, -1)).flatten(1, 2)
+    stacked = _output_weighted(weights, statistics).unflatten(0, (groups, -1)).flatten(1, 2)
     directions = torch.linalg.eigh(stacked @ statistics.value_covariance @ stacked.mT).eigenvectors
     return directions.flip(-1)[..., :count].mT @ stacked
 

@@ -12,7 +12,7 @@ from surgery.methods.fit.algebra import power, row_scale
 from surgery.modeling.latent_shape import LatentShape
 
 # Under a norm, a steady dimension is this many times the size of the rest, so that it divides by a constant.
-BALLAST = 4.0
+CONSTANT_SIZE = 4.0
 TINY = 1e-60
 
 
@@ -42,7 +42,7 @@ class Compressor:
         spread = spread.clamp(min=1e-12 * spread[-1].item()).sqrt()
         self._whitening, colouring = (axes / spread).T, axes * spread
         # In whitened inputs, the steadiest function that is 1 on every kind of token.
-        self._steady = self._whitening @ later
+        self._constant = self._whitening @ later
 
         self._values = weights.v.repeat_interleave(shape.query_heads // weights.kv_heads, dim=0)
         self._white_keys, self._white_values = (t[..., :inputs] @ colouring for t in (keys, self._values))
@@ -58,7 +58,7 @@ class Compressor:
         shape, source = self._shape, self._source
         energy = self._value_energy + key_weight * self._key_energy
         if shape.normed:
-            steady = F.normalize(self._steady, dim=0)
+            steady = F.normalize(self._constant, dim=0)
             others = torch.eye(len(steady)).to(steady) - steady.outer(steady)
             energy = others @ energy @ others + (2 * energy.trace() + 1) * steady.outer(steady)
         directions = torch.linalg.eigh(energy).eigenvectors[:, -shape.latent_dim :].flip(1)
@@ -67,10 +67,10 @@ class Compressor:
         gain = torch.ones_like(scale)
         if shape.normed:
             level, rest = (directions[:, 0] @ self._whitening @ self._mean).item(), scale[1:].norm().item()
-            scale[0] = BALLAST * rest / level
-            size = rest * ((BALLAST**2 + 1) / shape.latent_dim) ** 0.5
+            scale[0] = CONSTANT_SIZE * rest / level
+            size = rest * ((CONSTANT_SIZE**2 + 1) / shape.latent_dim) ** 0.5
             # Left large, it would magnify every training step in the weights that read it.
-            gain[0] = 1 / (BALLAST * (shape.latent_dim - 1) ** 0.5)
+            gain[0] = 1 / (CONSTANT_SIZE * (shape.latent_dim - 1) ** 0.5)
         down, up = down * scale[:, None], directions / scale
         value_bias = torch.zeros_like(self._values[..., 0])
         if self._centred:

@@ -20,7 +20,7 @@ ROUNDS = 10
 # A head ignores distant tokens only while their logits stay low, so every distance counts a little.
 BROAD_WEIGHT = 0.1
 # The share of attention taken to lie so far back that every frequency has turned. Without it, one that
-# barely turns in a window is read with huge weights, which the position-free key must then cancel.
+# barely rope_phases in a sequence is read with huge weights, which the position-free key must then cancel.
 FAR_WEIGHT = 1e-3
 TINY = 1e-60
 
@@ -39,7 +39,7 @@ def split_keys(weights: AttentionWeights, statistics: AttentionStatistics, shape
         return SplitKeys(weights.q, keys[0, :0], keys, torch.zeros(0, dtype=torch.long))
     pairs, device = statistics.rotary_pairs, keys.device
     basis = rotary_basis(pairs, weights.head_dim, device)
-    problem, features = pose(weights, _about_the_mean_turn(statistics), 1, basis)
+    problem, features = pose(weights, _about_the_mean_phase(statistics), 1, basis)
     frequencies, sharing = _strongest_components(problem, pairs, shape)
     problem = replace(problem, channels=torch.cat([frequencies, frequencies + pairs]))
     for _ in range(ROUNDS):
@@ -48,28 +48,30 @@ def split_keys(weights: AttentionWeights, statistics: AttentionStatistics, shape
     shared, mixing = (sharing @ features)[0], problem.best_mixing(sharing)[0]
 
     free = _position_free(basis @ keys.to(basis), mixing, shared, problem.channels, statistics)
-    free[:, : 2 * pairs] *= statistics.rehearsal.rotary_gain**2
+    free[:, : 2 * pairs] *= statistics.sampled_queries.rotary_gain**2
     to_real = rotary_basis(len(frequencies), shape.rope_dim, device).mH
     queries = torch.cat([(to_real @ mixing.mH @ basis).real @ weights.q, weights.q], dim=1)
     return SplitKeys(queries, (to_real @ shared).real, (basis.mH @ free).real, frequencies)
 
 
-def _about_the_mean_turn(statistics: AttentionStatistics) -> AttentionStatistics:
+def _about_the_mean_phase(statistics: AttentionStatistics) -> AttentionStatistics:
     def without(kernel: Tensor, cross: Tensor, mass: Tensor) -> Tensor:
         # A trace of the whole kernel stays, or rounding would leave some of these indefinite.
         return kernel - cross[:, :, None] * cross[:, None].conj() / ((1 + 1e-6) * mass[:, None, None] + TINY)
 
-    mass, turns = statistics.later_mass, statistics.turns[1:]
-    deviations = turns - (statistics.turn_sum / (mass[:, None] + TINY))[:, None]
-    shares = F.normalize(1 / torch.arange(1, len(turns) + 1).to(mass), p=1, dim=0)  # alike for each octave
+    mass, rope_phases = statistics.later_mass, statistics.rope_phases[1:]
+    deviations = rope_phases - (statistics.phase_sum / (mass[:, None] + TINY))[:, None]
+    shares = F.normalize(
+        1 / torch.arange(1, len(rope_phases) + 1).to(mass), p=1, dim=0
+    )  # alike for each octave
     broad = BROAD_WEIGHT * mass[:, None, None] * ((deviations.mT * shares) @ deviations.conj())
-    rotating = torch.arange(turns.shape[1], device=mass.device) < 2 * statistics.rotary_pairs
+    rotating = torch.arange(rope_phases.shape[1], device=mass.device) < 2 * statistics.rotary_pairs
     broad += FAR_WEIGHT * mass[:, None, None] * rotating.diag()
     anchor_kernel = without(statistics.anchor_kernel, statistics.first_cross, statistics.first_mass)
     return replace(
         statistics,
-        distance_kernel=without(statistics.distance_kernel, statistics.turn_sum, mass) + broad,
-        anchor_kernel=anchor_kernel + F.pad(broad, (0, turns.shape[1]) * 2),
+        distance_kernel=without(statistics.distance_kernel, statistics.phase_sum, mass) + broad,
+        anchor_kernel=anchor_kernel + F.pad(broad, (0, rope_phases.shape[1]) * 2),
     )
 
 
@@ -110,16 +112,16 @@ def _position_free(
 ) -> Tensor:
     """The unturned key that best makes up what the shared one leaves of each head's. All are complex."""
 
-    def remainder(turns: Tensor, own: Tensor, common: Tensor) -> Tensor:
-        return turns[..., None] * own - mixing @ (turns[:, channels, None] * common)
+    def remainder(rope_phases: Tensor, own: Tensor, common: Tensor) -> Tensor:
+        return rope_phases[..., None] * own - mixing @ (rope_phases[:, channels, None] * common)
 
-    free = remainder(statistics.turn_sum / (statistics.later_mass[:, None] + TINY), keys, shared)
+    free = remainder(statistics.phase_sum / (statistics.later_mass[:, None] + TINY), keys, shared)
 
     # How far first tokens stand above the rest has a best value of its own, bought with a little variance.
     anchors, by_anchor = statistics.anchors.to(keys), statistics.first_cross.chunk(2, dim=1)
     wanted = sum(
-        remainder(turns, keys @ anchor[:, None], shared @ anchor[:, None])
-        for turns, anchor in zip(by_anchor, anchors, strict=True)
+        remainder(rope_phases, keys @ anchor[:, None], shared @ anchor[:, None])
+        for rope_phases, anchor in zip(by_anchor, anchors, strict=True)
     )
     gap = statistics.anchors[1] - statistics.anchors[0]
     detector = torch.linalg.solve(regularised(statistics.key_covariance, 1e-3), gap)

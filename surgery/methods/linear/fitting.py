@@ -90,7 +90,7 @@ class _WhitenedLayer:
 
     def descend(self, examples: Examples, generator: torch.Generator) -> None:
         text, module = examples.text, self._module
-        batches = text.indices("fit", "opening")
+        batches = text.indices("fit", "prefix")
         total = EPOCHS * sum(text.batches[index].tokens.numel() for index in batches)
         groups = [
             {"params": [weight], "peak": self._peak(name)} for name, weight in module.named_parameters()
@@ -121,10 +121,10 @@ class _WhitenedLayer:
 
 
 def _pieces(example: Example) -> Iterator[tuple[Example, Cache]]:
-    """A step's worth each. The state carries on through a long window, and the gradient does not."""
-    windows, length = example.scale.shape
+    """A step's worth each. The state carries on through a long sequence, and the gradient does not."""
+    sequences, length = example.scale.shape
     rows = max(1, STEP_TOKENS // length)
-    for row in range(0, windows, rows):
+    for row in range(0, sequences, rows):
         cache = Cache(layers=[])
         for start in range(0, length, STEP_TOKENS):
             yield example[row : row + rows, start : start + STEP_TOKENS], cache

@@ -14,9 +14,9 @@ from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, Piece
 from surgery.data.packing import Packer
-from surgery.data.sequences import Windows
+from surgery.data.sequences import Sequences
 from surgery.training.models import load_teacher
-from surgery.training.stream import WindowStream, read_chunks
+from surgery.training.stream import SequenceStream, read_chunks
 from tests import tiny
 
 
@@ -54,12 +54,13 @@ def test_documents_end_in_eos_and_lines_run_on(tokenizer):
 
 def test_conversations_in_one_window_do_not_see_each_other(source, tokenizer):
     talks = [chat("hi", "there"), chat("ab", "cd")]
-    cluster = SimpleNamespace(runtime=Runtime.choose("cpu", "float32"), sharded=False)
-    teacher = load_teacher(Source.locate(source), cluster)
+    distributed = SimpleNamespace(runtime=Runtime.choose("cpu", "float32"), sharded=False)
+    teacher = load_teacher(Source.locate(source), distributed)
     together = packed(rows(*talks), tokenizer)
     assert len(together) == 1
     apart = [
-        Windows.of_text(tokenizer.apply_chat_template(talk, return_tensors="pt").input_ids) for talk in talks
+        Sequences.of_text(tokenizer.apply_chat_template(talk, return_tensors="pt").input_ids)
+        for talk in talks
     ]
     assert_close(teacher.logits(together).hidden, torch.cat([teacher.logits(each).hidden for each in apart]))
     assert torch.equal(together.targets, torch.cat([each.targets for each in apart]))
@@ -90,7 +91,7 @@ def test_uneven_conversations_are_weighted_by_token_however_the_batch_is_split(j
 @pytest.fixture(params=[3000, 10**6], ids=["several chunks", "one chunk"])
 def open_stream(request, text, tokenizer):
     chunks = partial(read_chunks, Corpus(str(text)), Packer(tokenizer, 32, False), request.param)
-    return partial(WindowStream, "text", chunks, 4)
+    return partial(SequenceStream, "text", chunks, 4)
 
 
 def test_each_epoch_is_the_whole_text_reshuffled_but_for_what_is_kept_aside(open_stream):
@@ -121,7 +122,7 @@ def test_an_endless_corpus_is_read_only_as_far_as_it_is_needed(tokenizer):
         def pieces(self, _):
             return (Piece(f"{number:09}\n") for number in numbers)
 
-    stream = WindowStream("", partial(read_chunks, Endless(), Packer(tokenizer, 10, False), 1000), 2, 0)
+    stream = SequenceStream("", partial(read_chunks, Endless(), Packer(tokenizer, 10, False), 1000), 2, 0)
     assert len(set(listed(stream.take(250)))) == 250
     assert next(numbers) == 301
 
