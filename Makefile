@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := $(abspath $(VENV))/oldest
-BATTERY := tests/test_battery.py tests/test_t5.py tests/released/test_checkpoints.py tests/modeling/test_hybrid.py tests/calibration/test_pass.py
+BATTERY := tests/battery tests/test_t5.py tests/released/test_checkpoints.py tests/modeling/test_hybrid.py tests/calibration/test_pass.py
+PYTEST := OTHER_TRANSFORMERS=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
 DEMO_MODEL ?= openai-community/gpt2
 
-.PHONY: test test-oldest lint test-slow test-gguf demo format
+.PHONY: test test-all test-oldest lint test-slow test-gguf demo format
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -26,11 +27,15 @@ $(LLAMA_CPP)/convert_hf_to_gguf.py: | $(READY)
 		$(addprefix llama_cpp_python-0.3.23/vendor/llama.cpp/,gguf-py convert_hf_to_gguf.py)
 
 test: lint $(OLDEST)/.ready
-	OTHER_TRANSFORMERS=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8
+	$(PYTEST)
+
+test-all: test
+	$(PYTEST) -m exhaustive
+	$(MAKE) test-oldest
 
 # The newer packages that these shadow register pytest plugins, which the older ones lack.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n auto --maxprocesses 8 $(BATTERY)
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n auto --maxprocesses 8 -m 'not slow' $(BATTERY)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -6,10 +6,12 @@ MODEL gives only a shape, and must be a Llama. Weights and caches are random, an
 """
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import click
+import records
 import torch
 from torch.profiler import DeviceType, profile
 
@@ -17,11 +19,13 @@ from surgery.architecture.model import Architecture
 from surgery.checkpoint.loading import count_parameters, model_class, model_config
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.conversion.planning import plan_shapes
 from surgery.inference.decoding import cache_argument
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.modeling.linear_state import StateLayer
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
+from surgery.transforms.latent import latent_shape
+from surgery.transforms.linear import linear_shapes
+from surgery.transforms.registry import plan_shapes
 
 REBUILDING = "MLA, rebuilding K and V"
 
@@ -29,10 +33,12 @@ REBUILDING = "MLA, rebuilding K and V"
 def kinds(source: Architecture) -> dict[str, Architecture]:
     """GQA and MLA keep a quarter of the cache, and the hybrid half of its layers."""
     rope_dim = min(64, source.head_dim) * source.family.rotary
-    latent = {"latent_dim": source.cached // 4 - rope_dim, "rope_dim": rope_dim}
+    latent = {"latent_dim": source.largest_shape.cached_numbers // 4 - rope_dim, "rope_dim": rope_dim}
     shapes = {"GQA": {"keep": 0.25}, "MQA": {"groups": 1}, "MLA": latent, REBUILDING: latent}
     shapes["hybrid"] = {"linear_layers": "50%"}
-    converted = {kind: plan_shapes(source, ConvertSettings(**shape))[1] for kind, shape in shapes.items()}
+    converted = {
+        kind: plan_shapes(source, ConvertSettings(**shape)).converted for kind, shape in shapes.items()
+    }
     return {"source": source} | converted
 
 
@@ -53,10 +59,10 @@ class Step:
 
     @property
     def products(self) -> int:
-        model, latent = self.model, self.model.latent
+        model, latent, swapped = self.model, latent_shape(self.model), linear_shapes(self.model).values()
         width = 2 * latent.latent_dim + latent.rope_dim if latent else 2 * model.head_dim
-        softmax = (model.layers - len(model.linear)) * model.query_heads * width * self.context
-        linear = sum(3 * shape.states * shape.key_dim * shape.value_dim for shape in model.linear.values())
+        softmax = (model.layers - len(swapped)) * model.query_heads * width * self.context
+        linear = sum(3 * shape.states * shape.key_dim * shape.value_dim for shape in swapped)
         return self.batch_size * (count_parameters(model)[0] + softmax + linear)
 
     @torch.no_grad()
@@ -80,19 +86,21 @@ class Step:
         return statistics.median(seconds[1:]), kernels or {e.key: e.self_cpu_time_total / 1e6 for e in events}
 
     def _cache(self, room: int) -> Any:
-        model, latent = self.model, self.model.latent
+        model, latent = self.model, latent_shape(self.model)
         cache = reserved_cache(model.layers, self.context + room)
         widths = (latent.latent_dim, latent.rope_dim) if latent else (model.head_dim, model.head_dim)
-        for layer in range(model.layers):
-            if layer in model.linear:
+        for layer, shape in enumerate(model.shapes):
+            if shape.recurrent:
                 StateLayer.of(cache, layer).advance(self.context, None, None)
                 continue
-            shapes = ((self.batch_size, model.kv_heads, self.context, width) for width in widths)
+            shapes = ((self.batch_size, shape.cached_heads, self.context, width) for width in widths)
             cache.update(*(torch.randn(shape, dtype=self.runtime.dtype) for shape in shapes), layer)
         return cache
 
 
-def compare(name: str, layers: int, context: int, batch_size: int, repeats: int, runtime: Runtime) -> None:
+def compare(
+    name: str, layers: int, context: int, batch_size: int, repeats: int, runtime: Runtime
+) -> Iterator[dict[str, Any]]:
     config = Source.locate(name).architecture.config | {"num_hidden_layers": layers}
     source = None
     for kind, model in kinds(Architecture.read(name, config)).items():
@@ -102,10 +110,10 @@ def compare(name: str, layers: int, context: int, batch_size: int, repeats: int,
         if runtime.device.type == "cuda":  # an engine hides the launches, which Python does not
             costs["in kernels alone"] = sum(parts.values())
         source = source or costs
-        gains = ", ".join(f"{source[how] / cost:.2f}x {how}" for how, cost in costs.items())
-        slowest = sorted(parts, key=parts.get, reverse=True)[:3]
-        shares = ", ".join(f"{part[:60]} {parts[part] / sum(parts.values()):.0%}" for part in slowest)
-        print(f"{kind}: {1000 * seconds:,.1f} ms a step; {gains}\n    {shares}", flush=True)
+        gains = {f"Speed-up, {how}": source[how] / cost for how, cost in costs.items()}
+        slowest = max(parts, key=parts.get)
+        share = f"`{slowest[:60]}`, {parts[slowest] / sum(parts.values()):.0%}"
+        yield {"Attention": kind, "ms a step": 1000 * seconds, **gains, "Slowest operation": share}
 
 
 @click.command(help=__doc__)
@@ -116,7 +124,7 @@ def compare(name: str, layers: int, context: int, batch_size: int, repeats: int,
 @click.option("--repeats", default=9)
 @click.option("--dtype", default="auto")
 def main(model: str, layers: int, context: int, batch_size: int, repeats: int, dtype: str) -> None:
-    compare(model, layers, context, batch_size, repeats, Runtime.choose(dtype=dtype))
+    records.save(compare(model, layers, context, batch_size, repeats, Runtime.choose(dtype=dtype)), model)
 
 
 if __name__ == "__main__":

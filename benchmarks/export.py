@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import click
+import records
 import torch
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,11 +19,11 @@ from surgery.data.corpus import Corpus, cut_sequences
 from surgery.exporting.check import logits_of
 
 
-def perplexity(folder: str, windows: torch.Tensor, dtype: torch.dtype, bundled: bool) -> float:
+def perplexity(folder: str, sequences: torch.Tensor, dtype: torch.dtype, bundled: bool) -> float:
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, device_map=Runtime.choose().device, trust_remote_code=bundled
     )
-    losses = [F.cross_entropy(logits_of(model, window[None])[:-1], window[1:]) for window in windows]
+    losses = [F.cross_entropy(logits_of(model, sequence[None])[:-1], sequence[1:]) for sequence in sequences]
     return math.exp(sum(losses) / len(losses))
 
 
@@ -32,19 +33,25 @@ def perplexity(folder: str, windows: torch.Tensor, dtype: torch.dtype, bundled: 
 @click.option("--windows", "count", default=2)
 @click.option("--seq-len", default=1024)
 def main(model: str, score: str, count: int, seq_len: int) -> None:
+    rows = []
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         export = surgery.export(model, output=Path(scratch, "stock"))
-        print(export.model_type, *export.gaps, sep="\n", flush=True)
         tokens = Corpus(score).tokens(AutoTokenizer.from_pretrained(export.output), count * seq_len)
-        windows = cut_sequences(tokens, seq_len)
+        sequences = cut_sequences(tokens, seq_len)
         for dtype in (torch.float32, torch.bfloat16):
             ours, stock = (
-                perplexity(model, windows, dtype, True),
-                perplexity(export.output, windows, dtype, False),
+                perplexity(model, sequences, dtype, True),
+                perplexity(export.output, sequences, dtype, False),
             )
-            print(
-                f"{dtype}: perplexity {ours:.3f}, exported {stock:.3f} ({stock / ours - 1:+.3%})", flush=True
+            rows.append(
+                {
+                    "Exported as": export.model_type,
+                    "Run in": str(dtype),
+                    "Perplexity": ours,
+                    "Change, %": 100 * (stock / ours - 1),
+                }
             )
+    records.save(rows, model)
 
 
 if __name__ == "__main__":

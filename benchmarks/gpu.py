@@ -9,14 +9,15 @@ import argparse
 import os
 import sys
 import tempfile
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import decoding
+import records
 import synthetic
 import torch
 
@@ -33,7 +34,7 @@ class Bench:
         self._source, self._text = folder / "source", argparse.__file__
         heads, size, vocabulary = (4, 16, 512) if small else (32, 128, 32_000)
         synthetic.write(self._source, 2, heads, size, vocabulary)
-        self._window = 64 if small else 1024
+        self._seq_len = 64 if small else 1024
         self._shapes = {
             "GQA": {"keep": 0.25, "method": "fit"},
             "MQA": {"groups": 1},
@@ -52,20 +53,20 @@ class Bench:
         shape = (256, 2) if self._small else (4096, 32)
         yield (
             "decode",
-            partial(decoding.compare, str(self._source), 2, *shape, 20, Runtime.choose(self._device)),
+            lambda: list(decoding.compare(str(self._source), 2, *shape, 20, Runtime.choose(self._device))),
         )
 
     def _convert(self, kind: str) -> object:
         # The first fit has the source write its text, and the others read a file.
-        text = {"tokens": 8 * self._window, "seq_len": self._window, "device": self._device}
+        text = {"tokens": 8 * self._seq_len, "seq_len": self._seq_len, "device": self._device}
         text = {} if kind == "MQA" else text if kind == "GQA" else text | {"data": self._text}
         found = surgery.convert(self._source, output=self._folder / kind, **self._shapes[kind], **text)
         return found.calibration and f"held-out KL {found.calibration.kl:.3f}"
 
     def _train(self, kind: str) -> object:
         budget = {
-            "tokens": 4 * self._window,
-            "seq_len": self._window,
+            "tokens": 4 * self._seq_len,
+            "seq_len": self._seq_len,
             "gradient_checkpointing": kind == "MLA",
         }
         places = {"data": self._text, "output": self._folder / "trained", "overwrite": True}
@@ -74,7 +75,7 @@ class Bench:
         return f"KL {training.before.kl:.3f} to {training.after.kl:.3f}, {speed}"
 
     def _serve(self, kind: str) -> object:
-        shape = {"seq_len": self._window, "windows": 1, "contexts": [4 * self._window], "batch_sizes": [8]}
+        shape = {"seq_len": self._seq_len, "windows": 1, "contexts": [4 * self._seq_len], "batch_sizes": [8]}
         cuda = Runtime.choose(self._device).device.type == "cuda"
         found = surgery.eval(
             self._folder / kind, device=self._device, largest_batch=cuda, prompt="a", **shape
@@ -102,12 +103,8 @@ class Bench:
         ).gaps
 
 
-@click.command(help=__doc__)
-@click.option("--device", default="cuda")
-@click.option("--small", is_flag=True, help="Layers of 4 heads of size 16.")
-def main(device: str, small: bool) -> None:
-    runtime, failed, begun = Runtime.choose(device), [], time.perf_counter()
-    print(runtime.described(), flush=True)
+def run(device: str, small: bool) -> Iterator[dict[str, Any]]:
+    runtime = Runtime.choose(device)
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         os.environ["SURGERY_CACHE"] = scratch
         for name, step in Bench(Path(scratch), device, small).steps():
@@ -116,11 +113,17 @@ def main(device: str, small: bool) -> None:
                 outcome = step()
             except Exception:
                 traceback.print_exc()
-                failed.append(name)
                 outcome = "FAILED"
-            print(f"{name}, {runtime.clock() - started:.0f} s: {outcome or 'done'}", flush=True)
+            yield {"Step": name, "Seconds": runtime.clock() - started, "Outcome": str(outcome or "done")}
             torch.cuda.empty_cache()
-    print(f"{time.perf_counter() - begun:.0f} s in all")
+
+
+@click.command(help=__doc__)
+@click.option("--device", default="cuda")
+@click.option("--small", is_flag=True, help="Layers of 4 heads of size 16.")
+def main(device: str, small: bool) -> None:
+    rows = records.save(run(device, small), device)
+    failed = [row["Step"] for row in rows if row["Outcome"] == "FAILED"]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

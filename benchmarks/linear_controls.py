@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import click
+import records
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +24,8 @@ from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.preparation import prepare_evaluator
 from surgery.inference.head import Head
 from surgery.inference.quality import FinalStates, score
-from surgery.settings.base import EvalSettings
+from surgery.settings.measuring import EvalSettings
+from surgery.transforms.linear import linear_shapes
 
 DAMPING = 0.03
 
@@ -47,7 +49,7 @@ class TokenMap(nn.Module):
         return self._map(hidden_states), None
 
 
-def install_token_maps(model: Any, blocks: list[nn.Module], attention: str, windows: Tensor) -> None:
+def install_token_maps(model: Any, blocks: list[nn.Module], attention: str, sequences: Tensor) -> None:
     block_inputs, goals = [], []
 
     def note_input(_: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -58,15 +60,15 @@ def install_token_maps(model: Any, blocks: list[nn.Module], attention: str, wind
             hooks.enter_context(block.register_forward_pre_hook(note_input))
             module = block.get_submodule(attention)
             module.register_forward_hook(lambda _, __, output: goals.append(block_inputs[0] + output[0]))
-        model.base_model(windows, use_cache=False)
+        model.base_model(sequences, use_cache=False)
         for block, goal in zip(blocks, goals, strict=True):
             setattr(block, attention, TokenMap(goal, block_inputs))
-        model.base_model(windows, use_cache=False)
+        model.base_model(sequences, use_cache=False)
 
 
 def window_tokens(hybrid: Architecture, source: Architecture, layer: int) -> int:
     width = DTYPE_BYTES[source.dtype]
-    return hybrid.linear[layer].state_bytes(width) // (2 * source.kv_heads * source.head_dim * width)
+    return hybrid.shapes[layer].state_bytes(width) // source.shapes[layer].cache_bytes(1, width)
 
 
 def mask_to_window(held: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -77,11 +79,11 @@ def mask_to_window(held: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -
     return args, kwargs | {"attention_mask": visible[None, None]}
 
 
-def report(name: str, model: Any, head: Head, evaluator: Evaluator) -> None:
+def report(name: str, model: Any, head: Head, evaluator: Evaluator) -> dict[str, Any]:
     hidden = [model.base_model(w[None].to(model.device), use_cache=False)[0][0] for w in evaluator.sequences]
     quality = score(evaluator.sequences, FinalStates(name, hidden, head))
     recall = evaluator.probes[-1].score(model)
-    print(f"{name}: perplexity {quality.perplexity:.2f}, {recall}", flush=True)
+    return {"Those layers hold": name, "Perplexity": quality.perplexity, "Copy, %": 100 * recall.copy}
 
 
 @click.command(help=__doc__)
@@ -99,16 +101,19 @@ def main(hybrid: str, source: str, data: str, scored: str, tokens: int) -> None:
     )
     model = load_model(original, evaluator.runtime)
     head = Head.of(model, original.architecture)
-    blocks = {layer: blocks_of(model, swapped)[layer] for layer in swapped.linear}
+    blocks = {layer: blocks_of(model, swapped)[layer] for layer in linear_shapes(swapped)}
     held = {layer: window_tokens(swapped, original.architecture, layer) for layer in blocks}
     with ExitStack() as hooks:
         for layer, block in blocks.items():
             attention, narrow = block.get_submodule(family.attention), partial(mask_to_window, held[layer])
             hooks.enter_context(attention.register_forward_pre_hook(narrow, with_kwargs=True))
-        report(f"A window of {sorted(set(held.values()))} tokens", model, head, evaluator)
-    windows = cut_sequences(Corpus(data).tokens(evaluator.tokenizer, tokens), evaluator.seq_len)
-    install_token_maps(model, list(blocks.values()), family.attention, windows.to(model.device))
-    report("A map of the current token", model, head, evaluator)
+        windowed = report(f"A window of {sorted(set(held.values()))} tokens", model, head, evaluator)
+    sequences = cut_sequences(Corpus(data).tokens(evaluator.tokenizer, tokens), evaluator.seq_len)
+    install_token_maps(model, list(blocks.values()), family.attention, sequences.to(model.device))
+    mapped = report("A map of the current token", model, head, evaluator)
+    converted = load_model(Source.locate(hybrid), evaluator.runtime)
+    linear = report("Linear attention", converted, Head.of(converted, swapped), evaluator)
+    records.save([linear, windowed, mapped], source)
 
 
 if __name__ == "__main__":

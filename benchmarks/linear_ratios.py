@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import records
 from processes import SURGERY, measure
 
 import surgery
@@ -60,12 +61,7 @@ def main(model: str, data: str, score: str, budget: tuple[str, str], folder: Pat
             shape = ["--value-ratio", ratio, "--value-dim", head_dim // narrowing]
             rows[name] = measure_row(model, shape, data, score, budget, folder)
             path.write_text(json.dumps(saved, indent=2))
-        even = next(iter(rows.values()))
-        print(
-            name,
-            *(f"{key} {value:.4g} ({value / even[key] - 1:+.0%})" for key, value in rows[name].items()),
-            sep="; ",
-        )
+    records.save(({"Value : key": name, **row} for name, row in rows.items()), model)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import click
+import records
 
 import surgery
 from surgery.exporting.gguf import TOKENISER, LlamaCpp
@@ -23,10 +24,11 @@ def run(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, required=True)
 @click.option("--score", required=True)
-@click.option("--context", default=2048, help="Of the cache, of each scored window, and before decoding.")
+@click.option("--context", default=2048, help="Of the cache, of each scored sequence, and before decoding.")
 @click.option("--windows", default=2)
 @click.option("--threads", default=1)
 def main(models: tuple[str, ...], score: str, context: int, windows: int, threads: int) -> None:
+    rows = []
     for model in models:
         with tempfile.TemporaryDirectory(dir=".") as scratch:
             gguf = surgery.export(model, gguf=True, quant="Q8_0", output=Path(scratch, "gguf")).gguf
@@ -38,7 +40,10 @@ def main(models: tuple[str, ...], score: str, context: int, windows: int, thread
             timed = run("llama-bench", *common, "-p", 0, "-n", 32, "-d", context, "-r", 5, "-o", "json")
             (speed,) = json.loads(timed.stdout)
         perplexity = re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0]
-        print(f"{model}: {held}, perplexity {perplexity}, {speed['avg_ts']:.1f} tokens a second", flush=True)
+        rows.append(
+            {"Model": model, **held, "Perplexity": float(perplexity), "Tokens a second": speed["avg_ts"]}
+        )
+    records.save(rows, models[0])
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import click
-from matplotlib.figure import Figure
+import records
 
 import surgery
 from surgery.common.units import parse_count
@@ -32,14 +33,14 @@ class Points:
             raise click.ClickException(f"{folder} holds another experiment. Choose another --folder.")
         self._points: dict[str, dict[str, float]] = saved.get("points", {})
 
-    def kl(self, method: str, groups: int, tokens: int) -> float:
+    def row(self, method: str, groups: int, tokens: int) -> dict[str, Any]:
         name = f"{method}, {groups} K/V heads, {tokens} tokens"
         if name not in self._points:
             self._points[name] = self._measure(method, groups, tokens)
             self._path.write_text(json.dumps({"setup": self._setup, "points": self._points}, indent=2))
         point = self._points[name]
-        print(f"{name}: KL {point['kl']:.3f}, perplexity {point['perplexity']:,.1f}", flush=True)
-        return point["kl"]
+        start = f"{method}, {groups} K/V heads"
+        return {"Start": start, "Tokens": tokens, "KL": point["kl"], "Perplexity": point["perplexity"]}
 
     def _measure(self, method: str, groups: int, tokens: int) -> dict[str, float]:
         model, trained = self._folder / f"{method}-{groups}", self._folder / "trained"
@@ -75,24 +76,9 @@ def main(
     tokens = [0, *map(parse_count, budgets.split(","))]
     middle = tokens[len(tokens) // 2]
     points = Points(model, data, score, objective, seq_len, middle, folder)
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    starts, curves = figure.subplots(1, 2)
-
-    for offset, budget in ((-0.2, 0), (0.2, middle)):
-        heights = [points.kl(method, 1, budget) for method in METHODS]  # the paper compares starts on MQA
-        bars = starts.bar(
-            [place + offset for place in range(len(METHODS))], heights, 0.4, label=f"{budget:,} tokens"
-        )
-        starts.bar_label(bars, fmt="%.2f")
-    starts.set(title="MQA from each start", xticks=range(len(METHODS)), xticklabels=METHODS)
-
-    for heads, label in ((groups, f"GQA-{groups}"), (1, "MQA")):
-        curves.plot(tokens, [points.kl("mean", heads, budget) for budget in tokens], "o-", label=label)
-    curves.set(title="Uptraining from mean", xlabel="Tokens")
-    for axes in (starts, curves):
-        axes.set(ylabel="KL from the source, nats a token", ylim=(0, None))
-        axes.legend()
-    figure.savefig(folder / "paper.png", dpi=110)
+    starts = [(method, 1, budget) for method in METHODS for budget in (0, middle)]  # on MQA, as in the paper
+    curves = [("mean", heads, budget) for heads in (groups, 1) for budget in tokens]
+    records.save((points.row(*point) for point in dict.fromkeys(curves + starts)), model)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import click
+import records
 from processes import SURGERY, measure
 
 WIDE, NARROW = ["--heads", 8], ["--heads", 4, "--head-dim", 64, "--vocabulary", 512]
@@ -25,6 +26,7 @@ def main(data: str) -> None:
         "fit, 8k and 80k tokens": [(NARROW, 2, [*fit, tokens]) for tokens in ("8k", "80k")],
         "uptrain, 8k and 80k tokens": [(NARROW, 2, [*uptrain, tokens]) for tokens in ("8k", "80k")],
     }
+    rows = []
     for name, pair in cases.items():
         figures = []
         for shape, layers, command in pair:
@@ -34,11 +36,15 @@ def main(data: str) -> None:
                 run = measure(SURGERY, *command, model, "-o", Path(scratch, "output"), "--json")
                 figures.append((json.loads(run.stdout)["seconds"], run.peak_gib))
         (time, memory), (more_time, more_memory) = figures
-        print(
-            f"{name}: {time:.1f} and {more_time:.1f} s ({more_time / time:.1f}x); "
-            f"{memory:.2f} and {more_memory:.2f} GiB",
-            flush=True,
+        rows.append(
+            {
+                "Runs": name,
+                "Times as long": more_time / time,
+                "Peak, GiB": memory,
+                "Peak of the larger, GiB": more_memory,
+            }
         )
+    records.save(rows)
 
 
 if __name__ == "__main__":

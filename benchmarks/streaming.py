@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 import click
+import records
 from processes import SURGERY, measure
 
 from surgery.checkpoint.source import CONFIG, Source
@@ -34,11 +35,14 @@ def main(model: str, groups: int, repeats: int) -> None:
             shutil.rmtree(output)
     copy, whole = median(copies), median(run.seconds for run in conversions)
     work = median(json.loads(run.stdout)["seconds"] for run in conversions)
-    print(f"cp -rL and sync:  {copy:.2f} s ({min(copies):.2f} to {max(copies):.2f})")
-    print(f"whole process:    {whole:.2f} s, {whole / copy:.2f}x")
-    print(f"without imports:  {work:.2f} s, {work / copy:.2f}x")
-    print(f"peak memory:      {max(run.peak_gib for run in conversions):.2f} GiB")
-    print(f"surgery --help:   {median(measure(SURGERY, '--help').seconds for _ in range(repeats)):.3f} s")
+    row = {
+        "`cp -rL`, s": copy,
+        "`convert`, times as long": whole / copy,
+        "Without imports": work / copy,
+        "Peak memory, GiB": max(run.peak_gib for run in conversions),
+        "`--help`, s": median(measure(SURGERY, "--help").seconds for _ in range(repeats)),
+    }
+    records.save([row], model)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import click
+import records
 
 import surgery
 
@@ -41,13 +42,17 @@ def main(model: str, groups: int, data: str, score: str, tokens: str) -> None:
             write_pairs(score, Path(scratch, "test.jsonl")),
         )
 
+        rows = []
+
         def report(name: str, folder: str) -> None:
             result = surgery.eval(folder, baseline=model, data=test, windows=64, speed=False, dtype="float32")
-            print(
-                f"{name}: KL {result.kl:.3f}, perplexity {result.model.perplexity:.2f} against "
-                f"{result.baseline.perplexity:.2f}, {result.model.cache_bytes_per_token:,} bytes a token "
-                f"against {result.baseline.cache_bytes_per_token:,}",
-                flush=True,
+            rows.append(
+                {
+                    "Start": name,
+                    "KL": result.kl,
+                    "Perplexity": result.model.perplexity,
+                    "The source's": result.baseline.perplexity,
+                }
             )
 
         for method in ("mean", "first", "random"):
@@ -59,6 +64,7 @@ def main(model: str, groups: int, data: str, score: str, tokens: str) -> None:
             Path(scratch, "mean"), data=train, tokens=tokens, output=Path(scratch, "trained")
         )
         report(f"mean, then {tokens} tokens", trained.output)
+    records.save(rows, model)
 
 
 if __name__ == "__main__":

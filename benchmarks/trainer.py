@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import click
+import records
 from processes import SURGERY, measure
 
 WARM_UP_STEPS = 2
@@ -28,7 +29,7 @@ def main() -> None:
 @click.option("--groups", type=int, required=True)
 @click.option("--data", required=True)
 @click.option("--seq-len", default=1024)
-@click.option("--steps", default=10, help="Of one window each.")
+@click.option("--steps", default=10, help="Of one sequence each.")
 def compare(teacher: str, groups: int, data: str, seq_len: int, steps: int) -> None:
     """On the CPU in float32, where resident memory is all the memory there is."""
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # the command sets it, so the Trainer gets it too
@@ -54,9 +55,11 @@ def compare(teacher: str, groups: int, data: str, seq_len: int, steps: int) -> N
         speed = statistics.median([row["tokens_per_second"] for row in log if "loss" in row][WARM_UP_STEPS:])
         theirs = measure(sys.executable, __file__, "with-trainer", pooled, teacher, data, seq_len, steps)
     their_speed = float(theirs.stdout.splitlines()[-1])
-    print(f"tokens a second: {speed:.0f} against {their_speed:.0f}, {speed / their_speed:.2f} times")
-    share = ours.peak_gib / theirs.peak_gib
-    print(f"peak GiB: {ours.peak_gib:.2f} against {theirs.peak_gib:.2f}, {share:.2f} times")
+    figures = {"Tokens a second": (speed, their_speed), "Peak memory, GiB": (ours.peak_gib, theirs.peak_gib)}
+    rows = (
+        {"": name, "`surgery uptrain`": a, "`Trainer`": b, "Ratio": a / b} for name, (a, b) in figures.items()
+    )
+    records.save(rows, teacher)
 
 
 @main.command(hidden=True)
@@ -66,7 +69,7 @@ def compare(teacher: str, groups: int, data: str, seq_len: int, steps: int) -> N
 @click.argument("seq_len", type=int)
 @click.argument("steps", type=int)
 def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) -> None:
-    """As one would write it: attention trains, dropout is off, and the loss is KL over a window's logits."""
+    """Attention trains, dropout is off, and the loss is KL over all of a sequence's logits."""
     import torch
     from torch.nn import functional as F
     from transformers import Trainer, TrainingArguments
@@ -75,7 +78,7 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
     from surgery.checkpoint.source import Source
     from surgery.common.runtime import Runtime
     from surgery.data.corpus import Corpus, cut_sequences
-    from surgery.settings.base import UptrainSettings
+    from surgery.settings.uptrain import UptrainSettings
     from surgery.training.parts import choose_trained
 
     converted = Source.locate(pooled)
@@ -83,7 +86,7 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
         load_model(each, Runtime.choose("cpu", "float32")) for each in (converted, Source.locate(source))
     )
     choose_trained(student, converted.architecture, UptrainSettings.build({}))
-    windows = cut_sequences(Corpus(data).tokens(load_tokenizer(converted), steps * seq_len), seq_len)
+    sequences = cut_sequences(Corpus(data).tokens(load_tokenizer(converted), steps * seq_len), seq_len)
     step_starts = []
 
     class Distiller(Trainer):
@@ -104,7 +107,7 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
         report_to="none",
         use_cpu=True,
     )
-    Distiller(student, arguments, train_dataset=[{"input_ids": window} for window in windows]).train()
+    Distiller(student, arguments, train_dataset=[{"input_ids": sequence} for sequence in sequences]).train()
     print(seq_len / statistics.median(end - start for start, end in pairwise(step_starts[WARM_UP_STEPS:])))
 
 

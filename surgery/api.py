@@ -6,6 +6,7 @@ from pathlib import Path
 
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import trusting
+from surgery.common.progress import say
 from surgery.conversion.inspection import inspect_architecture
 from surgery.conversion.planning import plan_conversion
 from surgery.pipeline import plan_uptraining, run_recipe
@@ -16,14 +17,6 @@ from surgery.results.inspection import Inspection
 from surgery.results.recipes import RecipeList, Run, ShippedRecipe
 from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
-from surgery.settings.base import (
-    ConvertSettings,
-    EvalSettings,
-    ExportSettings,
-    InspectSettings,
-    PushSettings,
-    UptrainSettings,
-)
 from surgery.settings.choices import (
     Dtype,
     Engine,
@@ -35,7 +28,11 @@ from surgery.settings.choices import (
     Trained,
     TrainingDtype,
 )
+from surgery.settings.convert import ConvertSettings
+from surgery.settings.measuring import EvalSettings, InspectSettings
+from surgery.settings.publishing import ExportSettings, PushSettings
 from surgery.settings.recipe import Recipe, load_recipe, shipped_recipes
+from surgery.settings.uptrain import UptrainSettings
 from surgery.sweeping.plan import plan_sweep
 
 
@@ -289,24 +286,51 @@ def run(
     rope_dim: int | None = None,
     latent_norm: bool | None = None,
     engine: Engine | None = None,
+    tune: bool | None = None,
     seed: int | None = None,
     data: str | Path | None = None,
-    eval_data: str | Path | None = None,
     text_field: str | None = None,
     target_field: str | None = None,
     tokens: int | str | None = None,
+    seq_len: int | None = None,
+    objective: Objective | None = None,
+    teacher: str | Path | None = None,
+    assistant_only: bool | None = None,
     pretraining_tokens: int | str | None = None,
     batch_size: int | None = None,
+    train: Trained | None = None,
+    lora_rank: int | None = None,
+    lr: float | Mapping[str, float] | None = None,
+    clip: float | Mapping[str, float] | None = None,
+    scale_value_lr: bool | None = None,
+    value_dropout: float | None = None,
+    orthogonality: float | None = None,
     micro_batch_size: int | None = None,
     gradient_checkpointing: bool | None = None,
     max_time: float | str | None = None,
     save_every: int | None = None,
-    seq_len: int | None = None,
+    eval_every: int | None = None,
+    tracker: Tracker | None = None,
+    baseline: str | Path | None = None,
+    eval_data: str | Path | None = None,
     windows: int | None = None,
+    speed: bool | None = None,
+    recall: bool | None = None,
+    recall_lengths: str | Sequence[int] | None = None,
+    contexts: str | Sequence[int] | None = None,
+    batch_sizes: str | Sequence[int] | None = None,
+    largest_batch: bool | None = None,
+    chat: bool | None = None,
+    tasks: str | Sequence[str] | None = None,
+    task_limit: int | None = None,
+    fp8_cache: bool | None = None,
+    prompt: str | None = None,
+    record: bool | None = None,
     device: str | None = None,
     dtype: Dtype | None = None,
     repo_id: str | None = None,
     private: bool | None = None,
+    revision: str | None = None,
     output: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
@@ -319,8 +343,11 @@ def run(
     `repo_id` ends the recipe with a push.
     """
     flags = dict(locals())
+    resolved = load_recipe(recipe).with_flags(flags)
+    if unused := resolved.unused(flags):
+        say(f"Warning: no stage of {recipe} uses {', '.join(unused)}.")
     with trusting(trust_remote_code):
-        return run_recipe(load_recipe(recipe).with_flags(flags), overwrite, resume, dry_run)
+        return run_recipe(resolved, overwrite, resume, dry_run)
 
 
 def recipes() -> RecipeList:

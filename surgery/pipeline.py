@@ -1,4 +1,4 @@
-"""Run a recipe's stages in order, having first refused whatever can be refused. No torch until then."""
+"""Run a recipe's stages in order, after checking all of them. torch is imported only after planning."""
 
 import time
 from dataclasses import replace
@@ -9,12 +9,13 @@ from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import RECORD, Source
 from surgery.checkpoint.unfinished import require_same
 from surgery.common.progress import say
-from surgery.conversion.planning import Plan, plan_conversion, plan_shapes
+from surgery.conversion.planning import Plan, plan_conversion, plan_for_engine
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
 from surgery.results.recipes import Run
-from surgery.settings.base import ConvertSettings, UptrainSettings
+from surgery.settings.convert import ConvertSettings
 from surgery.settings.recipe import Recipe
+from surgery.settings.uptrain import UptrainSettings
 from surgery.training.plan import TrainingPlan, find_teacher, launched_processes, plan_training
 
 if TYPE_CHECKING:
@@ -95,12 +96,11 @@ def _run_stages(
 
 
 def _widening(model: Source, settings: ConvertSettings, like: Plan | TrainingPlan) -> Plan:
-    settings, converted, linear = plan_shapes(model.architecture, settings)
-    return Plan(model, converted, linear, settings, like.output, like.recipe, like.resume)
+    return Plan(model, plan_for_engine(model.architecture, settings), like.output, like.recipe, like.resume)
 
 
 def _as_one_output(run: Run, output: str) -> Run:
-    """The models on the way are gone, and so is the need for a warning to train."""
+    """Name the final output throughout, and drop the advice to train if the recipe did."""
     from surgery.conversion.stage import RUINED, TRY_FIT
 
     conversion = run.conversion
@@ -113,7 +113,7 @@ def _as_one_output(run: Run, output: str) -> Run:
 
 
 def _plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Plan | TrainingPlan]:
-    """By their place in the recipe. A later stage's `model` stands in, with the shape that it will have."""
+    """By their index in the recipe. A later stage's `model` is a placeholder with the right shapes."""
     first: Plan | TrainingPlan
     if recipe.stages[0].convert:
         first = plan_conversion(recipe, overwrite, resume)
@@ -134,7 +134,7 @@ def _plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Pla
         elif stage.convert:
             plans[index] = widening = _widening(model, stage.convert, first)
             model = replace(model, architecture=widening.converted)
-    # Models on the way are kept with the last stage's unfinished work, and go when that does.
+    # Intermediate models are kept with the last stage's unfinished work, and deleted with it.
     for index in list(plans)[:-1]:
         plans[index] = replace(
             plans[index], output=Output(first.output.unfinished / f"stage-{index + 1}", True)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -15,6 +16,10 @@ from tests import tiny
 torch.set_num_threads(1)  # tiny models only lose by threads
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each of the package's collections walks all of torch and transformers
+
+
 def pytest_unconfigure():
     shutil.rmtree(os.environ["HF_MODULES_CACHE"], ignore_errors=True)
 
@@ -23,10 +28,34 @@ def pytest_unconfigure():
 def isolated(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SURGERY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # slow, and no test cuts the power
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that takes the `family` fixture runs on five in `make test`, unless it is marked otherwise."""
+    for item in items:
+        if "family" in item.fixturenames and (family := _family_of(item)):
+            named = item.get_closest_marker("families")
+            quick = (
+                named.args
+                if named
+                else tiny.DECODERS
+                if item.get_closest_marker("every_family")
+                else tiny.UNLIKE
+            )
+            if family not in quick:
+                item.add_marker(pytest.mark.exhaustive)
+
+
+def _family_of(item):
+    """None if the test lists its own families."""
+    listed = any("family" in mark.args[0] for mark in item.iter_markers("parametrize"))
+    return None if listed else item.callspec.params["family"]
 
 
 @pytest.fixture(params=tiny.DECODERS)

@@ -2,7 +2,9 @@ import inspect
 import json
 import subprocess
 import sys
+from pathlib import Path
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -16,8 +18,37 @@ def invoke(*arguments):
 
 @pytest.mark.parametrize("verb", main.commands)
 def test_each_command_has_exactly_its_functions_arguments(verb):
-    flags = {parameter.name for parameter in main.commands[verb].params} - {"json_wanted"}
-    assert flags == set(inspect.signature(getattr(surgery, verb)).parameters)
+    command = main.commands[verb]
+    flags = {parameter.name for parameter in command.get_params(click.Context(command, help_option_names=[]))}
+    assert flags - {"json_wanted"} == set(inspect.signature(getattr(surgery, verb)).parameters)
+    assert "--json" in invoke(verb, "--help").stdout
+
+
+def test_run_takes_every_flag_of_the_verbs_that_a_recipe_holds():
+    run, *verbs = (
+        set(inspect.signature(getattr(surgery, verb)).parameters)
+        for verb in ("run", "convert", "uptrain", "eval", "push")
+    )
+    assert run - {"recipe", "eval_data"} == set().union(*verbs)
+
+
+def test_runs_flags_reach_their_stages_and_one_with_no_stage_is_named(llama, text):
+    flags = "--no-tune", "--lr", "k=1e-3", "--train", "all", "--no-speed", "--no-recall", "--prompt", "a"
+    Path("recipe.yaml").write_text("stages: [convert: {groups: 2, method: fit, tokens: 128}, uptrain, eval]")
+    result = json.loads(
+        invoke("run", "recipe.yaml", llama, "--data", text, "--tokens", 64, *flags, "--json").stdout
+    )
+    (trained,), (scored,) = result["uptrainings"], result["evaluations"]
+    assert "tuning" not in result["conversion"]["calibration"]
+    assert json.loads(Path(trained["output"], "surgery.json").read_text())["stages"][1]["settings"]["lr"] == {
+        "k": 1e-3
+    }
+    assert (trained["train"], scored["prompt"], scored["model"].keys() & {"recall", "loads"}) == (
+        "all",
+        "a",
+        set(),
+    )
+    assert "no stage of mqa uses --lr" in invoke("run", "mqa", llama, "--lr", 1, "--dry-run").stderr
 
 
 def test_convert_shows_the_cache_and_says_that_pooling_ruins_a_model(llama):

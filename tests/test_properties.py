@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import surgery
 from surgery.common.units import parse_count
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
 from surgery.settings.layer_specs import parse_layers
 from tests import tiny
 

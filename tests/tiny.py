@@ -62,6 +62,18 @@ CONFIGS = {
     "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
 }
 DECODERS = [name for name, family in FAMILIES.items() if not family.encoder_decoder]
+UNLIKE = "llama", "gpt2", "opt", "phi3", "gemma2"  # between them, they take most branches
+# What each family needs in order to take latent attention. None if its Q/K norms cannot be turned off.
+FOR_LATENT = {
+    "qwen3": None,
+    "olmo2": None,
+    "phi": {"qk_layernorm": False},
+    "stablelm": {"qk_layernorm": False},
+    "cohere": {"use_qk_norm": False},
+    "olmo": {"clip_qkv": None},
+    "gemma2": {"attn_logit_softcapping": None},
+    "llama": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
+}
 LINEAR = {
     "mixer": "gated-delta",
     "query_heads": 2,
@@ -111,7 +123,7 @@ def hybrid(family, shapes, folder, **changes):
     """A checkpoint with random linear layers. `shapes` gives each one's departures from LINEAR."""
     source = Source.locate(save(build(family, **changes), f"{folder}-source"))
     linear = {layer: LinearShape(**LINEAR | shape) for layer, shape in shapes.items()}
-    architecture = source.architecture.with_linear(linear)
+    architecture = source.architecture.with_shapes(linear)
     Path(folder).mkdir()
     model = randomised(model_class(architecture)(model_config(architecture)))
     model.save_pretrained(folder)

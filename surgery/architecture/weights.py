@@ -1,4 +1,4 @@
-"""The one layout of a layer's attention weights. Methods see only this."""
+"""A layer's attention weights in a layout that is the same for every family. Methods see only this."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -32,14 +32,14 @@ class HeadNorm(_Tensors):
         return heads if self.bias is None else heads + self.bias
 
     def for_heads(self, gain: Tensor) -> "HeadNorm":
-        """With the gains of other heads, unless there is only the shared one."""
+        """With these gains, unless all heads share one."""
         return self if self.shared else replace(self, gain=gain)
 
     def reordered(self, order: Tensor) -> "HeadNorm":
         return self if self.shared else replace(self, gain=self.gain[order])
 
     def standardised(self, rows: Tensor, moment: Tensor) -> tuple[Tensor, Tensor]:
-        """[heads, head_dim, inputs] weights, divided by what this norm typically divides by, and that."""
+        """[heads, head_dim, inputs] weights divided by this norm's typical divisor, and that divisor."""
         rows = rows - rows.mean(dim=1, keepdim=True) if self.centred else rows
         square = ((rows @ moment) * rows).sum(dim=2, keepdim=True)
         size = square.mean(dim=(0, 1) if self.across_heads else 1, keepdim=True).add(self.epsilon).sqrt()

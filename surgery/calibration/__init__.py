@@ -1,1 +1,1 @@
-"""The one layer-by-layer pass that every method which learns from text shares."""
+"""The layer-by-layer pass that every calibrated conversion uses."""

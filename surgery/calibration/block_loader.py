@@ -1,4 +1,4 @@
-"""A model with no weights, which hands out its parts as they are loaded."""
+"""Build one block of a model at a time, from tensors that the caller has read."""
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -36,7 +36,7 @@ class BlockLoader:
         self._arguments: list[dict[int, Arguments]] = [{} for _ in self._blocks]
 
     def embed(self, reader: TensorReader, batches: list[Tensor]) -> Iterator[Tensor]:
-        """Yield the first block's input for each batch, and learn each block's mask and positions."""
+        """Yield the first block's input for each batch, and record each block's mask and positions."""
         family, recorders = self.architecture.family, nn.ModuleList(_Recorder() for _ in self._blocks)
         with (
             swapped(self._base, family.blocks, recorders),
@@ -83,7 +83,7 @@ class BlockLoader:
         )
 
     def needs_fp32(self, layer: int, tensors: Mapping[str, Tensor], sequence: Tensor) -> bool:
-        """Some models have logits so large that 16 bits leave only noise of them."""
+        """Some models have attention logits too large for 16 bits to resolve."""
         if self._runtime.dtype == torch.float32:
             return False
         rough, exact = (self.block(layer, tensors, p).attend(sequence)[0].float() for p in (False, True))

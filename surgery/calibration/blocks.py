@@ -18,7 +18,7 @@ INTERCEPT = "surgery_intercept"
 
 
 class _Reached(Exception):
-    """Ends a forward pass early, with what was wanted from it."""
+    """Ends a forward pass early, and carries the tensors that were captured."""
 
 
 def _intercept(_: nn.Module, *tensors: Tensor | None, scaling: float, **options: Any) -> None:
@@ -66,8 +66,8 @@ def _tapped(module: nn.Module, stop: bool = False) -> Iterator[list[Tensor]]:
 class Block:
     """Hidden states stay in fp32; only the matrix products run in the runtime's dtype.
 
-    What is *attended* is the last thing that is linear in O: the hidden states after attention, or where a
-    norm follows O, its output alone.
+    "Attended" names the last tensor that is linear in O: the hidden states after attention, or O's output
+    alone in a family that normalises it.
     """
 
     def __init__(
@@ -84,19 +84,19 @@ class Block:
         self._attention_output = self._attention.get_submodule(architecture.output_module(layer))
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """What is attended, and the block's result."""
+        """The attended states, and the block's output."""
         with _tapped(self._attention_output) as seen:
             result = self._run(hidden)
         return self.bypass(hidden) + seen[1], result
 
     def attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The heads' outputs side by side, and what is attended."""
+        """The heads' outputs side by side, and the attended states."""
         with _tapped(self._attention_output, stop=True) as seen:
             self._run(hidden)
         return seen[0], self.bypass(hidden) + seen[1]
 
     def bypass(self, hidden: Tensor) -> Tensor:
-        """The part of what is attended that does not come from O."""
+        """The residual: the part of the attended states that does not come from O."""
         return torch.zeros_like(hidden) if self._family.normed_output else hidden
 
     def finish(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,7 +137,7 @@ class Block:
         return AttentionCall(inputs, query[0], key[0], value[0], mask, scaling, cap, tables)
 
     def rotary_frequencies(self) -> Tensor:
-        """The angle a token of each rotated pair of dimensions. Empty without RoPE."""
+        """The rotation per token of each pair of dimensions. Empty without RoPE."""
         embeddings = self._rotary_tables(max(self._arguments))
         if embeddings is None:
             return torch.zeros(0, device=self._runtime.device)
@@ -145,7 +145,7 @@ class Block:
         return torch.atan2(sin, cos)
 
     def _rotary_tables(self, length: int) -> tuple[Tensor, Tensor] | None:
-        """In the order of the one layout."""
+        """Cos and sin, in the order of dimensions that AttentionWeights uses."""
         tables = self._arguments[length][1].get("position_embeddings")
         if not self._family.interleaved_rotary:
             return tables

@@ -1,4 +1,4 @@
-"""What a model hands to its attention kernel, and what the kernel makes of it."""
+"""The inputs of a model's attention kernel, and the attention weights that follow from them."""
 
 from dataclasses import dataclass
 

@@ -1,37 +1,56 @@
-"""Take a model through the pass, from its first layer or its last saved one, and score the result."""
+"""Run the calibration pass from the first layer or the last saved one, and score the result."""
 
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 import torch
 from torch import Tensor
 
+from surgery.architecture.model import Architecture
 from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
 from surgery.calibration.block_loader import BlockLoader
-from surgery.calibration.layer import Method
+from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
-from surgery.calibration.ranking import rank_layers
+from surgery.calibration.ranking import StandIn, rank_layers
 from surgery.calibration.state import FitState
 from surgery.calibration.text import choose_text
 from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
 from surgery.checkpoint.reader import TensorReader
+from surgery.checkpoint.source import Source
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_duration
-from surgery.conversion.planning import Plan
 from surgery.inference.head import Head
 from surgery.inference.quality import FinalStates, Quality, score
 from surgery.results.calibration import Calibration, LayerRank, LayerReport, Tuning
-from surgery.settings.base import LATENT_KEYS, LINEAR_KEYS
+from surgery.settings.convert import ConvertSettings
 
-# What differs from the source in a block, or with None, outside the blocks.
+# The tensors that differ from the source's in a block, or with None, outside the blocks.
 NewTensors = Callable[[int | None], dict[str, Tensor]]
 
 ACTIVATION_SHARE_OF_RAM = 1 / 3
+
+
+class LayerPlan(Protocol):
+    """All that calibration knows about a conversion."""
+
+    @property
+    def settings(self) -> ConvertSettings: ...
+    @property
+    def converted(self) -> Architecture: ...
+    @property
+    def stand_in(self) -> StandIn | None:
+        """Set while the layers have yet to be chosen by measurement."""
+
+    @property
+    def chosen_layers(self) -> list[int] | None: ...
+    def ranked(self, ranking: list[int]) -> "LayerPlan": ...
+    def replace(self, layer: Layer) -> Replacement: ...
 
 
 def activation_budget() -> int:
@@ -41,21 +60,22 @@ def activation_budget() -> int:
 @torch.no_grad()
 @memory_advice("Lower --seq-len or choose another --device. Finished layers are kept for --resume.")
 def calibrate(
-    plan: Plan, method: Method, scratch: Path, text: CalibrationText | None = None
+    source: Source, plan: LayerPlan, saves: Path, resume: bool, scratch: Path, text: CalibrationText | None
 ) -> tuple[NewTensors, Calibration]:
-    """Activations that outgrow memory go to `scratch`. `text` is the plan's, if it has been made already."""
+    """Finished layers go to `saves`, and activations that outgrow memory to `scratch`."""
     settings, layers = plan.settings, plan.converted.layers
     runtime = Runtime.choose(settings.device, settings.dtype)
-    text = text or choose_text(plan.source, settings, runtime)
-    reader = TensorReader(plan.source)
-    state = _open_state(plan, text)
+    text = text or choose_text(source, settings, runtime)
+    reader = TensorReader(source)
+    state = _open_state(source, plan, text, saves, resume)
     activations = Activations(scratch, activation_budget(), runtime.device)
-    if plan.linear and plan.linear.by_measurement and state.ranking is None:
-        state.ranking = list(map(asdict, rank_layers(reader, text, activations, runtime, settings.seed)))
+    if plan.stand_in and state.ranking is None:
+        ranks = rank_layers(reader, text, activations, runtime, settings.seed, plan.stand_in)
+        state.ranking = list(map(asdict, ranks))
     ranking = [LayerRank(**rank) for rank in state.ranking or []]
     if ranking:
         plan = plan.ranked([rank.layer for rank in ranking])
-        say(f"Swapping layers {', '.join(map(str, plan.converted.linear))}.")
+        say(f"Converting layers {', '.join(map(str, plan.chosen_layers or []))}.")
     layerwise = LayerwisePass(reader, plan.converted, text, activations, runtime, settings.seed)
     streams = [(stream, index) for stream in (SOURCE, CONVERTED) for index in range(len(text.batches))]
     if first := len(state.reports):
@@ -63,7 +83,7 @@ def calibrate(
 
     started = time.perf_counter()
     for layer in track(range(first, layers), f"Fitting on {text.tokens:,} tokens of {text.name}"):
-        tensors, report = layerwise.convert_layer(layer, method)
+        tensors, report = layerwise.convert_layer(layer, plan.replace)
         state.record(tensors, asdict(report), activations, streams)
         seconds_a_layer = (time.perf_counter() - started) / (layer + 1 - first)
         say(
@@ -96,19 +116,20 @@ def calibrate(
     )
 
 
-def _open_state(plan: Plan, text: CalibrationText) -> FitState:
+def _open_state(
+    source: Source, plan: LayerPlan, text: CalibrationText, saves: Path, resume: bool
+) -> FitState:
     identity = {
-        "source": plan.source.digest[:16],
-        "method": plan.settings.method,
-        "groups": plan.converted.kv_heads,
+        "source": source.digest[:16],
+        **plan.settings.shape_settings(),
+        "groups": plan.converted.largest_shape.cached_heads,
         "seed": plan.settings.seed,
         "tokens": text.tokens,
         "seq_len": text.seq_len,
         "text": text.digest[:16],
-        **{key: getattr(plan.settings, key) for key in LINEAR_KEYS + LATENT_KEYS},
     }
-    state = FitState(plan.output.unfinished, identity)
-    if state.has_saved_layers and plan.resume:
+    state = FitState(saves, identity)
+    if state.has_saved_layers and resume:
         state.resume()
         say(f"Resuming with {len(state.reports)} of {plan.converted.layers} layers done.")
     elif state.has_saved_layers:
@@ -125,14 +146,14 @@ def _describe(report: LayerReport, layers: int, seconds_a_layer: float, tuning_i
 
 
 def _finish(
-    plan: Plan,
+    plan: LayerPlan,
     state: FitState,
     layerwise: LayerwisePass,
     reader: TensorReader,
     text: CalibrationText,
     runtime: Runtime,
 ) -> tuple[NewTensors, Quality, Tuning | None]:
-    """Score the fit on held-out text, and tune its gains if that text agrees."""
+    """Score the fit on held-out text, then tune its gains, and keep them if that score improves."""
     norm, activations = layerwise.source.final_norm(reader), layerwise.activations
     head = Head.read(reader).to(runtime.device, torch.float32)
     held_out = text.indices("held_out")

@@ -1,22 +1,29 @@
-"""What the pass shows a method of one layer, and what it takes back."""
+"""What a transform is given of one layer, and what it returns. It does not import transformers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
+from surgery.architecture.model import Architecture
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.batches import CalibrationText, Role
-from surgery.calibration.statistics import AttentionStatistics
+from surgery.checkpoint.qkv_layout import pack, unpack
+from surgery.checkpoint.writer import rounded
 from surgery.common.runtime import Runtime
-from surgery.modeling.linear_shape import LinearShape
 from surgery.results.calibration import Step
+
+if TYPE_CHECKING:
+    from surgery.calibration.batches import CalibrationText, Role
+    from surgery.calibration.statistics import AttentionStatistics
 
 
 @dataclass(frozen=True)
 class Example:
     inputs: Tensor  # [sequences, tokens, hidden], after the block's norm
-    wanted: Tensor  # [sequences, tokens, hidden]: it would bring the converted stream back to the source's
+    wanted: Tensor  # [sequences, tokens, hidden]: the output that would restore the source's stream
     scale: Tensor  # [sequences, tokens]: the factor by which each token's error counts
 
     def __getitem__(self, crop: tuple[slice, slice]) -> "Example":
@@ -30,28 +37,73 @@ class Example:
 class Examples:
     """One for each batch of the text, made when it is asked for."""
 
-    text: CalibrationText
+    text: "CalibrationText"
     make: Callable[[int], Example]
 
-    def of(self, *roles: Role) -> Iterator[Example]:
+    def of(self, *roles: "Role") -> Iterator[Example]:
         return map(self.make, self.text.indices(*roles))
 
 
 @dataclass(frozen=True)
-class Layer:
-    weights: AttentionWeights  # the source's, in fp32 on the runtime's device
-    linear: LinearShape | None  # if it is to become linear
-    statistics: Callable[[], AttentionStatistics]  # in float64; gathered only when asked for
+class Observations:
+    """What the calibration pass knows about a layer."""
+
+    gather: Callable[[AttentionWeights], "AttentionStatistics"]  # costs a pass, so it runs on demand
     examples: Examples
     runtime: Runtime
-    seed: int
 
 
 @dataclass(frozen=True)
 class Replacement:
-    attention: AttentionWeights | dict[str, Tensor]  # for softmax, or tensors by their names in a new module
+    attention: (
+        AttentionWeights | dict[str, Tensor]
+    )  # softmax weights, or tensors by their names in the module
     head_groups: list[list[int]] = field(default_factory=list)  # the source's K/V heads behind each new one
     steps: list[Step] = field(default_factory=list)
 
 
-Method = Callable[[Layer], Replacement]
+@dataclass(frozen=True)
+class Layer:
+    model: Architecture  # before the conversion
+    index: int
+    stored: Mapping[str, Tensor]  # by full name, as the checkpoint holds them
+    generator: torch.Generator
+    observations: Observations | None = None  # None when the conversion reads no text
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The attention's, by their names in its module."""
+        prefix = self.model.attention_prefix(self.index)
+        return {
+            name: self.stored[prefix + name] for name in self.model.shapes[self.index].tensors(self.model)
+        }
+
+    @property
+    def observed(self) -> Observations:
+        assert self.observations is not None
+        return self.observations
+
+    @cached_property
+    def weights(self) -> AttentionWeights:
+        """Of a softmax layer. During calibration they are in fp32, on the device."""
+        weights = unpack(self.stored, self.model, self.index)
+        return weights.to(self.observed.runtime.device, torch.float32) if self.observations else weights
+
+    def for_solving(self) -> tuple[AttentionWeights, "AttentionStatistics"]:
+        """Both in float64."""
+        solver = self.observed.runtime.solver
+        return self.weights.to(solver).to(torch.float64), self.observed.gather(self.weights).exact(solver)
+
+    def to_store(self, new: Replacement, converted: Architecture) -> dict[str, Tensor]:
+        """The replacement's tensors by their full names, in the checkpoint's dtype."""
+        if isinstance(new.attention, AttentionWeights):
+            tensors = pack(new.attention.to("cpu"), converted, self.index)
+        else:
+            tensors = {
+                converted.attention_prefix(self.index) + name: t.cpu() for name, t in new.attention.items()
+            }
+        dtype = next(iter(self.tensors.values())).dtype
+        return {name: rounded(name, tensor, dtype) for name, tensor in tensors.items()}
+
+
+Replace = Callable[[Layer], Replacement]

@@ -1,12 +1,14 @@
 """The pass: load a block, observe it, replace its attention, refit, propagate.
 
-Two streams of hidden states go through the layers, the source's and the converted model's. Each refit aims
-the converted stream at the source's, so that a layer also cancels what it can of the error before it.
+Two streams of hidden states go through the layers, the source's and the converted model's. Each refit moves
+the converted stream towards the source's, so a layer also cancels some of the error of earlier layers.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import islice, takewhile
+from operator import eq
 
 import torch
 from torch import Tensor
@@ -17,12 +19,10 @@ from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
 from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
-from surgery.calibration.layer import Example, Examples, Layer, Method, Replacement
+from surgery.calibration.layer import Example, Examples, Layer, Observations, Replace, Replacement
 from surgery.calibration.refit import Projection, Refitter, RunBatch, error_scale, rms
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
-from surgery.checkpoint.qkv_layout import pack, stored_shapes, unpack
 from surgery.checkpoint.reader import TensorReader
-from surgery.checkpoint.writer import rounded
 from surgery.common.runtime import Runtime
 from surgery.results.calibration import LayerReport
 
@@ -47,10 +47,10 @@ class LayerwisePass:
         for index, hidden in enumerate(self.source.embed(reader, [batch.tokens for batch in text.batches])):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
         self._converted = self.source.converted(converted)
-        all_change = converted.cached != reader.architecture.cached
-        self._first_changed = 0 if all_change else min(converted.linear, default=0)
+        same = map(eq, reader.architecture.shapes, converted.shapes)
+        self._first_changed = len(list(takewhile(bool, same)))
 
-    def convert_layer(self, layer: int, method: Method) -> tuple[dict[str, Tensor], LayerReport]:
+    def convert_layer(self, layer: int, method: Replace) -> tuple[dict[str, Tensor], LayerReport]:
         """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""
         architecture, streams = self._reader.architecture, self.activations
         tensors = self._reader.read_all(self._reader.names(layer))
@@ -60,14 +60,14 @@ class LayerwisePass:
             streams["source_attended", index], result = block(streams[SOURCE, index])
             streams[SOURCE, index] = self.source.finite(result, layer)
 
-        new, replacement = self._replace_attention(block, unpack(tensors, architecture, layer), method, layer)
+        new, replacement = self._replace_attention(block, tensors, method, layer)
         steps = list(replacement.steps)
         if layer < self._first_changed:
             for index in range(len(self._text.batches)):
                 streams.pop(("source_attended", index))
                 streams[CONVERTED, index] = streams[SOURCE, index]
             return new, LayerReport(layer, 0.0, 0.0, [], [], precise)
-        old = stored_shapes(architecture, layer)
+        old = architecture.attention_tensors(layer)
         tensors = {name: t for name, t in tensors.items() if name not in old} | new
         block = self._converted.block(layer, tensors, precise)
 
@@ -98,33 +98,28 @@ class LayerwisePass:
         )
 
     def _replace_attention(
-        self, block: Block, weights: AttentionWeights, method: Method, layer: int
+        self, block: Block, tensors: dict[str, Tensor], method: Replace, index: int
     ) -> tuple[dict[str, Tensor], Replacement]:
-        """The new tensors as they will be stored, and the method's account of them."""
-        streams, solver = self.activations, self._runtime.solver
-        on_device = weights.to(self._runtime.device, torch.float32)
+        """The new tensors as they will be stored, and the method's report without them."""
 
-        def example(index: int) -> Example:
-            hidden, goal = streams[CONVERTED, index], streams["source_attended", index]
+        def example(batch: int) -> Example:
+            hidden, goal = self.activations[CONVERTED, batch], self.activations["source_attended", batch]
             bypass = block.bypass(hidden)
             return Example(block.attention_inputs(hidden), goal - bypass, error_scale(bypass, goal))
 
-        def statistics() -> AttentionStatistics:
-            return self._observe(block, on_device, layer).exact(solver)
+        observed = Observations(
+            partial(self._observe, block, index), Examples(self._text, example), self._runtime
+        )
+        layer = Layer(self._reader.architecture, index, tensors, self._generator(index), observed)
+        new = method(layer)
+        return layer.to_store(new, self._converted.architecture), replace(new, attention={})
 
-        examples, seed = Examples(self._text, example), self._seed * 4096 + layer
-        shape = self._converted.architecture.linear.get(layer)
-        new = method(Layer(on_device, shape, statistics, examples, self._runtime, seed))
-        converted = self._converted.architecture
-        if isinstance(new.attention, AttentionWeights):
-            tensors = pack(new.attention.to("cpu"), converted, layer)
-        else:
-            tensors = {converted.attention_prefix(layer) + name: t.cpu() for name, t in new.attention.items()}
-        rounded_tensors = {name: rounded(name, t, weights.k.dtype) for name, t in tensors.items()}
-        return rounded_tensors, replace(new, attention={})
+    def _generator(self, layer: int) -> torch.Generator:
+        """One for each layer, so that a resumed run draws the same numbers."""
+        return torch.Generator().manual_seed(self._seed * 4096 + layer)
 
-    def _observe(self, block: Block, weights: AttentionWeights, layer: int) -> AttentionStatistics:
-        """The source's attention, on the converted stream: that is what the new heads will be fed."""
+    def _observe(self, block: Block, layer: int, weights: AttentionWeights) -> AttentionStatistics:
+        """Statistics of the source's attention on the converted stream, which the new heads will read."""
         text, streams = self._text, self.activations
         fitted = text.indices("fit")
 
@@ -135,7 +130,7 @@ class LayerwisePass:
         later = Moments.of(inputs(fitted, slice(1, None)))
         first = Moments.of(inputs(text.indices("prefix"), slice(1)))
         observer = Observer(weights, later, first, block.rotary_frequencies())
-        generator = torch.Generator().manual_seed(self._seed * 4096 + layer)
+        generator = self._generator(layer)
         sequences = (
             pair
             for index in fitted

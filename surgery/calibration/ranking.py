@@ -1,9 +1,10 @@
-"""Find the layers that can best do without softmax, by what the model loses when each one does.
+"""Rank the layers by what the model loses when each one is converted.
 
-Fitting every layer to find out would double the run. So a layer is *blurred* instead: it keeps its attention
-to the last few tokens and to the first, and spreads the rest evenly, which a decaying state can also do.
-Each blurred variant then runs to the logits beside the source, still with one block in memory.
+Fitting every layer to find out would double the run, so the transform gives a cheap stand-in for its layer.
+Each variant of the model then runs to the logits beside the source, with one block in memory.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
 from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
-from surgery.calibration.call import AttentionCall, attention_from
+from surgery.calibration.call import AttentionCall
 from surgery.checkpoint.reader import TensorReader
 from surgery.common.progress import track
 from surgery.common.runtime import Runtime
@@ -21,7 +22,8 @@ from surgery.inference.loss import TeacherLogits, summed_loss
 from surgery.results.calibration import LayerRank
 
 SEQUENCES, LONGEST_SEQUENCE = 3, 512  # the last sequence is for recall
-NEAR = 8
+
+StandIn = Callable[[AttentionCall], Tensor]  # gives the heads' outputs, [tokens, heads x head_dim]
 
 
 def ranking_cost(layers: int, tokens: int, seq_len: int) -> float:
@@ -30,9 +32,14 @@ def ranking_cost(layers: int, tokens: int, seq_len: int) -> float:
 
 
 def rank_layers(
-    reader: TensorReader, text: CalibrationText, activations: Activations, runtime: Runtime, seed: int
+    reader: TensorReader,
+    text: CalibrationText,
+    activations: Activations,
+    runtime: Runtime,
+    seed: int,
+    stand_in: StandIn,
 ) -> list[LayerRank]:
-    """The cheapest to swap comes first. Text and recall count alike, each as a share of all layers' loss."""
+    """The cheapest to swap comes first. Text and recall have equal weight in the ranking."""
     architecture, loader = reader.architecture, BlockLoader(reader.architecture, runtime)
     (hidden,) = loader.embed(reader, [_sequences(text, seed)])
     layers = range(architecture.layers)
@@ -40,8 +47,8 @@ def rank_layers(
         tensors = reader.read_all(reader.names(layer))
         block = loader.block(layer, tensors, loader.needs_fp32(layer, tensors, hidden[:1]))
         for earlier in range(layer):
-            activations["blurred", earlier] = block(activations["blurred", earlier])[1]
-        activations["blurred", layer] = _blurred_block(block, hidden)
+            activations["variant", earlier] = block(activations["variant", earlier])[1]
+        activations["variant", layer] = _with_stand_in(block, hidden, stand_in)
         hidden = loader.finite(block(hidden)[1], layer)
 
     norm = loader.final_norm(reader)
@@ -55,7 +62,7 @@ def rank_layers(
 
     half, losses = hidden.shape[1] // 2, []
     for layer in layers:
-        ours = activations.pop(("blurred", layer))
+        ours = activations.pop(("variant", layer))
         losses.append((kl(ours[:-1, half:], hidden[:-1, half:]), kl(ours[-1, half:], hidden[-1, half:])))
     on_text, on_recall = (sum(column) + 1e-12 for column in zip(*losses, strict=True))
     ranks = [LayerRank(layer, *losses[layer]) for layer in layers]
@@ -72,19 +79,6 @@ def _sequences(text: CalibrationText, seed: int) -> Tensor:
     return sequences
 
 
-def _blurred_block(block: Block, hidden: Tensor) -> Tensor:
-    heads = torch.stack([_blurred_heads(block.attention_call(sequence)) for sequence in hidden])
+def _with_stand_in(block: Block, hidden: Tensor, stand_in: StandIn) -> Tensor:
+    heads = torch.stack([stand_in(block.attention_call(sequence)) for sequence in hidden])
     return block.finish(hidden, block.bypass(hidden) + block.attention_output(heads))[1]
-
-
-def _blurred_heads(call: AttentionCall) -> Tensor:
-    """[tokens, heads x head_dim]."""
-    heads, length, _ = call.query.shape
-    key, value = (t.float().repeat_interleave(heads // len(t), dim=0) for t in (call.key, call.value))
-    positions = torch.arange(length, device=key.device)
-    distance = positions[:, None] - positions
-    visible = distance >= 0 if call.visible is None else call.visible
-    attention = attention_from(call.query.float() * call.scaling @ key.mT, visible, call.cap)
-    far = visible & (distance >= NEAR) & (positions > 0)
-    even = (attention * far).sum(dim=-1, keepdim=True) / far.sum(dim=-1, keepdim=True).clamp(min=1)
-    return (torch.where(far, even, attention) @ value).transpose(0, 1).flatten(1)

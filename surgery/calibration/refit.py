@@ -1,4 +1,4 @@
-"""Correct a projection so that the converted stream moves towards the source's, if held-out text agrees."""
+"""Refit a projection to move the converted stream towards the source's, if that helps on held-out text."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace

@@ -36,7 +36,7 @@ class Regression:
     def add(self, features: Tensor, residual: Tensor, scale: Tensor) -> None:
         """[tokens, features], [tokens, outputs], and the [tokens] factors by which their errors count."""
         if self._origin is None:
-            # In bf16 a large mean would drown the variance, so sums are taken about a rough mean.
+            # In bf16 the variance would be lost beside a large mean, so sums are taken about a rough mean.
             self._origin = scale.square() @ features.float() / scale.square().sum()
         features, residual = (features - self._origin).mul_(scale[:, None]), residual * scale[:, None]
         self._feature_sum += scale @ features
@@ -49,7 +49,7 @@ class Regression:
             self._gram[start:end, :end] += columns[start:end] @ columns[:end].T
 
     def solve(self, dampings: Iterable[float], with_bias: bool) -> Iterator[Correction]:
-        """One for each damping. Uses up the sums, which are too large to copy."""
+        """One for each damping. Overwrites the sums, which are too large to copy."""
         assert self._origin is not None
         gram, cross, mass = self._gram, self._cross, self._mass
         offset, residual_mean = self._feature_sum / mass, self._residual_sum / mass

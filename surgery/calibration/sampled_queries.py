@@ -1,4 +1,4 @@
-"""Try new attention weights on a sample of queries, for what no moment of the inputs predicts."""
+"""Run new attention weights on sampled queries, to measure errors that second moments do not predict."""
 
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ MEASURED_QUERIES = 128
 
 @dataclass(frozen=True)
 class Sample:
-    """Some of one sequence's queries, in random order, and what the source made of them."""
+    """Some of one sequence's queries, in random order, and the source's attention output for them."""
 
     inputs: Tensor  # [tokens, inputs]
     values: Tensor  # [kv_heads, tokens, head_dim]
@@ -52,7 +52,7 @@ class Errors:
     """Mean squared errors of the attention's output."""
 
     total: float
-    from_keys: Tensor  # [query_heads]: each head's own, had it kept its values
+    from_keys: Tensor  # [query_heads]: each head's error from its new keys alone
 
 
 @dataclass(frozen=True)

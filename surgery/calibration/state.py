@@ -1,4 +1,4 @@
-"""The finished layers of a pass, on disk, so that a killed run can go on from the last of them."""
+"""Save the finished layers of a fit, so that an interrupted run can resume after the last of them."""
 
 import shutil
 from collections.abc import Iterable

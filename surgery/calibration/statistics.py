@@ -23,7 +23,7 @@ LOGIT_TERMS = "distance_kernel", "anchor_kernel", "later_mass", "phase_sum", "fi
 
 @dataclass(frozen=True)
 class AttentionStatistics:
-    """A sequence's first token is kept apart throughout: most heads rest their attention on it."""
+    """First tokens have statistics of their own, since most heads use them as an attention sink."""
 
     anchors: Tensor  # [2, inputs]: the mean input of later tokens, and of first tokens
     anchor_shares: Tensor  # [query_heads, 2]: the mean attention that each kind gets
@@ -36,7 +36,7 @@ class AttentionStatistics:
     rope_phases: Tensor  # [distances, head_dim]: r(Δ)
     distance_kernel: Tensor  # [query_heads, head_dim, head_dim]: Σ sensitivity² r rᴴ over later tokens
     anchor_kernel: Tensor  # [query_heads, 2 head_dim, 2 head_dim]: the same for what all keys have in common
-    # What those kernels would hold for a dimension that does not turn, beside itself and beside the others:
+    # What those kernels would hold for an unrotated dimension, with itself and with the others:
     later_mass: Tensor  # [query_heads]
     phase_sum: Tensor  # [query_heads, head_dim]
     first_mass: Tensor  # [query_heads]
@@ -86,7 +86,7 @@ class Moments:
 
 
 class Observer:
-    """Accumulates, from a sample of each sequence's queries, where a layer's attention matters."""
+    """Accumulates a layer's AttentionStatistics from a sample of each sequence's queries."""
 
     def __init__(
         self, weights: AttentionWeights, later: Moments, first: Moments, frequencies: Tensor
@@ -216,6 +216,6 @@ class Observer:
 
 
 def _damped(covariance: Tensor) -> Tensor:
-    """Directions that the text never took keep a little variance, so that every solve is well posed."""
+    """Directions that the text never excites keep a little variance, so that every solve is well posed."""
     floor = 1e-4 * covariance.diagonal().mean() + 1e-8
     return covariance + floor * torch.eye(len(covariance), device=covariance.device)

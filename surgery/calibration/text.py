@@ -12,7 +12,7 @@ from surgery.data.corpus import Corpus, cut_sequences, with_bos
 from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
 from surgery.inference.generated_text import generate_sequences
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
 
 # Sequences are drawn from this many times the text that is needed, so that they span more documents.
 POOL_FACTOR = 8
@@ -45,7 +45,7 @@ def read_sequences(source: Source, tokenizer: PreTrainedTokenizerBase, settings:
     if len(pool) < count * length:
         count, length = text_shape(architecture, settings.override(tokens=len(pool)))
     sequences = cut_sequences(pool, length)
-    # What is held out comes from the end, so that it shares as few documents as it can with the rest.
+    # Held-out sequences come from the end, so that they share few documents with the rest.
     generator, held = torch.Generator().manual_seed(settings.seed), held_out_count(count)
     boundary = len(sequences) * (count - held) // count
     parts = (sequences[:boundary], count - held), (sequences[boundary:], held)

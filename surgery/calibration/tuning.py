@@ -1,7 +1,7 @@
 """Tune a fit's gains on its KL from the source, still holding one block at a time.
 
-Least squares minimises the error of hidden states, which shrinks whatever it cannot predict and is blind
-to what the logits need. A step goes forward through the blocks, keeping only their inputs, and then
+Least squares minimises the error of hidden states, which shrinks whatever it cannot predict and ignores
+the effect on the logits. A step goes forward through the blocks, keeping only their inputs, and then
 back through them, loading and running each again.
 """
 
@@ -19,7 +19,6 @@ from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
 from surgery.calibration.gains import Gains
 from surgery.calibration.layerwise import SOURCE
-from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
 from surgery.common.progress import track
@@ -28,10 +27,10 @@ from surgery.inference.head import Head
 from surgery.inference.loss import TeacherLogits, summed_loss
 
 MOST_STEPS, STEP_TOKENS = 24, 1024
-# The first step's length is RATE x the root of each layer's share of the KL: how far off its gains can be.
+# The first step's length is RATE x the root of each layer's share of the KL, which bounds its gains' error.
 RATE = 0.12
 BETAS = 0.8, 0.95
-STEEP = 10  # times the median gradient. Some gains, such as those on a sink's dimensions, bear no noise
+STEEP = 10  # times the median gradient. Steeper gains, such as a sink's, are harmed by a noisy step
 
 
 def tuning_cost(tokens: int, seq_len: int) -> float:
@@ -60,7 +59,7 @@ class GainTuner:
         self._gains = Gains(model.loader.architecture, runtime.device)
 
     def tune(self, text: CalibrationText, kl: float) -> int:
-        """Returns the number of steps. Attention is causal, so a sequence's start needs nothing recomputed."""
+        """Returns the number of steps. A step reads the start of a sequence, whose target is known."""
         length = min(text.seq_len, STEP_TOKENS)
         rows = STEP_TOKENS // length
         crops = [
@@ -131,7 +130,7 @@ class GainTuner:
     def _read(self, layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """A block's tensors after the fit, and the source's but for its attention."""
         reader = self._model.reader
-        attention = stored_shapes(reader.architecture, layer)
+        attention = reader.architecture.attention_tensors(layer)
         source = reader.read_all(name for name in reader.names(layer) if name not in attention)
         return source | self._model.replaced(layer), source
 

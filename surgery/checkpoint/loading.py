@@ -120,7 +120,7 @@ def same_vocabulary(first: Source, second: Source) -> bool:
 
 @contextmanager
 def _without_adapter(source: Source) -> Iterator[Path]:
-    """transformers would apply one that lies beside the weights, and a conversion does not."""
+    """Hide a LoRA adapter beside the weights, which transformers would apply."""
     if not source.has_adapter:
         yield source.folder
         return
@@ -133,7 +133,7 @@ def _without_adapter(source: Source) -> Iterator[Path]:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Its load report would repeat ours, at length."""
+    """Its load report would repeat our own errors."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

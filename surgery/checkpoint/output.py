@@ -1,4 +1,4 @@
-"""An output folder appears whole or not at all, and never costs the user a file. No torch."""
+"""Write an output folder atomically, without ever deleting a user's own files. No torch."""
 
 import os
 import shutil
@@ -53,7 +53,7 @@ class Output:
     def for_report(
         cls, path: str | Path, source: Path, overwrite: bool, continues: str | None = None
     ) -> "Output":
-        """It never replaces a model. A report by the verb that it `continues` needs no `overwrite`."""
+        """A report never replaces a model. One that the verb `continues` wrote needs no `overwrite`."""
         record = Path(path).expanduser() / RECORD
         verb = read_json(record).get("report", "") if record.is_file() else None
         if verb == "":
@@ -68,7 +68,7 @@ class Output:
 
     @property
     def unfinished(self) -> Path:
-        """Where work is kept for --resume. It goes only once the output is complete."""
+        """Where work is kept for --resume. It is deleted once the output is complete."""
         return self._beside("resume")
 
     @contextmanager

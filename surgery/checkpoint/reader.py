@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from surgery.architecture.supported import QUANTISED
-from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.shards import PickledShard, Shard, open_shard
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
@@ -116,11 +115,11 @@ class TensorReader:
     def _check_attention(self) -> None:
         for layer in range(self.architecture.layers):
             shapes, prefix = (
-                stored_shapes(self.architecture, layer),
+                self.architecture.attention_tensors(layer),
                 self.architecture.attention_prefix(layer),
             )
-            for name, shape in shapes.items():
-                if self.shape(name) != shape:
+            for name, spec in shapes.items():
+                if self.shape(name) != (shape := spec.size):
                     raise SurgeryError(
                         f"{self.name}: {name} has shape {self.shape(name)}, but config.json implies {shape}. "
                         "Check its head counts and head_dim."

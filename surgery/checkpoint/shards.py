@@ -30,7 +30,7 @@ class SafetensorsShard:
 
 
 class PickledShard:
-    """It is mapped afresh every so often, which lets go of the pages that were read."""
+    """The file is mapped again every REMAP_BYTES, which frees the pages that were read."""
 
     def __init__(self, path: Path) -> None:
         # What torch wrote before 1.6 is no archive, and can only be read whole.

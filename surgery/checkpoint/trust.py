@@ -1,4 +1,4 @@
-"""Whether the user has let a checkpoint's tokenizer code run. It is no setting, so no recipe can grant it."""
+"""Whether the user has let a checkpoint's tokenizer code run. Not a setting, so no recipe can grant it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

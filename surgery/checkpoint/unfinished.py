@@ -1,4 +1,4 @@
-"""The file that says what an unfinished run has saved. It is replaced last, so it never names half a save."""
+"""The state file of an unfinished run. It is replaced last, so it never names a partial save."""
 
 from dataclasses import dataclass
 from pathlib import Path

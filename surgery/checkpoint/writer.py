@@ -19,7 +19,7 @@ SHARD_BYTES = 192 * 2**20
 
 
 def rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The one rounding of a computed tensor to the checkpoint's dtype."""
+    """Round a computed tensor to the checkpoint's dtype, and refuse one that overflows."""
     if tensor.dtype == dtype:
         return tensor
     stored = tensor.to(dtype)

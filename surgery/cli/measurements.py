@@ -1,4 +1,4 @@
-"""Evaluations and sweeps as people read them."""
+"""Print evaluations and sweeps."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +17,7 @@ LOAD_SPEEDS: dict[str, Any] = {
 
 def show_break_even(tokens: int | None) -> None:
     if tokens is not None:
-        line(f"The linear layers save memory past {tokens:,} tokens of context.")
+        line(f"With its fixed state, it saves memory past {tokens:,} tokens of context.")
 
 
 def show_evaluation(result: Evaluation) -> None:
@@ -119,9 +119,8 @@ def show_sweep(result: Sweep) -> None:
         rows,
     )
     evaluation = next(point.evaluation for point in result.points if point.evaluation)
-    line(
-        f"On {evaluation.windows} sequences of {evaluation.data}, which no point learnt from. Report: {result.report}"
-    )
+    line(f"On {evaluation.windows} sequences of {evaluation.data}, which no point learnt from.")
+    line(f"Report: {result.report}")
     for point in result.points:
         if point.error:
             say(f"Warning: {point.name} failed, and running this again retries it. {point.error}")

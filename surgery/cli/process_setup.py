@@ -11,7 +11,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @contextmanager
-def tuned_process(streaming: bool) -> Iterator[None]:
+def set_up_process(streaming: bool) -> Iterator[None]:
     """Enter before torch is imported. A `streaming` run only reads, pools and writes."""
     if streaming:
         gc.disable()  # collections slow torch's import, and pooling makes no cycles

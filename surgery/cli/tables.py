@@ -1,4 +1,4 @@
-"""Results as people read them, on stdout."""
+"""Print each verb's result, on stdout."""
 
 import shlex
 from collections.abc import Callable
@@ -8,20 +8,19 @@ from surgery.cli.console import line, table
 from surgery.cli.measurements import show_break_even, show_evaluation, show_sweep
 from surgery.common.progress import say
 from surgery.common.units import format_bytes, format_duration
-from surgery.modeling.latent_shape import LatentShape
-from surgery.modeling.linear_shape import LinearShape
 from surgery.results.calibration import Calibration
 from surgery.results.conversion import Conversion
 from surgery.results.estimate import Estimate
+from surgery.results.evaluation import Evaluation
 from surgery.results.export import Export, Push
 from surgery.results.inspection import Inspection
 from surgery.results.recipes import RecipeList, Run
+from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
 
 
 def show(result: Any) -> None:
-    # By name: importing the result types would import torch.
-    _RENDERERS[type(result).__name__](result)
+    _RENDERERS[type(result)](result)
 
 
 def _inspection(result: Inspection) -> None:
@@ -54,27 +53,10 @@ def _inspection(result: Inspection) -> None:
     table(headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel, rows)
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
     line(f"Cache in {result.dtype}. A converted model {kind}.")
-    _latent(result.latent)
-    if result.linear_layers:
-        _linear_layers(result.linear_layers)
+    for sentence in result.description:
+        line(sentence)
+    if result.state_bytes:
         line(f"Beside that cache, each sequence has a fixed state of {format_bytes(result.state_bytes)}.")
-
-
-def _linear_layers(shapes: dict[int, LinearShape]) -> None:
-    for shape in dict.fromkeys(shapes.values()):
-        layers = ", ".join(str(layer) for layer in shapes if shapes[layer] == shape)
-        line(
-            f"Linear layers {layers}: {shape.mixer}, {shape.query_heads} query and {shape.key_heads} key "
-            f"heads of size {shape.key_dim}, {shape.value_heads} value heads of size {shape.value_dim}."
-        )
-
-
-def _latent(shape: LatentShape | None) -> None:
-    if shape:
-        line(
-            f"All heads share a latent of {shape.latent_dim} and a rotary key of {shape.rope_dim}. "
-            "Under tensor parallelism, every GPU holds the whole of them."
-        )
 
 
 def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
@@ -82,7 +64,7 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         line(f"Would write {result.output} ({result.method})")
     else:
         line(f"Wrote {result.output} ({result.method}, {format_duration(result.seconds)})")
-    shapes, linear = (result.before, result.after), result.after.linear_layers
+    shapes = result.before, result.after
     table(
         ["", "Before", "After"],
         [
@@ -94,7 +76,8 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
                 f"Cache a token, {result.dtype}",
                 *(format_bytes(shape.cache_bytes_per_token) for shape in shapes),
             ],
-            *[["Fixed state", *(format_bytes(shape.state_bytes) for shape in shapes)]] * bool(linear),
+            *[["Fixed state", *(format_bytes(shape.state_bytes) for shape in shapes)]]
+            * bool(result.after.state_bytes),
         ],
     )
     before, after = (shape.cache_bytes_per_token for shape in shapes)
@@ -116,14 +99,19 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
             if route.model_type
             else f"It does not export to a stock architecture. {route.obstacle}"
         )
-    _linear_layers(linear)
-    _latent(result.after.latent)
+    for sentence in result.after.description:
+        line(sentence)
     show_break_even(result.break_even_tokens)
     if result.calibration and (ranking := result.calibration.ranking):
         table(
-            ["Layer", "KL without its far attention", "On recall", "Swapped"],
+            ["Layer", "KL with a stand-in", "On recall", "Converted"],
             [
-                [str(r.layer), f"{r.kl:.4f}", f"{r.recall_kl:.4f}", "yes" * (r.layer in linear)]
+                [
+                    str(r.layer),
+                    f"{r.kl:.4f}",
+                    f"{r.recall_kl:.4f}",
+                    "yes" * (r.layer in (result.chosen_layers or [])),
+                ]
                 for r in ranking
             ],
         )
@@ -139,7 +127,7 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
 
 def _calibration(result: Calibration) -> None:
     line(
-        f"On {result.held_out_tokens:,} tokens held out from {result.data}: KL {result.kl:.3f} "
+        f"On {result.held_out_tokens:,} held-out tokens of {result.data}: KL {result.kl:.3f} "
         f"(worst sequence {result.worst_window_kl:.3f}), perplexity {result.perplexity:,.2f} against the "
         f"source's {result.source_perplexity:,.2f}. Expect other kinds of text to lose more."
     )
@@ -158,7 +146,7 @@ def _uptraining(result: Uptraining, suggest_eval: bool = True) -> None:
             rows[0].append(f"{training.teacher_perplexity:,.2f}")
             rows.append(["KL, nats a token", *(f"{end.kl:.4f}" for end in ends)])
         table(["", "Before", "After", *["Teacher"] * bool(result.teacher)], rows)
-        line(f"On {training.held_out_tokens:,} tokens held out from {training.data}.")
+        line(f"On {training.held_out_tokens:,} held-out tokens of {training.data}.")
         if suggest_eval:
             baseline = result.teacher or result.model
             line(f"Measure it: {shlex.join(['surgery', 'eval', result.output, '--baseline', baseline])}")
@@ -220,14 +208,14 @@ def _recipes(result: RecipeList) -> None:
         line(f"{recipe.name:{width}}  {recipe.description}")
 
 
-_RENDERERS: dict[str, Callable[[Any], None]] = {
-    "Inspection": _inspection,
-    "Conversion": _conversion,
-    "Uptraining": _uptraining,
-    "Evaluation": show_evaluation,
-    "Sweep": show_sweep,
-    "Export": _export,
-    "Push": _push,
-    "Run": _run,
-    "RecipeList": _recipes,
+_RENDERERS: dict[type, Callable[[Any], None]] = {
+    Inspection: _inspection,
+    Conversion: _conversion,
+    Uptraining: _uptraining,
+    Evaluation: show_evaluation,
+    Sweep: show_sweep,
+    Export: _export,
+    Push: _push,
+    Run: _run,
+    RecipeList: _recipes,
 }

@@ -1,4 +1,4 @@
-"""Read JSON and YAML from strangers, within limits far above any real file's. No torch."""
+"""Read untrusted JSON and YAML, with limits on size and nesting. No torch."""
 
 import json
 import re
@@ -45,7 +45,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_front_matter(path: Path) -> dict[str, Any]:
-    """The YAML that opens a model card. A card with none that parses says nothing."""
+    """The YAML that opens a model card. Empty if there is none, or if it does not parse."""
     text = _read(path, CONFIG_BYTES).decode("utf-8-sig", errors="replace")
     with suppress(yaml.YAMLError, ValueError, RecursionError):
         if found := re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL):

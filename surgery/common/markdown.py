@@ -1,4 +1,4 @@
-"""Put any text in Markdown so that it stays text."""
+"""Escape text for Markdown."""
 
 import re
 

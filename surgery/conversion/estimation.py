@@ -12,13 +12,11 @@ from surgery.calibration.ranking import ranking_cost
 from surgery.calibration.text import read_sequences
 from surgery.calibration.tuning import tuning_cost
 from surgery.checkpoint.loading import count_parameters, load_tokenizer
-from surgery.checkpoint.qkv_layout import attention_parameters
 from surgery.checkpoint.writer import SHARD_BYTES
 from surgery.common.runtime import Runtime
 from surgery.conversion.planning import Plan
 from surgery.data.lengths import text_shape
 from surgery.inference.generated_text import GenerationPlan, require_room
-from surgery.methods.linear.fitting import EPOCHS
 from surgery.results.estimate import Estimate
 
 INTERPRETER_BYTES = 600 * 2**20
@@ -28,7 +26,6 @@ FIT_COST = 3
 SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
 TUNING_COST = 5
 WRITING_COST = 3
-DESCENT_COST = 8
 RANKING_COST = 2
 
 
@@ -52,14 +49,13 @@ def estimate(plan: Plan) -> Estimate:
         work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
     else:
         read_sequences(source, load_tokenizer(source), settings)  # a bad text is refused now
-    work += _linear_flops(plan, sizes)
+    length = text_shape(source.architecture, settings)[1]
+    work += sizes.tokens * plan.shapes.extra_flops
+    if not plan.shapes.layers_known:
+        work += RANKING_COST * ranking_cost(plan.converted.layers, sizes.tokens, length) * sizes.forward_flops
     solving = SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
     if settings.tune:
-        work += (
-            TUNING_COST
-            * sizes.forward_flops
-            * tuning_cost(sizes.tokens, text_shape(source.architecture, settings)[1])
-        )
+        work += TUNING_COST * sizes.forward_flops * tuning_cost(sizes.tokens, length)
     written = sizes.output + source.architecture.layers * 2 * sizes.stream
     return Estimate(
         download_bytes=download,
@@ -69,21 +65,6 @@ def estimate(plan: Plan) -> Estimate:
         device_memory_bytes=None if on_cpu else device,
         seconds=work / runtime.flops_a_second() + solving + written / DISK_BYTES_A_SECOND,
     )
-
-
-def _linear_flops(plan: Plan, sizes: "_Sizes") -> float:
-    """Of descent on each swapped layer, and of choosing them."""
-    architecture = plan.converted
-    shapes = (shape.tensor_shapes(architecture.hidden) for shape in architecture.linear.values())
-    weights = sum(prod(size) for tensors in shapes for size in tensors.values())
-    work = DESCENT_COST * EPOCHS * 2 * sizes.tokens * weights
-    if plan.linear and plan.linear.by_measurement:
-        length = text_shape(architecture, plan.settings)[1]
-        return (
-            work
-            + RANKING_COST * ranking_cost(architecture.layers, sizes.tokens, length) * sizes.forward_flops
-        )
-    return work
 
 
 def require_disk(plan: Plan) -> None:
@@ -99,10 +80,10 @@ class _Sizes:
         self.in_blocks, outside = count_parameters(architecture)
         self.embedding = architecture.setting("vocab_size") * self._hidden
         self.stored = DTYPE_BYTES[architecture.dtype]
-        added = max(0, attention_parameters(plan.converted) - attention_parameters(architecture))
+        added = max(0, plan.converted.attention_parameters - architecture.attention_parameters)
         self.output = (self.in_blocks + outside + added) * self.stored
         self._block = self.in_blocks // architecture.layers
-        self._attention = attention_parameters(plan.converted) // architecture.layers
+        self._attention = plan.converted.attention_parameters // architecture.layers
         self._mlp_width = architecture.mlp_width
 
     @property

@@ -2,14 +2,18 @@
 
 from surgery.architecture.model import Architecture
 from surgery.results.inspection import GroupOption, Inspection
-from surgery.settings.base import InspectSettings
+from surgery.settings.measuring import InspectSettings
+from surgery.transforms.group import grouped, valid_groups
+from surgery.transforms.latent import latent_shape
+from surgery.transforms.linear import linear_shapes
+from surgery.transforms.registry import describe_layers
 
 DEFAULT_CONTEXT = 8192
 
 
 def loads_in_parallel(architecture: Architecture, gpus: int) -> bool:
     """vLLM's rule: query heads split evenly, and K/V heads either split evenly or are replicated evenly."""
-    kv_heads = architecture.kv_heads
+    kv_heads = architecture.largest_shape.cached_heads
     return architecture.query_heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
 
 
@@ -18,11 +22,11 @@ def parallel_warning(source: Architecture, groups: int) -> str | None:
     allowed = [gpus for gpus in (2, 4, 8) if loads_in_parallel(source, gpus)]
 
     def ruled_out(count: int) -> list[int]:
-        return [gpus for gpus in allowed if not loads_in_parallel(source.grouped(count), gpus)]
+        return [gpus for gpus in allowed if not loads_in_parallel(grouped(source, count), gpus)]
 
     if not (lost := ruled_out(groups)):
         return None
-    nearest = min((g for g in source.valid_groups if not ruled_out(g)), key=lambda g: (abs(g - groups), -g))
+    nearest = min((g for g in valid_groups(source) if not ruled_out(g)), key=lambda g: (abs(g - groups), -g))
     ways = " or ".join(f"{gpus}-way" for gpus in lost)
     return f"{groups} K/V heads do not suit {ways} tensor parallelism; --groups {nearest} does."
 
@@ -32,19 +36,19 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
     context = architecture.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
     gpus = settings.tensor_parallel
 
-    def option(shape: Architecture) -> GroupOption:
-        cache = shape.cache_bytes(context, dtype) * settings.batch_size
-        cache *= 2 if shape.family.encoder_decoder else 1  # a source and a target of that length
-        loads = loads_in_parallel(shape, gpus)
+    def option(model: Architecture) -> GroupOption:
+        cache = model.cache_bytes(context, dtype) * settings.batch_size
+        cache *= 2 if model.family.encoder_decoder else 1  # a source and a target of that length
+        loads = loads_in_parallel(model, gpus)
         return GroupOption(
-            groups=shape.kv_heads,
-            attention=shape.kind,
-            cache_bytes_per_token=shape.cache_bytes(1, dtype),
+            groups=model.largest_shape.cached_heads,
+            attention=model.largest_shape.label,
+            cache_bytes_per_token=model.cache_bytes(1, dtype),
             cache_bytes=cache,
-            parameters_saved=architecture.kv_parameters - shape.kv_parameters,
+            parameters_saved=architecture.attention_parameters - model.attention_parameters,
             loads=loads,
             # A head cannot be split, so past one head a GPU the cache is replicated.
-            cache_bytes_per_gpu=cache // min(gpus, shape.kv_heads) if loads else None,
+            cache_bytes_per_gpu=cache // min(gpus, model.largest_shape.cached_heads) if loads else None,
         )
 
     current = option(architecture)
@@ -54,7 +58,7 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         attention=current.attention,
         layers=architecture.depth,
         query_heads=architecture.query_heads,
-        kv_heads=architecture.kv_heads,
+        kv_heads=current.groups,
         head_dim=architecture.head_dim,
         sliding_window=next(filter(None, architecture.sliding_windows), None),
         stock_output=architecture.family.native_groups and not architecture.bundled,
@@ -62,10 +66,12 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         context=context,
         batch_size=settings.batch_size,
         tensor_parallel=gpus,
-        valid_groups=architecture.valid_groups,
+        valid_groups=valid_groups(architecture),
         current=current,
-        options=[option(architecture.grouped(groups)) for groups in reversed(architecture.valid_groups)],
-        linear_layers=dict(architecture.linear),
-        latent=architecture.latent,
+        options=[option(grouped(architecture, groups)) for groups in reversed(valid_groups(architecture))],
+        linear_layers=linear_shapes(architecture),
+        latent=latent_shape(architecture),
         state_bytes=architecture.state_bytes(dtype),
+        kv_heads_by_layer=[shape.cached_heads for shape in architecture.shapes],
+        description=describe_layers(architecture),
     )

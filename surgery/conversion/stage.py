@@ -1,7 +1,7 @@
 """The convert stage: from a source checkpoint to a finished folder with a smaller cache."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING
 import torch
 
 from surgery.architecture.model import Architecture, break_even
-from surgery.checkpoint.qkv_layout import attention_parameters, pack, stored_shapes, unpack
+from surgery.calibration.layer import Layer
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import CONFIG
-from surgery.checkpoint.writer import ShardWriter, rounded
+from surgery.checkpoint.writer import ShardWriter
 from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.inspection import parallel_warning
 from surgery.conversion.planning import Plan
 from surgery.exporting.targets.registry import find_route
-from surgery.methods.linear.widening import widen
-from surgery.methods.pooling import POOLING
 from surgery.provenance import record as provenance
 from surgery.results.calibration import Calibration
 from surgery.results.conversion import CacheShape, Conversion
 from surgery.results.estimate import Estimate
+from surgery.transforms.latent import latent_shape
+from surgery.transforms.linear import linear_shapes
+from surgery.transforms.registry import describe_layers
 
 if TYPE_CHECKING:
     from surgery.calibration.batches import CalibrationText
@@ -48,11 +49,10 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         provenance.earlier_stages(source)  # refuses a later format before any work
         new_tensors, calibration = _fit(plan, folder, text) if settings.calibrates else (None, None)
         if calibration and calibration.ranking:
-            plan = plan.ranked([rank.layer for rank in calibration.ranking])
+            plan = replace(plan, shapes=plan.shapes.ranked([rank.layer for rank in calibration.ranking]))
         reader, converted = TensorReader(source), plan.converted
         plan.output.require_space(reader.total_bytes)
-        streamed = _widened_attention if settings.widens else _pooled_attention
-        _write_weights(reader, folder, new_tensors or streamed(reader, plan))
+        _write_weights(reader, folder, new_tensors or _streamed(reader, plan))
         write_side_files(source, converted, folder)
         ends = {"before": asdict(_cache_shape(source.architecture)), "after": asdict(_cache_shape(converted))}
         details = {"cache": ends | {"dtype": converted.dtype}}
@@ -84,7 +84,7 @@ def _describe(
     warnings: list[str | None] = [*source.warnings]
     if settings.groups:
         warnings += [
-            parallel_warning(source.architecture, converted.kv_heads),
+            parallel_warning(source.architecture, after.kv_heads),
             None if method == "fit" else RUINED,
             None if method == "fit" or converted.family.encoder_decoder else TRY_FIT,
         ]
@@ -104,17 +104,18 @@ def _describe(
         model=source.name,
         output=str(plan.output.path),
         method=method,
-        groups=converted.kv_heads,
+        groups=after.kv_heads,
         dtype=converted.dtype,
         before=before,
         after=after,
         break_even_tokens=repaid,
-        parameters_saved=attention_parameters(source.architecture) - attention_parameters(converted),
+        parameters_saved=source.architecture.attention_parameters - converted.attention_parameters,
         trust_remote_code=converted.bundled,
         export=find_route(converted) if converted.bundled else None,
         seconds=seconds,
         calibration=calibration,
         estimate=estimate,
+        chosen_layers=plan.shapes.chosen_layers,
         warnings=[warning for warning in warnings if warning],
     )
 
@@ -123,43 +124,21 @@ def _fit(plan: Plan, folder: Path, text: "CalibrationText | None") -> tuple["New
     # Here, so that pooling never waits for transformers to be imported.
     from surgery.calibration.driver import calibrate
     from surgery.conversion.estimation import require_disk
-    from surgery.methods.calibrated import method_for
 
     require_disk(plan)
     with TemporaryDirectory(dir=folder) as scratch:
-        method = method_for(plan.settings.method, plan.converted.kv_heads, plan.converted.latent)
-        return calibrate(plan, method, Path(scratch), text)
+        return calibrate(plan.source, plan.shapes, plan.output.unfinished, plan.resume, Path(scratch), text)
 
 
-def _pooled_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
-    architecture, pool = reader.architecture, POOLING[str(plan.settings.method)]
-    generator = torch.Generator().manual_seed(plan.settings.seed)
+def _streamed(reader: TensorReader, plan: Plan) -> "NewTensors":
+    """For a conversion that reads no text: each layer is converted as it is written."""
+    model, generator = reader.architecture, torch.Generator().manual_seed(plan.settings.seed)
 
-    def new_tensors(layer: int | None) -> dict[str, torch.Tensor]:
-        if layer is None:
+    def new_tensors(index: int | None) -> dict[str, torch.Tensor]:
+        if index is None:
             return {}
-        weights = unpack(reader.read_all(stored_shapes(architecture, layer)), architecture, layer)
-        pooled = pack(pool(weights, plan.converted.kv_heads, generator), plan.converted, layer)
-        return {name: rounded(name, tensor, weights.k.dtype) for name, tensor in pooled.items()}
-
-    return new_tensors
-
-
-def _widened_attention(reader: TensorReader, plan: Plan) -> "NewTensors":
-    architecture, generator = reader.architecture, torch.Generator().manual_seed(plan.settings.seed)
-
-    def new_tensors(layer: int | None) -> dict[str, torch.Tensor]:
-        if layer is None:
-            return {}
-        tensors, prefix = (
-            reader.read_all(stored_shapes(architecture, layer)),
-            architecture.attention_prefix(layer),
-        )
-        if layer not in architecture.linear:
-            return tensors
-        tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-        wider = widen(tensors, architecture.linear[layer], plan.converted.linear[layer], generator)
-        return {prefix + name: tensor for name, tensor in wider.items()}
+        layer = Layer(model, index, reader.read_all(model.attention_tensors(index)), generator)
+        return layer.to_store(plan.shapes.replace(layer), plan.converted)
 
     return new_tensors
 
@@ -173,7 +152,7 @@ def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors"
             writer.add(name, new[name] if name in new else reader.read(name))
         for layer in track(range(architecture.layers), "Writing layers"):
             new = new_tensors(layer)
-            replaced = {*new, *stored_shapes(architecture, layer)}
+            replaced = {*new, *architecture.attention_tensors(layer)}
             while new:
                 writer.add(*new.popitem())
             for name in reader.names(layer):
@@ -181,16 +160,14 @@ def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors"
                     writer.add(name, reader.read(name))
 
 
-def _cache_shape(architecture: Architecture) -> CacheShape:
-    growth, state = (
-        architecture.cache_bytes(1, architecture.dtype),
-        architecture.state_bytes(architecture.dtype),
-    )
+def _cache_shape(model: Architecture) -> CacheShape:
     return CacheShape(
-        architecture.kind,
-        architecture.kv_heads,
-        growth,
-        state,
-        dict(architecture.linear),
-        architecture.latent,
+        attention=model.largest_shape.label,
+        kv_heads=model.largest_shape.cached_heads,
+        cache_bytes_per_token=model.cache_bytes(1, model.dtype),
+        state_bytes=model.state_bytes(model.dtype),
+        linear_layers=linear_shapes(model),
+        latent=latent_shape(model),
+        kv_heads_by_layer=[shape.cached_heads for shape in model.shapes],
+        description=describe_layers(model),
     )

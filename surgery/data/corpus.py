@@ -12,8 +12,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from surgery.architecture.model import Architecture
+from surgery.data.lengths import PAIRS_NEEDED
 from surgery.errors import SurgeryError, first_line
-from surgery.settings.base import PAIRS_NEEDED, EvalSettings, UptrainSettings
+from surgery.settings.measuring import EvalSettings
+from surgery.settings.uptrain import UptrainSettings
 
 ROW_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
 # Text is read until it holds this many tokens more than were asked for, so that where reading
@@ -60,7 +62,7 @@ class Corpus:
         pieces: list[str] = []
         characters, enough = 0, 5 * (limit + TOKEN_MARGIN)
         for piece in self.pieces(tokenizer):
-            # A blank line parts documents. Training puts EOS there instead.
+            # A blank line separates documents. Training puts EOS there instead.
             pieces.append(piece.text + "\n\n" * (piece.ends_document and not piece.text.endswith("\n")))
             characters += len(pieces[-1])
             if characters >= enough:

@@ -3,7 +3,9 @@
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
-from surgery.settings.base import PAIRS_NEEDED, ConvertSettings, EvalSettings, UptrainSettings
+from surgery.settings.convert import ConvertSettings
+from surgery.settings.measuring import EvalSettings
+from surgery.settings.uptrain import UptrainSettings
 
 DEFAULT_TOKENS = 65_536
 
@@ -44,3 +46,9 @@ def text_shape(architecture: Architecture, settings: ConvertSettings) -> tuple[i
             "Raise --tokens or lower --seq-len."
         )
     return tokens // length, length
+
+
+PAIRS_NEEDED = (
+    "An encoder-decoder needs --data with rows that have a `source` and a `target`, "
+    "or the fields that --text-field and --target-field name."
+)

@@ -1,4 +1,4 @@
-"""Pack pieces of text into sequences. Documents run on; a conversation sees only itself."""
+"""Pack pieces of text into sequences. Documents are concatenated; a conversation attends only to itself."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ class Packer:
     def _replies(self, conversation: Piece, encoded: Any) -> Tensor:
         """Which tokens the assistant wrote, the end of its turn included.
 
-        Few templates mark them, so a reply is whatever changes when a placeholder stands in for it.
+        Few templates mark them, so a reply is found as the text that changes when a placeholder replaces it.
         """
         text, messages = conversation.text, conversation.messages or []
         starts, ends = torch.tensor(encoded.offset_mapping).view(-1, 2).T

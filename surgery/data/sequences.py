@@ -1,4 +1,4 @@
-"""Sequences of tokens that may hold several sequences, and a model's hidden states for them."""
+"""A batch of token sequences, each of which may pack several segments, and a model's states for it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Sequences:
     """Each is [sequences, length]."""
 
     tokens: Tensor
-    positions: Tensor  # back to 0 where a sequence starts, which is how transformers finds its mask
+    positions: Tensor  # back to 0 where a segment starts, which is how transformers finds its mask
     counted: Tensor  # whether the loss covers the prediction that is made here
 
     @staticmethod
@@ -41,7 +41,7 @@ class Sequences:
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     def padded(self, length: int) -> Self:
-        """Of one sequence. The padding is a sequence of its own, which is not counted."""
+        """Of one sequence. The padding is a segment of its own, which is not counted."""
         fields = {}
         for name, field in vars(self).items():
             missing = torch.arange(length - field.shape[1])[None]
@@ -60,7 +60,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Pairs(Sequences):
-    """For an encoder-decoder. A sequence's nth target answers its nth source, and sees no other."""
+    """For an encoder-decoder. Each packed target attends only to its own source."""
 
     source: Tensor
     source_positions: Tensor
@@ -81,17 +81,17 @@ class Pairs(Sequences):
         ).last_hidden_state
 
 
-def first_fit(sequences: Iterable[Sequences], length: int) -> list[Sequences]:
-    """Pack sequences whole, each into the first of the latest sequences that has room."""
+def first_fit(segments: Iterable[Sequences], length: int) -> list[Sequences]:
+    """Pack segments whole, each into the first of the latest sequences that has room."""
     rows: list[list[Sequences]] = []
     room: list[list[int]] = []
-    for sequence in sequences:
-        sizes = [field.shape[1] for field in vars(sequence).values()]
+    for segment in segments:
+        sizes = [field.shape[1] for field in vars(segment).values()]
         latest = range(max(0, len(rows) - OPEN_SEQUENCES), len(rows))
         row = next((row for row in latest if all(map(int.__ge__, room[row], sizes))), len(rows))
         if row == len(rows):
             rows.append([])
             room.append([length] * len(sizes))
-        rows[row].append(sequence)
+        rows[row].append(segment)
         room[row] = [left - size for left, size in zip(room[row], sizes, strict=True)]
     return [Sequences.join(row, dim=1).padded(length) for row in rows]

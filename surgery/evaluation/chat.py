@@ -1,4 +1,4 @@
-"""What perplexity hides in a chat model: replies that drift, never end, or go round in circles."""
+"""Judge a chat model's replies: whether they end, whether they loop, and their KL."""
 
 from dataclasses import dataclass
 from itertools import islice, takewhile

@@ -1,4 +1,4 @@
-"""The eval stage. The baseline and the model are loaded one after the other, never together."""
+"""Measure a model and its baseline. They are loaded one after the other, never together."""
 
 import gc
 from dataclasses import asdict, dataclass, replace
@@ -27,7 +27,7 @@ from surgery.inference.head import Head
 from surgery.inference.quality import FinalStates, Quality, score
 from surgery.provenance import record as provenance
 from surgery.results.evaluation import Evaluation, Measurements
-from surgery.settings.base import EvalSettings
+from surgery.settings.measuring import EvalSettings
 
 SAMPLE_TOKENS = 40
 ADVICE = "Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --device."
@@ -35,7 +35,7 @@ ADVICE = "Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --
 
 @dataclass(frozen=True)
 class ModelOutputs:
-    """All that is needed of a model once it has been freed. It lies in the CPU's memory."""
+    """What scoring needs from a model, held on the CPU so that the model can be freed."""
 
     states: FinalStates
     figures: dict[str, Any]  # of its Measurements
@@ -45,7 +45,7 @@ class ModelOutputs:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Everything that can be settled, or refused, before a model is loaded."""
+    """An evaluation's settings and texts, checked before any model is loaded."""
 
     settings: EvalSettings
     runtime: Runtime
@@ -112,7 +112,7 @@ class Evaluator:
         model, settings = load_model(source, self.runtime, spread=True), self.settings
         figures: dict[str, Any] = {"name": source.name, "parameters": model.num_parameters()}
         figures |= self._cache(model)
-        if fp8_cache:  # its speed is an engine's kernels', which this does not have
+        if fp8_cache:  # not timed: its speed depends on an engine's kernels
             round_cache(model, source.architecture)
             figures["cache_bytes_per_token"] //= self.runtime.dtype.itemsize
         elif settings.speed:

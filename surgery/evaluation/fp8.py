@@ -1,4 +1,4 @@
-"""The quality of an FP8 cache, on any hardware: entries are rounded, and kept in the model's dtype."""
+"""Simulate an FP8 cache on any hardware: entries are rounded, and kept in the model's dtype."""
 
 from typing import Any
 
@@ -31,9 +31,9 @@ class _RoundingCache:
 
 
 def round_cache(model: Any, architecture: Architecture) -> None:
-    """From now on, whether or not a call keeps a cache. A linear layer's state is left alone."""
+    """Applies to every later call, with or without a cache. A fixed state is left alone."""
     for layer, block in enumerate(blocks_of(model, architecture)):
-        if layer not in architecture.linear:
+        if architecture.shapes[layer].cached_numbers:
             attention = block.get_submodule(architecture.family.attention)
             attention.register_forward_pre_hook(_wrap_cache, with_kwargs=True)
 

@@ -24,7 +24,7 @@ class LoadTimer:
     text: Tensor  # repeated to fill a context
 
     def empty_cache(self, context: int) -> Any:
-        """Written in place, as an engine's is. None is transformers' own, which alone can slide."""
+        """A cache that is written in place, like an engine's. None for transformers' own, which can slide."""
         sliding = any(window and window < context for window in self.architecture.sliding_windows)
         return None if sliding else reserved_cache(self.architecture.layers, context)
 
@@ -51,7 +51,7 @@ class LoadTimer:
         return Load(context, batch_size, **asdict(speed), peak_memory_bytes=peak or None)
 
     def largest_batch(self, context: int) -> int:
-        """That can decode with a full cache. Only one sequence is prefilled, as engines do few at once."""
+        """The largest that can decode with a full cache. One sequence is prefilled and then copied."""
         tokens = self._tokens(context)
 
         def fits(batch_size: int) -> bool:

@@ -1,4 +1,4 @@
-"""Set an evaluator: settle, or refuse, all that can be before a model is loaded."""
+"""Build an Evaluator, and refuse bad settings before a model is loaded."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.recall import make_probes
 from surgery.evaluation.seq2seq import Seq2SeqEvaluator
 from surgery.evaluation.tasks import Tasks
-from surgery.settings.base import EvalSettings
+from surgery.settings.measuring import EvalSettings
 
 DEFAULT_SCORED_LEN = 1024
 DEFAULT_SEQUENCES = 8

@@ -1,4 +1,4 @@
-"""Probes of what perplexity hides: whether a model can fetch something from far back."""
+"""Recall probes: whether a model can retrieve something from far back in its context."""
 
 import random
 from dataclasses import dataclass

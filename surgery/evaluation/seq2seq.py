@@ -16,6 +16,7 @@ from surgery.errors import SurgeryError
 from surgery.evaluation.evaluator import SAMPLE_TOKENS, Evaluator
 from surgery.evaluation.speed import measure_speed
 from surgery.inference.decoding import Seq2SeqDecoder, cache_bytes
+from surgery.settings.base import flag_name
 
 DEFAULT_PAIRS = 128
 
@@ -31,9 +32,7 @@ class Seq2SeqEvaluator(Evaluator):
         settings, packer = blank.settings, PairPacker(blank.tokenizer, blank.seq_len, source.architecture)
         for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache"):
             if getattr(settings, key):
-                raise SurgeryError(
-                    f"{source.name} does not continue text, so leave out --{key.replace('_', '-')}."
-                )
+                raise SurgeryError(f"{source.name} does not continue text, so leave out {flag_name(key)}.")
         corpus = blank.corpus
         pairs = list(islice(packer.encode(corpus.pieces(blank.tokenizer)), settings.windows or DEFAULT_PAIRS))
         if len(pairs) < (settings.windows or 1):

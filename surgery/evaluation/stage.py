@@ -7,9 +7,9 @@ from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
 from surgery.evaluation.preparation import prepare_evaluator
 from surgery.provenance import record as provenance
-from surgery.reporting.entries import DEFAULT_CONTEXT, Entry, Report, kind_of
+from surgery.reporting.entries import DEFAULT_CONTEXT, Entry, Report, series_of
 from surgery.results.evaluation import Evaluation
-from surgery.settings.base import EvalSettings
+from surgery.settings.measuring import EvalSettings
 
 
 def evaluate(
@@ -29,8 +29,8 @@ def evaluate(
 
 def _report(result: Evaluation, source: Source, baseline: Source | None) -> Report:
     model, errors = source.architecture, provenance.layer_errors(source)
-    name, kind = "model + FP8" if result.fp8_cache else "model", kind_of(model, "fit" if errors else None)
-    entries, title = [Entry(name, kind, model, result.model, result, errors)], source.name
+    name, series = "model + FP8" if result.fp8_cache else "model", series_of(model, "fit" if errors else None)
+    entries, title = [Entry(name, series, model, result.model, result, errors)], source.name
     if baseline and result.baseline:
         entries.insert(0, Entry("baseline", "source", baseline.architecture, result.baseline, None))
         title += f", beside {baseline.name}"

@@ -1,4 +1,4 @@
-"""Hold an export to the model that it came from, loading it as a stranger would: with transformers alone."""
+"""Check an export against the model that it came from. The export is loaded with transformers alone."""
 
 import gc
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ CHECKED_TOKENS = 512
 AWKWARD_TEXT = "It's 1234567 km; I'LL  go.\n\n\tdef f(x):\n        return x  # naïve café, 東京, 🙂\n"
 # An export may differ by this many times the KL that running in the saved dtype causes, or by the floor.
 NOISE_MULTIPLE, KL_FLOOR = 5, 1e-5
-KL_CEILING = 0.02  # in float32. A model that rounding ruins would otherwise excuse any export
+KL_CEILING = 0.02  # in float32. Without it, a model that rounding ruins would pass any export
 
 
 def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime) -> list[Gap]:
@@ -101,7 +101,7 @@ def logits_of(model: Any, tokens: Tensor) -> Tensor:
 
 
 class _ProductsInFloat32(TorchFunctionMode):
-    """What 16-bit hardware computes. A CPU without it would be hundreds of times slower."""
+    """Computes what 16-bit hardware would. Native 16-bit products are very slow on a CPU without it."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surgery.architecture.model import Architecture
 from surgery.common.progress import say
 from surgery.errors import SurgeryError
 
@@ -48,9 +47,17 @@ class LlamaCpp:
                 )
         return cls(programs)
 
-    def convert(self, checkpoint: Path, model: Architecture, quant: str, output: Path, scratch: Path) -> None:
+    def convert(
+        self,
+        checkpoint: Path,
+        dtype: str,
+        corrections: dict[str, int],
+        quant: str,
+        output: Path,
+        scratch: Path,
+    ) -> None:
         whole = scratch / "whole.gguf" if QUANTISER in self.programs else output
-        kind = UNQUANTISED[model.dtype] if QUANTISER in self.programs else quant
+        kind = UNQUANTISED[dtype] if QUANTISER in self.programs else quant
         say("Converting to GGUF...")
         # It would otherwise name the model after the scratch folder.
         self._run(
@@ -62,9 +69,8 @@ class LlamaCpp:
             kind.lower(),
             f"--model-name={output.stem}",
         )
-        if model.linear:
-            # The converter looks for the rotary share where transformers no longer puts it, and takes 1/4.
-            _set_integer(whole, "qwen35.rope.dimension_count", model.head_dim)
+        for key, value in corrections.items():
+            _set_integer(whole, key, value)
         if whole != output:
             say(f"Quantising to {quant}...")
             self._run(QUANTISER, whole, output, quant)

@@ -1,4 +1,4 @@
-"""The export stage. It refuses what it can from the config, before it imports torch."""
+"""The export stage. It refuses what it can from the config, before it reads any weights."""
 
 import shutil
 import time
@@ -7,15 +7,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from surgery.checkpoint.output import Output, default_output
+from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import copy_side_files
 from surgery.checkpoint.source import LICENCES, Source
+from surgery.common.runtime import Runtime
 from surgery.errors import SurgeryError
 from surgery.exporting.gguf import UNQUANTISED, LlamaCpp
-from surgery.exporting.targets.engines import require_engine
-from surgery.exporting.targets.registry import find_route
+from surgery.exporting.targets.registry import TARGETS, find_route, require_engine
 from surgery.provenance import record as provenance
 from surgery.results.export import Export
-from surgery.settings.base import ExportSettings
+from surgery.settings.publishing import ExportSettings
 
 
 def export_checkpoint(
@@ -36,8 +37,6 @@ def export_checkpoint(
         f"{name}-{quant}.gguf" if llama_cpp else None,
     )
 
-    from surgery.checkpoint.reader import TensorReader
-    from surgery.common.runtime import Runtime
     from surgery.exporting.stock import write_stock
 
     runtime = Runtime.choose(settings.device)
@@ -46,7 +45,10 @@ def export_checkpoint(
         stock = Path(scratch) if gguf else folder
         gaps = write_stock(source, route.model_type, stock, runtime) if model.bundled else []
         if llama_cpp and gguf:
-            llama_cpp.convert(stock if gaps else source.folder, model, quant, folder / gguf, stock)
+            corrections = TARGETS[route.model_type].gguf_corrections(model) if model.bundled else {}
+            llama_cpp.convert(
+                stock if gaps else source.folder, model.dtype, corrections, quant, folder / gguf, stock
+            )
             _check_gguf(llama_cpp, folder / gguf, source)
             copy_side_files(source, folder, LICENCES)
         shutil.rmtree(scratch)

@@ -13,20 +13,9 @@ from surgery.common.json_yaml import read_json, write_json
 from surgery.common.progress import track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.exporting.check import compare
-from surgery.exporting.targets import registry as routes
-from surgery.exporting.targets.bigcode import AsBigCode
-from surgery.exporting.targets.deepseek import AsDeepSeek
-from surgery.exporting.targets.phi import AsPhi
-from surgery.exporting.targets.qwen import AsQwen
-from surgery.exporting.targets.rewriting import Rewriter, Tensors
+from surgery.exporting.targets.base import Tensors
+from surgery.exporting.targets.registry import TARGETS
 from surgery.results.export import Gap
-
-REWRITERS: dict[str, type[Rewriter]] = {
-    routes.QWEN: AsQwen,
-    routes.DEEPSEEK: AsDeepSeek,
-    routes.PHI: AsPhi,
-    routes.BIGCODE: AsBigCode,
-}
 
 
 def _state_special_tokens(source: Source, path: Path) -> None:
@@ -38,7 +27,7 @@ def _state_special_tokens(source: Source, path: Path) -> None:
 
 def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime) -> list[Gap]:
     reader, model = TensorReader(source), source.architecture
-    rewriter, dtype = REWRITERS[model_type](reader), reader.read(model.embedding_weight).dtype
+    rewriter, dtype = TARGETS[model_type](reader), reader.read(model.embedding_weight).dtype
 
     def read(layer: int | None, prefix: str) -> Tensors:
         names = reader.names(layer)

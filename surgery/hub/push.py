@@ -20,7 +20,7 @@ from surgery.common.progress import say
 from surgery.errors import SurgeryError, first_line
 from surgery.hub.upload_files import UploadFiles, pack, shadowing
 from surgery.results.export import Push
-from surgery.settings.base import PushSettings
+from surgery.settings.publishing import PushSettings
 
 PAUSES = 1, 4, 15, 60  # seconds before each retry
 

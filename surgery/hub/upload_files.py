@@ -1,4 +1,4 @@
-"""What a push sends: an allow-list of an output's files, with its record made public. No torch."""
+"""The files that a push sends: an allow-list of an output's, without local paths. No torch."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path

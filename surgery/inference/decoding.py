@@ -1,4 +1,4 @@
-"""What a model costs to serve: the bytes in its live cache, and its prefill and decode speed."""
+"""Decode with a cache, and measure that cache."""
 
 import inspect
 from collections.abc import Callable

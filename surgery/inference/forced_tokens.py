@@ -1,4 +1,4 @@
-"""The tokens that are put in the source's mouth while it writes calibration text."""
+"""Prompts and forced tokens for generating calibration text."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from surgery.errors import SurgeryError, first_line
 # One in this many of a chat model's samples is a plain document, since its prompts quote those too.
 PLAIN_EVERY = 4
 LONGEST_QUESTION = 40
-# Left alone, a model writes mostly English prose. One sample in this many is led into another kind of text.
+# Unprompted, a model writes mostly English prose, so one sample in this many starts as another genre.
 GENRE_EVERY = 3
 GENRE_PREFIXES = (
     "import os\nimport sys\n\n\nclass Reader:\n    def",

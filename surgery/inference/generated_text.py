@@ -1,4 +1,4 @@
-"""Calibration text that the source samples from itself, kept for reuse."""
+"""Generate calibration text with the source model, and cache it."""
 
 import hashlib
 import math
@@ -28,7 +28,7 @@ from surgery.errors import SurgeryError
 from surgery.inference.decoding import advance
 from surgery.inference.forced_tokens import ForcedTokens, Sample
 from surgery.inference.reserved_cache import reserved_cache
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
 
 # Part of the cache key. Raise it when the same seed would write other text.
 FORMAT_VERSION = 1
@@ -40,7 +40,7 @@ QUOTE_EVERY, SHORTEST_QUOTE, LONGEST_QUOTE = 64, 4, 20
 
 @dataclass(frozen=True)
 class GenerationPlan:
-    """The batch follows from the model alone, not from free memory, so that a seed always writes the same."""
+    """The batch depends on the model and not on free memory, so that a seed always gives the same text."""
 
     samples: int
     length: int
@@ -66,7 +66,7 @@ def generate_sequences(
     runtime: Runtime,
     deadline: float = math.inf,
 ) -> Tensor:
-    """Past `deadline`, by `time.perf_counter`, it settles for the sequences that it has, if it has two."""
+    """Stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
     count, length = text_shape(source.architecture, settings)
     work = GenerationPlan.of(source.architecture, settings, runtime)
     if not source.download_bytes() and (path := _cache_path(source, tokenizer, settings)).is_file():
@@ -90,10 +90,10 @@ def generate_sequences(
 
 
 def with_quotes(sequences: Tensor, protected: Tensor, seed: int) -> Tensor:
-    """Overwrite short spans with earlier ones from the same sequence, unless either holds a `protected` token.
+    """Overwrite short spans with earlier ones of the sequence, unless either holds a `protected` token.
 
     Real text repeats names and phrases from far back. Short samples do not, so the heads that copy would
-    look idle, and be fitted last.
+    look unimportant to the fit.
     """
     draw, sequences = random.Random(seed), sequences.clone(memory_format=torch.contiguous_format)
     for sequence, fixed in zip(sequences, protected, strict=True):

@@ -1,4 +1,4 @@
-"""Both objectives, a chunk of logits at a time.
+"""The distillation and next-token losses, a chunk of logits at a time.
 
 Their gradient by the logits is the model's distribution minus the wanted one, so each chunk is
 differentiated as soon as it is made, and no logits are kept for the backward pass or computed twice.

@@ -2,8 +2,6 @@
 
 from .family import Experts, Family, HeadNorms, Packing
 
-FORMAT_VERSION = 3  # 2 adds linear layers, and 3 latent ones. A checkpoint states the lowest that can hold it
-
 _QWEN = {
     "num_key_value_heads": 32,
     "max_position_embeddings": 32_768,

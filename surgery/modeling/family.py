@@ -92,6 +92,10 @@ class Family:
         """A value of config.json by its common name, as transformers would read it."""
         return config.get(key, config.get(self.aliases.get(key, key), self.defaults.get(key)))
 
+    def biased_parts(self, config: Mapping[str, Any]) -> str:
+        """Which of q, k, v and o have a bias."""
+        return self.biases if self.bias_switch is None or self.setting(config, self.bias_switch) else ""
+
     def feature(self, config: Mapping[str, Any], key: str) -> Any:
         """Likewise, but None unless the row lists the key: a family's code ignores keys that it lacks."""
         return self.setting(config, key) if key in self.defaults else None

@@ -107,7 +107,7 @@ class GroupedAttention(nn.Module):
         dropout = self.attention_dropout if self.training else 0.0
         implementation = self.config._attn_implementation
         if implementation == "sdpa" and query.shape[2] == 1:
-            # A group's queries stand in for tokens, so each shared head is read once, in place.
+            # A group's queries are passed as tokens, so each shared head is read once, in place.
             grouped = query.reshape(*key.shape[:2], -1, self.head_dim)
             mixed = F.scaled_dot_product_attention(
                 grouped, key, value, attention_mask, dropout, scale=self.scaling

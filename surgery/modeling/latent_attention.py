@@ -78,10 +78,10 @@ class LatentAttention(nn.Module):
         keys, values = (
             up.weight.view(shape.query_heads, shape.head_dim, -1) for up in (self.k_up_proj, self.v_up_proj)
         )
-        turned, free = (query * self.scaling).split([shape.rope_dim, shape.head_dim], dim=-1)
+        rotated, free = (query * self.scaling).split([shape.rope_dim, shape.head_dim], dim=-1)
         scores = torch.einsum("bhtd,hdr->bhtr", free, keys).flatten(1, 2) @ latent[:, 0].mT
         if shape.rope_dim:
-            scores = scores.baddbmm(turned.flatten(1, 2), rotary[:, 0].mT)
+            scores = scores.baddbmm(rotated.flatten(1, 2), rotary[:, 0].mT)
         scores = scores.unflatten(1, query.shape[1:3])
         if mask is not None:
             lowest = torch.finfo(scores.dtype).min

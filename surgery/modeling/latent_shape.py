@@ -1,14 +1,28 @@
 """The shape of a latent-attention layer, as a checkpoint's config gives it. No torch."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from .family import Family
+from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
 
 ROPE_FREQUENCIES = "rope_frequencies"  # the place of each pair's frequency among the model's
-LATENT_GAIN = "latent_gain"  # the norm's. Training has no need of it, since the up-projections follow
+LATENT_GAIN = "latent_gain"  # of the norm. It is not trained, since the up-projections follow it
 BUFFERS = ROPE_FREQUENCIES, LATENT_GAIN
+_PARTS: dict[str, Part] = {
+    "q": "q",
+    "rope": "k",
+    "k": "k",
+    "latent": "v",
+    "v": "v",
+    "o": "o",
+}  # by first word
 
 
 @dataclass(frozen=True)
-class LatentShape:
+class LatentShape(LayerShape):
+    kind, first_format = "latent", 3
+
     query_heads: int
     head_dim: int  # of each head's values, and of its position-free keys
     latent_dim: int
@@ -16,6 +30,7 @@ class LatentShape:
     normed: bool  # whether an RMSNorm acts on the latent
     bias: bool
     output_bias: bool
+    window: int | None = None
 
     def __post_init__(self) -> None:
         sizes = self.query_heads, self.head_dim, self.latent_dim, self.rope_dim + 1
@@ -23,9 +38,31 @@ class LatentShape:
             raise ValueError(f"There is no such latent layer: {self}")
 
     @property
-    def cached(self) -> int:
-        """Numbers a token."""
+    def label(self) -> str:
+        return "MLA"
+
+    @property
+    def cached_heads(self) -> int:
+        return 1
+
+    @property
+    def cached_numbers(self) -> int:
         return self.latent_dim + self.rope_dim
+
+    def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
+        from .latent_attention import LatentAttention
+
+        return LatentAttention(config.hidden_size, index, self, stock.scaling, family.interleaved_rotary)
+
+    def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
+        gains = dict.fromkeys(
+            ("q_proj.weight", "q_proj.bias"), Gain("rows", (self.query_heads, self.head_dim + self.rope_dim))
+        )
+        gains["o_proj.weight"] = Gain("columns", (self.query_heads, self.head_dim))
+        return {
+            name: TensorSpec(size, None if name in BUFFERS else _PARTS[name.split("_")[0]], gains.get(name))
+            for name, size in self.tensor_shapes(model.hidden).items()
+        }
 
     def tensor_shapes(self, hidden: int) -> dict[str, tuple[int, ...]]:
         width = self.query_heads * self.head_dim

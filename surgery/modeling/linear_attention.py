@@ -11,10 +11,8 @@ from torch.nn import functional as F
 
 from .grouped_attention import find_cache
 from .linear_kernels import FORGET_ALL, mix
-from .linear_shape import CONVOLUTION_WIDTH, LinearShape
+from .linear_shape import CONVOLUTION_WIDTH, EPSILON, LinearShape
 from .linear_state import StateLayer
-
-EPSILON = 1e-6
 
 
 class LinearAttention(nn.Module):

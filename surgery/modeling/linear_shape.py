@@ -1,13 +1,21 @@
 """The shape of a linear-attention layer, as a checkpoint's config gives it. No torch."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from .family import Family
+from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
 
 CONVOLUTION_WIDTH = 4
+EPSILON = 1e-6  # of its norms
+_PARTS: dict[str, Part] = {"q_": "q", "k_": "k", "o_": "o"}  # by prefix. The gates and the norm count as V
 
 
 @dataclass(frozen=True)
-class LinearShape:
-    """Where one kind of head is scarcer than another, each serves a run of consecutive ones."""
+class LinearShape(LayerShape):
+    """Where head counts differ, each of the fewer heads serves consecutive ones of the others."""
+
+    kind, first_format, recurrent = "linear", 2, True
 
     mixer: str
     query_heads: int
@@ -21,6 +29,18 @@ class LinearShape:
         sizes = self.query_heads, self.key_heads, self.value_heads, self.key_dim, self.value_dim
         if self.mixer not in ("gated-delta", "plain") or any(type(n) is not int or n < 1 for n in sizes):
             raise ValueError(f"There is no such linear layer: {self}")
+
+    @property
+    def label(self) -> str:
+        return "linear"
+
+    @property
+    def cached_heads(self) -> int:
+        return 0
+
+    @property
+    def cached_numbers(self) -> int:
+        return 0
 
     @property
     def gated(self) -> bool:
@@ -43,10 +63,25 @@ class LinearShape:
             "v": self.value_heads * self.value_dim,
         }
 
-    def state_bytes(self, bytes_a_number: int) -> int:
+    def state_bytes(self, itemsize: int) -> int:
         """The matrices are fp32. The convolution's last inputs are in the model's dtype."""
         recent = (CONVOLUTION_WIDTH - 1) * sum(self.widths.values()) if self.gated else 0
-        return 4 * self.states * self.key_dim * self.value_dim + bytes_a_number * recent
+        return 4 * self.states * self.key_dim * self.value_dim + itemsize * recent
+
+    def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
+        from .linear_attention import LinearAttention
+
+        return LinearAttention(config.hidden_size, index, self)
+
+    def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
+        gains = {
+            "o_proj.weight": Gain("columns", (self.output_heads, self.value_dim)),
+            "A_log": Gain("offset", (self.states,)),
+        }
+        return {
+            name: TensorSpec(size, _PARTS.get(name[:2], "v"), gains.get(name), name in ("A_log", "dt_bias"))
+            for name, size in self.tensor_shapes(model.hidden).items()
+        }
 
     def tensor_shapes(self, hidden: int) -> dict[str, tuple[int, ...]]:
         outputs = self.output_heads * self.value_dim

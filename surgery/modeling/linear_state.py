@@ -21,7 +21,7 @@ class StateLayer(CacheLayerMixin):
 
     @classmethod
     def of(cls, cache: Cache, index: int) -> "StateLayer":
-        """Whoever made the cache gave this layer an empty place for keys, which is replaced on first use."""
+        """The cache was made with an empty key/value layer at `index`, which is replaced on first use."""
         layers = cache.layers
         layers += [DynamicLayer() for _ in range(index + 1 - len(layers))]
         if not isinstance(layers[index], cls):

@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .families import FAMILIES
-from .family import BUNDLED_PREFIX
-
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 MASKS = "real_tokens", "sequence_starts"
 
 
-def supply_masks(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def supply_masks(reads_mask: bool, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Runs before the base model, which hands unknown keyword arguments on to every attention module."""
     if len(args) > 1:
         kwargs = kwargs | dict(
@@ -36,9 +33,7 @@ def supply_masks(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ca
             kwargs = kwargs | {"real_tokens": real}
     elif (starts := _sequence_starts(positions)) is not None:
         kwargs = kwargs | {"sequence_starts": starts.expand(batch, -1)}
-    family = FAMILIES[base.config.model_type.removeprefix(BUNDLED_PREFIX)]
-    all_linear = all(layer["kind"] == "linear" for layer in base.config.surgery["layers"])
-    if all_linear and not family.positions_from_mask:
+    if not reads_mask:
         # A 4-D mask stops transformers from building one of [tokens, context], which nothing would read.
         kwargs = kwargs | {
             "attention_mask": torch.ones(batch, 1, 1, 1, dtype=torch.bool, device=inputs.device)
@@ -47,16 +42,16 @@ def supply_masks(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ca
 
 
 def carry_masks_through(block: nn.Module, attention: nn.Module) -> None:
-    """For a block that drops unknown arguments: they ride in place of the mask, which is not needed."""
+    """For a block that drops unknown arguments: they are passed in place of the unused mask."""
 
-    def stow(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def wrap(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return args, kwargs | {"attention_mask": {name: kwargs.get(name) for name in MASKS}}
 
-    def take_out(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def unwrap(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return args, kwargs | kwargs["attention_mask"]
 
-    block.register_forward_pre_hook(stow, with_kwargs=True)
-    attention.register_forward_pre_hook(take_out, with_kwargs=True)
+    block.register_forward_pre_hook(wrap, with_kwargs=True)
+    attention.register_forward_pre_hook(unwrap, with_kwargs=True)
 
 
 def mask_packed_sequences(attention: nn.Module) -> None:

@@ -3,6 +3,7 @@
 Each family has a class here named Surgery + its stock model class, and likewise for its config.
 """
 
+from functools import partial
 from typing import Any
 
 import transformers
@@ -13,14 +14,12 @@ from transformers.conversion_mapping import (
     register_checkpoint_conversion_mapping,
 )
 
-from .families import FAMILIES, FORMAT_VERSION
+from .families import FAMILIES
 from .family import Family
-from .grouped_attention import GroupedAttention, group_t5_attention
-from .latent_attention import LatentAttention
-from .latent_shape import LatentShape
-from .linear_attention import LinearAttention
-from .linear_shape import LinearShape
+from .grouped_attention import group_t5_attention
+from .layer_shape import LayerShape
 from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_masks
+from .shapes import FORMAT_VERSION, read_shape
 
 
 class SurgeryMixin:
@@ -35,6 +34,7 @@ class SurgeryMixin:
         if version > FORMAT_VERSION:
             raise ValueError(f"This checkpoint has format {version}; this code reads up to {FORMAT_VERSION}.")
         super().__init__(config)  # type: ignore[call-arg]
+        shapes = list(map(read_shape, layers))
         family, base = self.family, self.get_submodule(self.family.base)
         blocks = getattr(base, family.blocks)
         if family.encoder_decoder:
@@ -42,39 +42,26 @@ class SurgeryMixin:
             for attention, layer in zip(modules, layers, strict=True):
                 group_t5_attention(attention, layer["kv_heads"])
         else:
-            for index, (block, layer) in enumerate(zip(blocks, layers, strict=True)):
-                _install(block, index, layer, config, family)
-        if any(layer["kind"] == "linear" for layer in layers):
-            base.register_forward_pre_hook(supply_masks, with_kwargs=True)
+            for index, (block, shape) in enumerate(zip(blocks, shapes, strict=True)):
+                _install(block, index, shape, config, family)
+        if any(recurrent := [bool(shape and shape.recurrent) for shape in shapes]):
+            reads_mask = family.positions_from_mask or not all(recurrent)
+            base.register_forward_pre_hook(partial(supply_masks, reads_mask), with_kwargs=True)
             self.create_masks_for_generate = keep_padding_mask
             self._is_stateful = True  # so `generate` refuses what would have to take tokens back
         self.post_init()
 
 
 def _install(
-    block: nn.Module, index: int, layer: dict[str, Any], config: PreTrainedConfig, family: Family
+    block: nn.Module, index: int, shape: LayerShape | None, config: PreTrainedConfig, family: Family
 ) -> None:
-    shape = {key: value for key, value in layer.items() if key != "kind"}
-    attention: Any = getattr(block, family.attention)
-    if layer["kind"] == "linear":
-        attention = LinearAttention(config.hidden_size, index, LinearShape(**shape))
-        if not family.blocks_pass_arguments:
-            carry_masks_through(block, attention)
-    elif layer["kind"] == "latent":
-        attention = LatentAttention(
-            config.hidden_size, index, LatentShape(**shape), attention.scaling, family.interleaved_rotary
-        )
-    elif layer["kind"] == "grouped":
-        settings = config.to_dict()
-        attention = GroupedAttention(
-            config,
-            index,
-            scaling=attention.scaling,
-            attention_dropout=family.setting(settings, "attention_dropout") or 0.0,
-            output_dropout=family.setting(settings, "output_dropout") or 0.0,
-            **shape,
-        )
-    if family.positions_from_mask and layer["kind"] != "linear":
+    attention = getattr(block, family.attention)
+    if shape is not None:
+        attention = shape.build(attention, index, config, family)
+    recurrent = shape is not None and shape.recurrent
+    if recurrent and not family.blocks_pass_arguments:
+        carry_masks_through(block, attention)
+    if family.positions_from_mask and not recurrent:
         mask_packed_sequences(attention)
     setattr(block, family.attention, attention)
 

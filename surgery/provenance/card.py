@@ -12,16 +12,12 @@ from surgery.common.markdown import code
 from surgery.common.units import format_bytes
 from surgery.provenance.commands import commands
 from surgery.provenance.public import without_paths
+from surgery.settings.convert import ConvertSettings
+from surgery.transforms.registry import asked_for
 
 PLOT = "training.png"
-# Only what lies between these lines is ever written again, so a user's own additions are safe.
+# Only the text between these lines is rewritten, so a user's own additions are kept.
 OPENING, CLOSING = "<!-- surgery: evaluation -->", "<!-- surgery: end of evaluation -->"
-METHODS = {
-    "mean": "averaged in runs of consecutive heads",
-    "first": "cut to the first of each run of heads",
-    "random": "drawn at random",
-    "fit": "fitted to the source",
-}
 
 
 def render(record: dict[str, Any]) -> str:
@@ -64,10 +60,10 @@ def _cache(stages: list[dict[str, Any]]) -> Iterator[str]:
             ["Attention", *(end["attention"] for end in ends)],
             ["Cache a token", *(format_bytes(end["cache_bytes_per_token"]) for end in ends)],
         ]
-        if ends[1]["linear_layers"]:
-            rows.append(["Linear layers", *(str(len(end["linear_layers"])) for end in ends)])
+        if ends[1]["state_bytes"]:
             rows.append(["Fixed state a sequence", *(format_bytes(end["state_bytes"]) for end in ends)])
         yield markdown.table([f"In {conversions[-1]['dtype']}", "Before", "After"], rows)
+        yield from map(markdown.text, ends[1].get("description", []))
 
 
 def _stage(stage: dict[str, Any]) -> str:
@@ -84,19 +80,8 @@ def _stage(stage: dict[str, Any]) -> str:
         if (each := stage.get("calibration"))
         else ""
     )
-    return " ".join([*_changes(settings), text]).strip()
-
-
-def _changes(settings: dict[str, Any]) -> Iterator[str]:
-    if "latent_dim" in settings:
-        sizes = f"{settings['latent_dim']} and a rotary key of {settings['rope_dim']}"
-        yield f"Attention was converted to MLA, with a latent of {sizes}."
-    elif "linear_layers" in settings:
-        yield f"Layers {code(settings['linear_layers'])} were swapped to linear attention."
-    elif "groups" not in settings:
-        yield "Its linear layers were given more value heads."
-    if "groups" in settings:
-        yield f"K/V heads were reduced to {settings['groups']}, {METHODS[settings['method']]}."
+    asked = ConvertSettings.model_construct(**settings)
+    return " ".join([*(transform.describe(asked) for transform in asked_for(asked)), text]).strip()
 
 
 def _evaluations(record: dict[str, Any]) -> str:

@@ -4,14 +4,16 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from surgery.settings.base import ConvertSettings, ExportSettings, Settings, UptrainSettings
+from surgery.settings.base import Settings, flag_name
+from surgery.settings.convert import ConvertSettings
+from surgery.settings.publishing import ExportSettings
+from surgery.settings.uptrain import UptrainSettings
 
 SETTINGS: dict[str, type[Settings]] = {
     "convert": ConvertSettings,
     "uptrain": UptrainSettings,
     "export": ExportSettings,
 }
-FLAGS = {"engine": "for"}
 
 
 def commands(stages: list[dict[str, Any]]) -> Iterator[str]:
@@ -28,7 +30,7 @@ def command(verb: str, model: str, settings: dict[str, Any], output: str) -> str
 
 def _flags(settings: dict[str, Any], kind: type[Settings]) -> Iterator[str]:
     for key, field in kind.model_fields.items():
-        value, flag = settings.get(key), FLAGS.get(key, key).replace("_", "-")
+        value, flag = settings.get(key), flag_name(key).removeprefix("--")
         if value is None or key == "device" or value == field.get_default(call_default_factory=True):
             continue
         if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""A record as strangers may read it. No torch."""
+"""Remove local paths from a record before it is published. No torch."""
 
 from pathlib import PurePath
 from typing import Any

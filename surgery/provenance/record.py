@@ -30,8 +30,16 @@ def earlier_stages(source: Source) -> list[dict[str, Any]]:
 
 def layer_errors(model: Source) -> list[float]:
     """Held out, after its last fit. Empty if it has had none."""
-    fits = [stage["calibration"] for stage in earlier_stages(model) if "calibration" in stage]
-    return [layer["error"] for fit in fits[-1:] for layer in fit["layers"]]
+    return [layer["error"] for layer in _last_calibration(model).get("layers", [])]
+
+
+def layer_ranking(model: Source) -> list[int]:
+    """From the cheapest to convert. Empty unless its last fit chose layers by measurement."""
+    return [rank["layer"] for rank in _last_calibration(model).get("ranking") or []]
+
+
+def _last_calibration(model: Source) -> dict[str, Any]:
+    return next((s["calibration"] for s in reversed(earlier_stages(model)) if "calibration" in s), {})
 
 
 def describe_source(source: Source) -> dict[str, str | None]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from surgery.architecture.model import Architecture
 from surgery.results.evaluation import Evaluation, Measurements
+from surgery.transforms.registry import other_kind
 
 SERVED_IN = "bfloat16"  # whatever the run computed in, so that FP8 is always a halving
 DEFAULT_CONTEXT = 8192
@@ -17,7 +18,7 @@ def served_bytes(model: Architecture, context: int, fp8_cache: bool = False) -> 
 @dataclass(frozen=True)
 class Entry:
     name: str  # in our own words
-    kind: str  # entries of one kind share a colour
+    series: str  # entries of one series share a colour
     architecture: Architecture
     measured: Measurements
     compared: Evaluation | None  # with the baseline, unless this is it
@@ -48,13 +49,13 @@ class Report:
 
     @property
     def method(self) -> str:
-        evaluation = self.evaluation
+        run = self.evaluation
         return (
-            f"Scored on {evaluation.windows} sequences of up to {evaluation.seq_len:,} tokens of {evaluation.data}, "
-            f"on {evaluation.device} in {evaluation.dtype}. KL is from the first row, in nats a token. Cache is one "
+            f"Scored on {run.windows} sequences of up to {run.seq_len:,} tokens of {run.data}, "
+            f"on {run.device} in {run.dtype}. KL is from the first row, in nats a token. Cache is one "
             f"sequence's at {self.context:,} tokens, in 16 bits unless it is FP8, with any fixed state."
         )
 
 
-def kind_of(model: Architecture, method: str | None) -> str:
-    return "MLA" if model.latent else "linear" if model.linear else method or "model"
+def series_of(model: Architecture, method: str | None) -> str:
+    return other_kind(model) or method or "model"

@@ -44,11 +44,11 @@ def plots(report: Report) -> list[Plot]:
 
 
 def _styled(report: Report) -> Iterator[tuple[Entry, dict[str, Any]]]:
-    """An FP8 entry follows its plain one, and is that one's style, hollow."""
+    """An FP8 entry follows its plain one, and has the same style with a hollow marker."""
     seen: Counter[str] = Counter()
     for entry in report.entries:
-        seen[entry.kind] += not entry.fp8_cache
-        place, colour = max(0, seen[entry.kind] - 1), COLOURS.get(entry.kind, OTHER_COLOUR)
+        seen[entry.series] += not entry.fp8_cache
+        place, colour = max(0, seen[entry.series] - 1), COLOURS.get(entry.series, OTHER_COLOUR)
         shape = {"marker": MARKERS[place % len(MARKERS)], "linestyle": DASHES[place % len(DASHES)]}
         yield entry, shape | {"color": colour, "markerfacecolor": "none" if entry.fp8_cache else colour}
 
@@ -57,7 +57,7 @@ def _quality(axes: Any, report: Report) -> None:
     for entry, style in _styled(report):
         if entry.compared and entry.compared.kl is not None:
             point = report.cache_share(entry), max(entry.compared.kl, LEAST_KL)
-            label = None if entry.fp8_cache and entry.kind != "source" else entry.name
+            label = None if entry.fp8_cache and entry.series != "source" else entry.name
             axes.plot(
                 *point, **style | {"linestyle": "none"}, markersize=8, label=label or _unlisted(report, entry)
             )
@@ -73,13 +73,13 @@ def _quality(axes: Any, report: Report) -> None:
 
 
 def _unlisted(report: Report, entry: Entry) -> str | None:
-    """The name of an FP8 entry that has no plain one to be read by."""
-    return None if any(e.kind == entry.kind and not e.fp8_cache for e in report.entries) else entry.name
+    """The legend label of an FP8 entry that has no plain entry of its kind."""
+    return None if any(e.series == entry.series and not e.fp8_cache for e in report.entries) else entry.name
 
 
 def _lines(axes: Any, report: Report, series: Callable[[Entry], Series], **style: Any) -> None:
     for entry, own in _styled(report):
-        hidden = entry.fp8_cache and entry.kind != "source" and not _unlisted(report, entry)
+        hidden = entry.fp8_cache and entry.series != "source" and not _unlisted(report, entry)
         if not hidden and (points := series(entry)):
             axes.plot(*zip(*points, strict=True), **own | style, label=entry.name)
 

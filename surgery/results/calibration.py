@@ -1,4 +1,4 @@
-"""What a calibration pass measured on the text that it held out. No torch."""
+"""What a calibration pass measured on its held-out text. No torch."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +32,7 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class LayerRank:
-    """KL from the source when this layer alone loses its far attention."""
+    """KL from the source when only this layer is replaced by a cheap stand-in."""
 
     layer: int
     kl: float

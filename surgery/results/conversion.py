@@ -17,6 +17,8 @@ class CacheShape:
     state_bytes: int
     linear_layers: dict[int, LinearShape]
     latent: LatentShape | None
+    kv_heads_by_layer: list[int]  # `kv_heads` is the largest
+    description: list[str]  # of the layers that are not ordinary attention
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,4 @@ class Conversion:
     calibration: Calibration | None  # of a method that reads text
     estimate: Estimate | None  # of a dry run, which writes nothing
     warnings: list[str]
+    chosen_layers: list[int] | None = None  # by measurement. In a dry run, evenly spaced stand-ins

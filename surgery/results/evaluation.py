@@ -26,7 +26,7 @@ class Load:
 class Chat:
     turns: int
     ended: float  # the share of replies that stop by themselves
-    looped: float  # the share that end by going round in circles
+    looped: float  # the share that end in a loop
     prompt: str  # the first, and its reply
     reply: str
 

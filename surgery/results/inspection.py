@@ -38,3 +38,5 @@ class Inspection:
     linear_layers: dict[int, LinearShape]
     latent: LatentShape | None
     state_bytes: int  # of one sequence, beside its cache
+    kv_heads_by_layer: list[int]  # `kv_heads` is the largest
+    description: list[str]  # of the layers that are not ordinary attention

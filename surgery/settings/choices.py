@@ -1,4 +1,4 @@
-"""The named options, apart from the settings so that `--help` need not import pydantic."""
+"""The values of the settings that have a fixed choice."""
 
 from typing import Literal
 
@@ -7,7 +7,6 @@ Method = Literal["mean", "first", "random", "fit"]
 Mixer = Literal["gated-delta", "plain"]
 Objective = Literal["distill", "lm"]
 Trained = Literal["attention", "all", "lora"]
-Part = Literal["q", "k", "v", "o", "rest"]
 Tracker = Literal["tensorboard", "wandb"]
 StoredDtype = Literal["float32", "bfloat16", "float16"]
 Dtype = Literal["auto", StoredDtype]

@@ -7,15 +7,12 @@ from pydantic import Field, model_validator
 
 from surgery.common.json_yaml import read_yaml
 from surgery.errors import SurgeryError
-from surgery.settings.base import (
-    CALIBRATION_KEYS,
-    ConvertSettings,
-    Count,
-    EvalSettings,
-    PushSettings,
-    Settings,
-    UptrainSettings,
-)
+from surgery.settings.base import Settings, flag_name
+from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
+from surgery.settings.fields import Count
+from surgery.settings.measuring import EvalSettings
+from surgery.settings.publishing import PushSettings
+from surgery.settings.uptrain import UptrainSettings
 
 FORMAT_VERSION = 1
 
@@ -81,12 +78,12 @@ class Recipe(Versioned):
         return self
 
     def recorded(self) -> dict[str, Any]:
-        """Where the result goes is no part of how it was made."""
+        """As surgery.json records it: without the output or a push."""
         recipe = self.model_dump(exclude_none=True, exclude={"output"})
         return recipe | {"stages": [stage for stage in recipe["stages"] if "push" not in stage]}
 
     def with_flags(self, flags: dict[str, Any]) -> Self:
-        """Each flag goes to every stage with a use for it, but text that is learnt from is never scored."""
+        """Give each flag to every stage that has the setting, except that training text is never scored."""
         convert, trains = self.stages[0].convert, any(stage.uptrain for stage in self.stages)
         calibrates = convert is not None and convert.override(**flags).calibrates
         # A budget for training would be far too much to calibrate on.
@@ -98,7 +95,7 @@ class Recipe(Versioned):
             "push": flags,
             "eval": flags | {"data": scored, "batch_size": None},
         }
-        wanted = (flags.get("repo_id") or flags.get("private")) and not self.stages[-1].push
+        wanted = any(map(flags.get, PushSettings.model_fields)) and not self.stages[-1].push
         stages = [
             # The shape flags describe the first conversion, and not a later widening.
             stage if index and stage.convert else {stage.verb: stage.settings.override(**by_verb[stage.verb])}
@@ -107,6 +104,14 @@ class Recipe(Versioned):
             )
         ]
         return self.override(**flags, stages=stages)
+
+    def unused(self, flags: dict[str, Any]) -> list[str]:
+        """The flags that were given for a kind of stage that this recipe lacks."""
+        known = {
+            key for kind in (ConvertSettings, UptrainSettings, EvalSettings) for key in kind.model_fields
+        }
+        used = {key for stage in self.stages for key in type(stage.settings).model_fields}
+        return [flag_name(key) for key, value in flags.items() if value is not None and key in known - used]
 
 
 def shipped_recipes() -> dict[str, Path]:

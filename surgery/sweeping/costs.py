@@ -21,13 +21,13 @@ def estimate_sweep(plan: SweepPlan) -> Sweep:
         converting = plan_conversion(recipe, overwrite=True)
         cost = estimate(converting)
         if plan.training:
-            model = replace(plan.source, architecture=candidate.converted)
+            model = replace(plan.source, architecture=candidate.shapes.converted)
             training = plan_training(model, plan.source, plan.training, converting.output, {}, resume=False)
             more = estimate_uptraining(training, started).estimate
             assert more is not None
             larger = max(cost, more, key=lambda each: each.memory_bytes + (each.device_memory_bytes or 0))
             cost = replace(larger, seconds=cost.seconds + more.seconds)
-        blank = unmeasured(plan, candidate.name, plan.command(candidate), candidate.converted, False)
+        blank = unmeasured(plan, candidate.name, plan.command(candidate), candidate.shapes.converted, False)
         points.append(replace(blank, estimate=cost))
     seconds = time.perf_counter() - started
     return Sweep(

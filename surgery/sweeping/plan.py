@@ -1,35 +1,39 @@
-"""Settle a sweep's points from the config alone, so that a refusal precedes any work. No torch."""
+"""Plan a sweep's points from the config alone, so that a refusal comes before any work. No torch."""
 
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
-from surgery.conversion.planning import plan_shapes
+from surgery.conversion.planning import plan_for_engine
 from surgery.errors import SurgeryError
 from surgery.provenance.commands import command
 from surgery.reporting.entries import DEFAULT_CONTEXT
-from surgery.settings.base import (
-    CALIBRATION_KEYS,
-    ConvertSettings,
-    EvalSettings,
-    SweepSettings,
-    UptrainSettings,
-)
-from surgery.sweeping.defaults import default_points
+from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
+from surgery.settings.measuring import EvalSettings, SweepSettings
+from surgery.settings.uptrain import UptrainSettings
 from surgery.sweeping.recipe import SweepRecipe
 from surgery.training.plan import plan_training
+from surgery.transforms.registry import (
+    TRANSFORMS,
+    ShapePlan,
+    asked_for,
+    default_points,
+    other_kind,
+)
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    settings: ConvertSettings
-    converted: Architecture  # with stand-ins for any layers that are yet to be chosen
+    shapes: ShapePlan  # with stand-ins for any layers that are yet to be chosen
+
+    @property
+    def settings(self) -> ConvertSettings:
+        return self.shapes.settings
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,8 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
     settings = SweepSettings.from_arguments(flags)
     recipe = SweepRecipe.load(flags["recipe"]) if flags["recipe"] else SweepRecipe.build({})
     source = Source.locate(flags["model"] or recipe.model or ".")
-    if source.architecture.linear or source.architecture.latent:
-        raise SurgeryError(f"{source.name} has linear or latent layers already. Sweep its source.")
+    if converted := other_kind(source.architecture):
+        raise SurgeryError(f"{source.name} has {converted} layers already. Sweep its source.")
     path = (
         flags["output"] or recipe.output or default_output(source.folder, f"{Path(source.name).name}-sweep")
     )
@@ -88,7 +92,7 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
     plan = SweepPlan(source, _candidates(source, recipe, flags), training, scoring, settings, context, output)
     for candidate in plan.candidates:
         if training:
-            model = replace(source, architecture=candidate.converted)
+            model = replace(source, architecture=candidate.shapes.converted)
             plan_training(model, Source.locate(str(training.teacher)), training, output, {}, resume=False)
     return plan
 
@@ -103,7 +107,7 @@ def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> l
         if not settings.calibrates:
             settings = ConvertSettings.build(settings.model_dump(exclude=CALIBRATION_KEYS))
         try:
-            settings, converted, _ = plan_shapes(model, settings)
+            shapes = plan_for_engine(model, settings)
         except SurgeryError as error:
             if named:
                 raise SurgeryError(
@@ -112,8 +116,8 @@ def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> l
             refusals.append(f"Leaving out {_name(settings, point)}: {error}")
             continue
         # Flags may have made two points the same.
-        candidate = Candidate(_name(settings, point), settings, converted)
-        found.setdefault(json.dumps(settings.recorded()), candidate)
+        candidate = Candidate(_name(shapes.settings, point), shapes)
+        found.setdefault(json.dumps(shapes.settings.recorded()), candidate)
     if not found:
         raise SurgeryError("\n".join([f"No conversion suits {source.name}.", *refusals[-3:]]))
     for refusal in refusals:
@@ -123,24 +127,8 @@ def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> l
 
 def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
     """Its method and size, then whatever else sets it apart. Never a path."""
-    parts, layers = [], settings.linear_layers
-    if settings.latent_dim:
-        parts.append(f"MLA {settings.latent_dim}" + (f"+{settings.rope_dim}" if settings.rope_dim else ""))
-    if layers:
-        parts.append(f"linear {layers}" if len(layers) < 12 else f"linear {layers[:8]}...")
-    if settings.groups:
-        parts.append(f"{settings.method} {'MQA' if settings.groups == 1 else f'GQA-{settings.groups}'}")
-    said = {
-        "latent_dim",
-        "rope_dim",
-        "linear_layers",
-        "groups",
-        "keep",
-        "method",
-        "data",
-        "text_field",
-        "device",
-    }
+    parts = [transform.label(settings) for transform in asked_for(settings)]
+    said = {"data", "text_field", "device", *(key for transform in TRANSFORMS for key in transform.size_keys)}
     others = {key: getattr(settings, key) for key in point if key not in said}
     for key, value in others.items():
         words = key.replace("_", " ")

@@ -9,8 +9,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from surgery.common.json_yaml import read_yaml
 from surgery.errors import SurgeryError
-from surgery.settings.base import ConvertSettings, EvalSettings, UptrainSettings
+from surgery.settings.convert import ConvertSettings
+from surgery.settings.measuring import EvalSettings
 from surgery.settings.recipe import Versioned
+from surgery.settings.uptrain import UptrainSettings
 
 MOST_POINTS = 1000
 

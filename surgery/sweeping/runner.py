@@ -57,11 +57,13 @@ class _Runner:
         untimed = {"fp8_cache": True, "contexts": None, "batch_sizes": None, "largest_batch": False}
         self._rounded = [replace(evaluator, settings=evaluator.settings.model_copy(update=untimed))] * rounds
         scored = digest(torch.cat(evaluator.sequences))
+        # Saved keys hash this exact text.
+        runtime = f"Runtime(device={evaluator.runtime.device!r}, dtype={evaluator.runtime.dtype})"
         self._identity = (
             plan.source.digest,
             scored,
-            evaluator.settings.model_dump(),
-            str(evaluator.runtime),
+            evaluator.settings.identity(),
+            runtime,
             rounds,
         )
 
@@ -73,11 +75,11 @@ class _Runner:
         return self._state.points[key].evaluations
 
     def outcome(self, candidate: Candidate) -> Finished | str:
-        """Or why it failed. A failure is not saved, so the next run tries again."""
+        """The point's figures, or why it failed. A failure is not saved, so the next run tries again."""
         settings, training = candidate.settings, self._plan.training
         try:
             text = self._texts.to_fit_on(settings) if settings.data else None
-            causes = settings.recorded(), text and text.digest, training and training.model_dump()
+            causes = settings.recorded(), text and text.digest, training and training.identity()
             key, kept = fingerprint(self._identity, *causes), self._plan.kept(candidate)
             if key in self._state.points and (kept is None or kept.exists()):
                 say("It had finished.")
@@ -117,5 +119,6 @@ class _Runner:
         evaluations = [
             evaluator.run(model, self._baseline) for evaluator in (self._evaluator, *self._rounded)
         ]
+        chosen = candidate.shapes.ranked(provenance.layer_ranking(model)).chosen_layers or []
         errors = provenance.layer_errors(model) if candidate.settings.calibrates else []
-        return final, Finished(evaluations, list(model.architecture.linear), errors, seconds)
+        return final, Finished(evaluations, chosen, errors, seconds)

@@ -1,12 +1,12 @@
-"""A sweep's finished points. They outlast a kill, and stay with the report for the next run. No torch."""
+"""Save a sweep's finished points, during the run and then beside the report. No torch."""
 
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.unfinished import StateFile
@@ -19,7 +19,7 @@ NAME = "points.json"
 @dataclass(frozen=True)
 class Finished:
     evaluations: list[Evaluation]  # as it is, then with an FP8 cache
-    linear_layers: list[int]
+    chosen_layers: Annotated[list[int], Field(alias="linear_layers")]  # by measurement
     layer_errors: list[float]
     seconds: float | None
 
@@ -28,7 +28,7 @@ _FINISHED = TypeAdapter(dict[str, Finished])
 
 
 def fingerprint(*causes: Any) -> str:
-    """Of all that decides a point's figures, so that a changed point is never mistaken for a saved one."""
+    """A hash of everything that decides a point's figures."""
     return hashlib.sha256(json.dumps(causes, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
@@ -50,5 +50,5 @@ class SweepState:
 
     def save(self, folder: Path) -> None:
         StateFile(folder / NAME, FORMAT_VERSION, {}).write(
-            points=_FINISHED.dump_python(self.points, mode="json")
+            points=_FINISHED.dump_python(self.points, mode="json", by_alias=True)
         )

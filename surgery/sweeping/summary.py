@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from surgery.architecture.model import Architecture
-from surgery.reporting.entries import Entry, Report, kind_of, served_bytes
+from surgery.reporting.entries import Entry, Report, series_of, served_bytes
 from surgery.results.evaluation import Evaluation
 from surgery.results.sweep import FP8_SUFFIX, SOURCE, Point, Sweep
-from surgery.settings.base import SweepSettings
+from surgery.settings.measuring import SweepSettings
 from surgery.sweeping.plan import Candidate, SweepPlan
 from surgery.sweeping.state import Finished
 
@@ -26,12 +26,12 @@ def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome
     source = plan.source.architecture
     entries, points = [Entry(SOURCE, SOURCE, source, evaluation.baseline, None)], []
 
-    def add(name: str, kind: str, model: Architecture, command: str | None, finished: Finished) -> None:
+    def add(name: str, series: str, model: Architecture, command: str | None, finished: Finished) -> None:
         for found in finished.evaluations:
             label = name + FP8_SUFFIX * found.fp8_cache
             # Its folder is gone, and the baseline is stated once.
             found = replace(found, model=replace(found.model, name=label), baseline=None)
-            entries.append(Entry(label, kind, model, found.model, found, finished.layer_errors, command))
+            entries.append(Entry(label, series, model, found.model, found, finished.layer_errors, command))
             blank = unmeasured(plan, label, command, model, found.fp8_cache)
             points.append(
                 replace(
@@ -45,13 +45,12 @@ def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome
 
     add(SOURCE, SOURCE, source, None, Finished(control, [], [], None))
     for candidate, outcome in outcomes:
-        model, command = candidate.converted, plan.command(candidate)
+        model, command = candidate.shapes.converted, plan.command(candidate)
         if isinstance(outcome, str):
             points.append(replace(unmeasured(plan, candidate.name, command, model, False), error=outcome))
             continue
-        if model.linear:
-            model = model.with_linear(dict(zip(outcome.linear_layers, model.linear.values(), strict=True)))
-        add(candidate.name, kind_of(model, candidate.settings.method), model, command, outcome)
+        model = candidate.shapes.ranked(outcome.chosen_layers).converted
+        add(candidate.name, series_of(model, candidate.settings.method), model, command, outcome)
 
     best, verdict = choose(points, plan.settings)
     sweep = Sweep(

@@ -14,7 +14,7 @@ from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
 from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.preparation import prepare_evaluator
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
 from surgery.sweeping.plan import SweepPlan
 
 
@@ -65,14 +65,14 @@ class Texts:
         count = wanted // evaluator.seq_len
         if len(free) < min(len(sequences), evaluator.settings.windows or 1):
             raise SurgeryError(
-                f"The fits read so much of {corpus.name} that only {len(free)} sequences are left to score. "
+                f"After the fits, only {len(free)} sequences are left in {corpus.name}. "
                 "Give other text as --eval-data, or lower --tokens."
             )
         return (free[-count:] if spare else free[:count]).flatten() if len(sequences) else tokens
 
 
 def _seen(tokens: Tensor, texts: list[CalibrationText]) -> Tensor:
-    """Which of `tokens` lie in a sequence of `texts`. Such a sequence may have been shifted to start with BOS."""
+    """Which of `tokens` lie in a sequence of `texts`, which may have been shifted to start with BOS."""
     seen = torch.zeros(len(tokens), dtype=torch.bool)
     for text in texts:
         drawn = [*text.sequences("fit").tolist(), *text.sequences("held_out").tolist()]

@@ -1,1 +1,1 @@
-"""Uptraining: one loop that recovers any converted model."""
+"""The uptrain stage: one training loop for any converted model."""

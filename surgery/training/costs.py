@@ -2,7 +2,6 @@
 
 from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.checkpoint.loading import count_parameters
-from surgery.checkpoint.qkv_layout import attention_parameters
 from surgery.common.runtime import Runtime
 from surgery.conversion.estimation import INTERPRETER_BYTES, WRITING_COST
 from surgery.inference.generated_text import GenerationPlan, require_room
@@ -65,7 +64,7 @@ def _memory(plan: TrainingPlan, runtime: Runtime, shards: int) -> int:
     elif teacher:
         # A conversion may have changed attention and the MLP's output. The rest is the teacher's.
         changed = architecture.layers * architecture.hidden * architecture.mlp_width
-        changed += attention_parameters(architecture) if settings.train == "lora" else 0
+        changed += architecture.attention_parameters if settings.train == "lora" else 0
         weights = teacher + width * min(frozen, changed) + 16 * trained
     else:
         weights = width * frozen + 16 * trained
@@ -90,7 +89,7 @@ def _trained_parameters(plan: TrainingPlan) -> int:
     architecture = plan.model.architecture
     if plan.settings.train == "lora":
         return plan.settings.lora_rank * sum(map(sum, projections(architecture).values()))
-    return _parameters(architecture) if plan.settings.train == "all" else attention_parameters(architecture)
+    return _parameters(architecture) if plan.settings.train == "all" else architecture.attention_parameters
 
 
 def _parameters(architecture: Architecture) -> int:

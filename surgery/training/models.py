@@ -12,7 +12,6 @@ from transformers.activations import NewGELUActivation
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.loading import blocks_of, load_model
-from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
@@ -107,7 +106,7 @@ def load_student(plan: TrainingPlan, teacher: Teacher | None, distributed: Distr
 
 def _load_on_host(source: Source) -> PreTrainedModel:
     """In the stored dtype, so that the weights are mapped from disk and not copied."""
-    stored = TensorReader(source).read(next(iter(stored_shapes(source.architecture, 0)))).dtype
+    stored = TensorReader(source).read(next(iter(source.architecture.attention_tensors(0)))).dtype
     model = load_model(source, Runtime(torch.device("cpu"), stored))
     for name, module in list(model.named_modules()):
         # The same function in one kernel, which keeps one tensor for the backward pass and not five.

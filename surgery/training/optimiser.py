@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from surgery.checkpoint.reader import TensorReader
-from surgery.settings.choices import Part
+from surgery.modeling.layer_shape import Part
 from surgery.training.distributed import Distributed, own_part, placed_like
-from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, as_stored, linear_shape_of, part_of
+from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, as_stored, part_of, spec_of
 from surgery.training.plan import TrainingPlan
+from surgery.training.value_heads import value_ratio
 
 BETAS = 0.6, 0.95  # the usual momentum of 0.9 overshoots in a short run
 MOMENTS = "exp_avg", "exp_avg_sq"
 DEFAULT_CLIP = 1.0
 WARM_UP_SHARE, LONGEST_WARM_UP = 0.05, 200
-# A step, as a share of a tensor's RMS, is RATE x KL^KL_POWER / sqrt(hidden): the further to go, the longer.
+# A step, as a share of a tensor's RMS, is RATE x KL^KL_POWER / sqrt(hidden).
 RATE, KL_POWER, LARGEST_RATE = 0.095, 0.75, 0.01
-# Attention that looks in the wrong places has further to go: Q and K take this x sqrt(KL) times as much.
+# Q and K need longer steps when attention is badly damaged: this x sqrt(KL) times as long.
 LOGIT_BOOST, LARGEST_BOOST = 2.2, 4.0
 ASSUMED_KL = 0.3  # with no teacher to measure against
 LEAST_KL_FOR_LM = 0.05  # a model that equals its teacher still has the text to learn
@@ -60,12 +61,8 @@ class Optimiser:
             peak = settings.lr.get(part, settings.lr.get("default"))
             if peak is None:
                 peak = rates[part] * _step_unit(name, weight, reader)
-            if (
-                settings.scale_value_lr
-                and part == "v"
-                and (shape := linear_shape_of(name, reader.architecture))
-            ):
-                peak *= math.sqrt(shape.value_heads / shape.key_heads)
+            if settings.scale_value_lr and part == "v":
+                peak *= math.sqrt(value_ratio(name, reader.architecture))
             groups.append({"params": [weight], "peak": peak})
         self._limits = {
             part: settings.clip.get(part, settings.clip.get("default", DEFAULT_CLIP)) for part in self._parts
@@ -114,8 +111,8 @@ def _step_unit(name: str, weight: Tensor, reader: TensorReader) -> float:
     """The RMS of the checkpoint's weight. A bias goes by its weight's, since its own may be 0."""
     if name.endswith(LORA_DOWN):
         return weight.shape[1] ** -0.5
-    if name.endswith(("A_log", "dt_bias")):
-        return 1.0  # logarithms, whose size says nothing of how far they should move
+    if (spec := spec_of(name, reader.architecture)) and spec.logarithmic:
+        return 1.0  # the size of a logarithm says nothing about how far it should move
     # Of stacked experts, the first stands for all.
     stored = reader.read(as_stored(adapted_weight(name), torch.empty(1, 2), reader)[0][0]).float()
     if stored.ndim == 1 and "norm" in name:

@@ -8,15 +8,11 @@ from transformers import PreTrainedModel
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.experts import one_by_one
-from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.reader import TensorReader
-from surgery.modeling.linear_shape import LinearShape
-from surgery.settings.base import UptrainSettings
-from surgery.settings.choices import Part
+from surgery.modeling.layer_shape import Part, TensorSpec
+from surgery.settings.uptrain import UptrainSettings
 
 LORA_DOWN, LORA_UP = ".lora_A.default.weight", ".lora_B.default.weight"
-# By the first letters of a name in one of our own modules. The rest is on the value path.
-OWN_PARTS: dict[str, Part] = {"q_": "q", "k_": "k", "ro": "k", "o_": "o"}
 
 
 def choose_trained(model: PreTrainedModel, architecture: Architecture, settings: UptrainSettings) -> None:
@@ -29,40 +25,23 @@ def choose_trained(model: PreTrainedModel, architecture: Architecture, settings:
         weight.requires_grad_(settings.train == "all" or name.startswith(attention))
 
 
-def part_of(name: str, architecture: Architecture) -> Part:
-    """Q and K include their norms. Where a stock model fuses Q, K and V in one tensor, that counts as Q.
+def spec_of(name: str, architecture: Architecture) -> TensorSpec | None:
+    """Of a trained tensor, or of the weight that it adapts. None outside attention."""
+    return architecture.all_attention_tensors.get(adapted_weight(name))
 
-    A linear layer's gates and norm belong to its value heads, and so does a latent.
-    """
-    prefixes = map(architecture.attention_prefix, range(architecture.layers))
-    if (prefix := next(filter(name.startswith, prefixes), None)) is None:
-        return "rest"
-    member, packing = name.removeprefix(prefix), architecture.packing
-    if linear_shape_of(name, architecture) or architecture.latent:
-        return OWN_PARTS.get(member[:2], "v")
-    parts: tuple[Part, ...] = "o", "q", "k", "v"
-    modules = dict(zip((packing.output, *packing.qkv), parts, strict=False))
-    modules |= zip(
-        architecture.head_norms.modules if architecture.head_norms else (), parts[1:], strict=False
-    )
-    return next((part for module, part in modules.items() if member.startswith(f"{module}.")), "rest")
+
+def part_of(name: str, architecture: Architecture) -> Part:
+    spec = spec_of(name, architecture)
+    return spec.part if spec and spec.part else "rest"
 
 
 def projections(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """Every linear map in attention, by its module's name, with its stored shape."""
+    """Every weight matrix in attention, by its module's name, with its stored size."""
     return {
-        name.removesuffix(".weight"): shape
-        for layer in range(architecture.layers)
-        for name, shape in stored_shapes(architecture, layer).items()
-        if name.endswith(".weight") and len(shape) == 2 and not name.endswith("_norm.weight")
+        name.removesuffix(".weight"): spec.size
+        for name, spec in architecture.all_attention_tensors.items()
+        if name.endswith(".weight") and len(spec.size) == 2 and not name.endswith("_norm.weight")
     }
-
-
-def linear_shape_of(name: str, architecture: Architecture) -> LinearShape | None:
-    inside = (
-        s for layer, s in architecture.linear.items() if name.startswith(architecture.attention_prefix(layer))
-    )
-    return next(inside, None)
 
 
 def adapted_weight(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Settle a training run from configs and surgery.json alone. No torch."""
+"""Plan a training run from configs and surgery.json alone. No torch."""
 
 import math
 import os
@@ -11,7 +11,8 @@ from surgery.checkpoint.source import Source
 from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, default_sequence
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
-from surgery.settings.base import UptrainSettings
+from surgery.settings.uptrain import UptrainSettings
+from surgery.transforms.linear import check_value_head_options
 
 DEFAULT_TOKENS = 2**20
 PAPER_SHARE = "5%"  # of the pre-training tokens (Ainslie et al., 2023)
@@ -57,7 +58,7 @@ class TrainingPlan:
         worked_out = {"tokens": self.tokens, "seq_len": self.seq_len, "batch_size": self.batch_size}
         unused = {"pretraining_tokens", *["lora_rank"] * (self.settings.train != "lora")}
         unused |= set() if self.settings.target_field else {"target_field"}
-        return self.settings.model_dump(exclude=OPERATIONAL_KEYS | unused) | worked_out
+        return self.settings.identity(OPERATIONAL_KEYS | unused) | worked_out
 
 
 def launched_processes() -> int:
@@ -81,7 +82,7 @@ def plan_training(
     if settings.data is None and (settings.objective == "lm" or settings.assistant_only):
         needing = "--objective lm" if settings.objective == "lm" else "--assistant-only"
         raise SurgeryError(f"{needing} needs text to train on. Give --data.")
-    _require_value_heads(model, settings)
+    check_value_head_options(model.architecture, settings)
     if teacher is not None:
         Output.choose(output.path, teacher.folder, output.overwrite)
     tokens, processes = _budget(settings), launched_processes()
@@ -118,19 +119,6 @@ def find_teacher(model: Source, settings: UptrainSettings) -> Source | None:
             f"{model.name} was made from {origin['model']}, which cannot be opened. "
             f"Say where it is now with --teacher.\n{error}"
         ) from error
-
-
-def _require_value_heads(model: Source, settings: UptrainSettings) -> None:
-    shapes = model.architecture.linear.values()
-    for key in ("scale_value_lr", "value_dropout", "orthogonality"):
-        if getattr(settings, key) and not shapes:
-            raise SurgeryError(f"--{key.replace('_', '-')} acts on linear layers, and {model.name} has none.")
-    if settings.orthogonality and all(shape.value_heads <= shape.key_heads for shape in shapes):
-        raise SurgeryError(
-            f"--orthogonality parts value heads that share a key head, and in {model.name} none do."
-        )
-    if settings.orthogonality and settings.train == "lora":
-        raise SurgeryError("--orthogonality acts on V's own weights, which --train lora freezes. Drop one.")
 
 
 def _budget(settings: UptrainSettings) -> int:

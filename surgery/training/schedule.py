@@ -19,7 +19,7 @@ class Decision:
 
 
 class Schedule:
-    """Against a deadline the schedule is hurried, so the rate still falls to 0 and the model is finished."""
+    """With a deadline the schedule is compressed, so that the learning rate still falls to 0."""
 
     def __init__(self, plan: TrainingPlan, step: int, progress: float, deadline: float) -> None:
         self._plan, self._first_step, self._first_progress, self._deadline = plan, step, progress, deadline
@@ -31,7 +31,7 @@ class Schedule:
         seconds_a_step = elapsed / (step - self._first_step)
         if now + seconds_a_step > self._deadline or step == steps:
             return Decision(1.0, save=False, measure=True, seconds_left=0.0)
-        hurried = self._first_progress + (1 - self._first_progress) * elapsed / available
+        by_time = self._first_progress + (1 - self._first_progress) * elapsed / available
         save = (
             step % settings.save_every == 0
             if settings.save_every
@@ -43,4 +43,4 @@ class Schedule:
             MOST_STEPS_BETWEEN_MEASUREMENTS, math.ceil(steps / FEWEST_MEASUREMENTS)
         )
         left = min((steps - step) * seconds_a_step, self._deadline - now)
-        return Decision(max(step / steps, hurried), save, step % interval == 0, left)
+        return Decision(max(step / steps, by_time), save, step % interval == 0, left)

@@ -1,4 +1,4 @@
-"""Save a run between steps, and take it up again. Tensors are whole: any number of processes can resume."""
+"""Save and restore a run. Tensors are saved unsharded, so any number of processes can resume."""
 
 import shutil
 from dataclasses import asdict, dataclass, replace
@@ -27,7 +27,7 @@ STATE = "training.json"
 @dataclass(frozen=True)
 class Saved:
     step: int
-    progress: float  # along the schedule, which --max-time can hurry
+    progress: float  # along the schedule, which --max-time can compress
     before: HeldOut
     relative_rate: float
     position: Position
@@ -88,7 +88,7 @@ class TrainingState:
 
 
 def _identity(plan: TrainingPlan, stream: SequenceStream) -> dict[str, Any]:
-    """Models and text go by their content, so they may move."""
+    """Models and text are identified by their content, so they may move."""
     return plan.recorded() | {
         "model": plan.model.digest[:16],
         "teacher": plan.teacher and plan.teacher.digest[:16],

@@ -1,4 +1,4 @@
-"""Training sequences in a shuffled order that a saved position can rejoin, one chunk in memory at a time."""
+"""Shuffled training sequences, one chunk in memory at a time, resumable from a saved position."""
 
 import hashlib
 from collections.abc import Callable, Iterator

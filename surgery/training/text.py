@@ -20,7 +20,7 @@ from surgery.data.pairs import PairPacker
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
 from surgery.inference.generated_text import generate_sequences
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
 from surgery.training.distributed import Distributed
 from surgery.training.plan import TrainingPlan
 from surgery.training.state import STATE

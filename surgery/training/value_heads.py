@@ -8,14 +8,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from surgery.architecture.model import Architecture
 from surgery.modeling.linear_attention import LinearAttention
-from surgery.settings.base import UptrainSettings
+from surgery.settings.uptrain import UptrainSettings
 from surgery.training.distributed import placed_like, whole
+from surgery.transforms.linear import linear_shapes
 
 
 class ValueDropout:
-    """A head is dropped for a whole sequence. The draw depends on the step and the sequence's place in the batch,
-    so it is the same after a resume, and however the batch is divided."""
+    """Drops value heads for whole sequences.
+
+    The draw depends on the step and the sequence's place in the batch, so it is the same after a resume,
+    and however the batch is divided.
+    """
 
     def __init__(self, model: nn.Module, settings: UptrainSettings) -> None:
         self._chance, self._seed = settings.value_dropout, settings.seed
@@ -65,6 +70,14 @@ def penalise_overlap(model: nn.Module, strength: float) -> float:
         weight.grad += placed_like(torch.autograd.grad(strength * share, values)[0], weight)
         total += share.item()
     return total
+
+
+def value_ratio(name: str, model: Architecture) -> float:
+    """Value heads for each key head, in the layer of this tensor. 1 outside linear layers."""
+    inside = (
+        s for layer, s in linear_shapes(model).items() if name.startswith(model.attention_prefix(layer))
+    )
+    return next((shape.value_heads / shape.key_heads for shape in inside), 1)
 
 
 def _linear_layers(model: nn.Module) -> list[LinearAttention]:

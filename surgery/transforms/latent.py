@@ -1,22 +1,98 @@
-"""The shape of a conversion to latent attention, or why there can be none. No torch."""
+"""Multi-head latent attention (MLA). No torch."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.modeling.latent_shape import LatentShape
-from surgery.settings.base import ConvertSettings
+from surgery.settings.base import flag_name
+from surgery.settings.choices import Engine
+from surgery.settings.convert import ConvertSettings
+from surgery.transforms.base import Change, Transform
+from surgery.transforms.group import swept_groups
+
+if TYPE_CHECKING:
+    from surgery.calibration.layer import Layer, Replacement
 
 WIDEST_DEFAULT_ROPE_DIM = 64  # DeepSeek's
+# The latent, the rotary key and a head: the one shape that all of vLLM's dense CUDA kernels for MLA take.
+VLLM_LATENT = 512, 64, 128
+
+
+class Latent(Transform):
+    size_keys = "latent_dim", "rope_dim"
+
+    def check(self, model: Architecture, settings: ConvertSettings) -> None:
+        if latent_shape(model):
+            raise SurgeryError(
+                f"{model.name} already has latent attention. To change it, convert its source again."
+            )
+        if not self.asked(settings):
+            if settings.rope_dim is not None or settings.latent_norm:
+                raise SurgeryError(
+                    "--rope-dim and --latent-norm describe latent attention. Give --latent-dim too."
+                )
+            return
+        for key, value in settings.shape_settings().items():
+            if key not in (*self.size_keys, "latent_norm") and (key, value) != ("method", "fit"):
+                raise SurgeryError(
+                    f"--latent-dim fits every layer anew, so it does not go with {flag_name(key)}."
+                )
+
+    def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
+        shape = _shape(model, settings)
+        shapes = dict(enumerate(map(shape.with_window, model.sliding_windows)))
+        return Change(shapes, {"rope_dim": shape.rope_dim})
+
+    def apply(self, layer: "Layer", shape: LatentShape, settings: ConvertSettings) -> "Replacement":
+        from surgery.calibration.layer import Replacement
+        from surgery.methods.latent import fit_latent
+
+        return Replacement(fit_latent(*layer.for_solving(), shape))
+
+    def describe(self, settings: ConvertSettings) -> str:
+        sizes = f"a latent of {settings.latent_dim} and a rotary key of {settings.rope_dim}"
+        return f"Attention was converted to MLA, with {sizes}."
+
+    def folder_name(self, settings: ConvertSettings, converted: Architecture) -> str:
+        return f"mla{settings.latent_dim}"
+
+    def label(self, settings: ConvertSettings) -> str:
+        return f"MLA {settings.latent_dim}" + (f"+{settings.rope_dim}" if settings.rope_dim else "")
+
+    def describe_layers(self, model: Architecture) -> Iterator[str]:
+        if shape := latent_shape(model):
+            yield (
+                f"All heads share a latent of {shape.latent_dim} and a rotary key of {shape.rope_dim}. "
+                "Under tensor parallelism, every GPU holds the whole of them."
+            )
+
+    def candidates(self, model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
+        if engine:
+            yield {"latent_dim": VLLM_LATENT[0], "rope_dim": VLLM_LATENT[1], "latent_norm": True}
+            return
+        # At the sizes of the grouped points, so that the two can be compared.
+        sizes = [2 * groups * model.head_dim for groups in swept_groups(model)]
+        for size in sizes or [model.largest_shape.cached_numbers // 2]:
+            rope = default_rope_dim(model, size * 3 // 4)
+            yield {"latent_dim": min(size - rope, model.hidden), "rope_dim": rope}
+
+
+def latent_shape(model: Architecture) -> LatentShape | None:
+    """Without the window of any one layer."""
+    return next((shape.with_window(None) for shape in model.shapes if isinstance(shape, LatentShape)), None)
 
 
 def default_rope_dim(source: Architecture, latent_dim: int) -> int:
-    """Halved until it is a quarter of the cache at most, since more starves the latent."""
+    """At most a quarter of the cache, since a wider key leaves too little for the latent."""
     width = min(WIDEST_DEFAULT_ROPE_DIM, source.head_dim) * source.family.rotary
     while 3 * width > latent_dim and width % 4 == 0:
         width //= 2
     return width
 
 
-def plan_latent(source: Architecture, settings: ConvertSettings) -> LatentShape:
+def _shape(source: Architecture, settings: ConvertSettings) -> LatentShape:
     assert settings.latent_dim is not None
     if obstacle := _obstacle(source):
         raise SurgeryError(f"{source.name} {obstacle}, so it cannot have latent attention. Use --groups.")
@@ -27,11 +103,11 @@ def plan_latent(source: Architecture, settings: ConvertSettings) -> LatentShape:
         raise SurgeryError(f"{source.name} has no rotary positions. Leave out --rope-dim.")
     if source.family.rotary and (rope_dim % 2 or not rope_dim):
         raise SurgeryError(
-            f"RoPE turns dimensions in pairs, so --rope-dim must be 2, 4, 6... and not {rope_dim}."
+            f"RoPE rotates dimensions in pairs, so --rope-dim must be 2, 4, 6... and not {rope_dim}."
         )
-    if settings.latent_dim + rope_dim >= source.cached:
+    if settings.latent_dim + rope_dim >= (cached := source.largest_shape.cached_numbers):
         raise SurgeryError(
-            f"{source.name} caches {source.cached} numbers a token in each layer, so a latent of "
+            f"{source.name} caches {cached} numbers a token in each layer, so a latent of "
             f"{settings.latent_dim} and a rotary key of {rope_dim} save nothing. Lower one of them."
         )
     if settings.latent_dim > source.hidden:

@@ -1,40 +1,118 @@
-"""Which layers become linear, and in what shape, as far as the config and the flags settle it. No torch."""
+"""Linear attention in place of some softmax layers. No torch."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
+from math import prod
+from typing import TYPE_CHECKING, Any
 
 from surgery.architecture.model import Architecture
+from surgery.common import markdown
 from surgery.errors import SurgeryError
 from surgery.modeling.linear_shape import LinearShape
-from surgery.settings.base import ConvertSettings
+from surgery.settings.base import flag_name
+from surgery.settings.choices import Engine
+from surgery.settings.convert import ConvertSettings
 from surgery.settings.layer_specs import GROWING, parse_layers, parse_ratios
+from surgery.settings.uptrain import UptrainSettings
+from surgery.transforms.base import SWEEP_FACTORS, Change, Transform
 
+if TYPE_CHECKING:
+    from surgery.calibration.layer import Layer, Replacement
+    from surgery.calibration.ranking import StandIn
+
+HEAD_KEYS = "mixer", "query_heads", "key_heads", "key_dim", "value_dim", "value_heads", "value_ratio"
+DESCENT_COST = 8  # in forward passes of the layer, for each epoch. Measured on CPUs
 DEFAULT_RATIO = Fraction(2)
 GROWING_RATIOS = Fraction(1), Fraction(2), Fraction(4)  # for each third of the swapped layers
 
 
-@dataclass(frozen=True)
-class LinearPlan:
-    shapes: list[LinearShape]  # from the shallowest swapped layer to the deepest
-    layers: list[int]
-    by_measurement: bool  # if so, `layers` are evenly spaced stand-ins until it is made
+class Linear(Transform):
+    size_keys = ("linear_layers",)
 
-    def placed(self, layers: list[int] | None = None) -> dict[int, LinearShape]:
-        return dict(zip(sorted(layers or self.layers), self.shapes, strict=True))
+    def check(self, model: Architecture, settings: ConvertSettings) -> None:
+        stray = [key for key in settings.shape_settings() if key in HEAD_KEYS]
+        if stray and not self.asked(settings) and not linear_shapes(model):
+            raise SurgeryError(
+                f"{flag_name(stray[0])} describes linear layers, and {model.name} has none. "
+                "Say which layers to swap, as in --linear-layers 50%."
+            )
+
+    def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
+        asked = parse_layers(str(settings.linear_layers))
+        layers = _spread(model, asked) if isinstance(asked, Fraction) else _listed(model, asked)
+        if len(layers) == model.layers and settings.groups is not None:
+            raise SurgeryError(
+                "With every layer linear, there are no K/V heads to group. Leave out --groups."
+            )
+        by_measurement = isinstance(asked, Fraction) and len(layers) < model.layers
+        if by_measurement and ranking:
+            layers = sorted(ranking[: len(layers)])
+        shapes = with_value_heads([_shape(model, settings)] * len(layers), settings)
+        return Change(dict(zip(layers, shapes, strict=True)), by_measurement=by_measurement)
+
+    def apply(self, layer: "Layer", shape: LinearShape, settings: ConvertSettings) -> "Replacement":
+        from surgery.calibration.layer import Replacement
+        from surgery.methods.linear.fitting import fit_linear
+
+        seen = layer.observed
+        tensors, step = fit_linear(layer.weights, seen.examples, shape, seen.runtime, layer.generator)
+        return Replacement(tensors, steps=[step])
+
+    def stand_in(self) -> "StandIn":
+        from surgery.methods.linear.blurring import blurred_heads
+
+        return blurred_heads
+
+    def extra_flops(self, model: Architecture, shape: LinearShape) -> float:
+        from surgery.methods.linear.fitting import EPOCHS
+
+        return DESCENT_COST * EPOCHS * 2 * sum(prod(spec.size) for spec in shape.tensors(model).values())
+
+    def describe(self, settings: ConvertSettings) -> str:
+        return f"Layers {markdown.code(str(settings.linear_layers))} were swapped to linear attention."
+
+    def folder_name(self, settings: ConvertSettings, converted: Architecture) -> str:
+        return f"linear{len(linear_shapes(converted))}"
+
+    def label(self, settings: ConvertSettings) -> str:
+        layers = str(settings.linear_layers)
+        return f"linear {layers}" if len(layers) < 12 else f"linear {layers[:8]}..."
+
+    def describe_layers(self, model: Architecture) -> Iterator[str]:
+        shapes = linear_shapes(model)
+        for shape in dict.fromkeys(shapes.values()):
+            layers = ", ".join(str(layer) for layer in shapes if shapes[layer] == shape)
+            yield (
+                f"Linear layers {layers}: {shape.mixer}, {shape.query_heads} query and {shape.key_heads} key "
+                f"heads of size {shape.key_dim}, {shape.value_heads} value heads of size {shape.value_dim}."
+            )
+
+    def candidates(self, model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
+        for factor in (factor for factor in SWEEP_FACTORS if factor <= model.layers):
+            regular = engine == "llama.cpp"
+            yield {"linear_layers": layers_between(model, factor) if regular else f"{100 - 100 // factor}%"}
 
 
-def plan_swap(source: Architecture, settings: ConvertSettings) -> LinearPlan:
-    assert settings.linear_layers is not None
-    asked = parse_layers(settings.linear_layers)
-    layers = _spread(source, asked) if isinstance(asked, Fraction) else _listed(source, asked)
+def linear_shapes(model: Architecture) -> dict[int, LinearShape]:
+    return {layer: shape for layer, shape in enumerate(model.shapes) if isinstance(shape, LinearShape)}
+
+
+def layers_between(model: Architecture, interval: int) -> str:
+    """The --linear-layers that keeps softmax in every `interval`-th layer."""
+    return ",".join(str(layer) for layer in range(model.layers) if (layer + 1) % interval)
+
+
+def _shape(source: Architecture, settings: ConvertSettings) -> LinearShape:
+    """With one value head for each key head."""
     heads = source.query_heads
     key_heads = settings.key_heads or heads
     _require_nested("--key-heads", key_heads, {f"{source.name}'s {heads} attention heads": heads})
     query_heads = settings.query_heads or key_heads
     beside = {f"{key_heads} key heads": key_heads, f"{source.name}'s {heads} attention heads": heads}
     _require_nested("--query-heads", query_heads, beside)
-    shape = LinearShape(
+    return LinearShape(
         mixer=settings.mixer or "gated-delta",
         query_heads=query_heads,
         key_heads=key_heads,
@@ -43,23 +121,6 @@ def plan_swap(source: Architecture, settings: ConvertSettings) -> LinearPlan:
         value_dim=settings.value_dim or source.head_dim,
         output_bias="o" in source.biases,
     )
-    by_measurement = isinstance(asked, Fraction) and len(layers) < source.layers
-    return LinearPlan(_with_values([shape] * len(layers), settings), layers, by_measurement)
-
-
-def plan_widening(source: Architecture, settings: ConvertSettings) -> LinearPlan:
-    old = list(source.linear.values())
-    new = _with_values(old, settings)
-    for layer, before, after in zip(source.linear, old, new, strict=True):
-        if after.value_heads % before.value_heads:
-            valid = ", ".join(str(before.value_heads * factor) for factor in (2, 3, 4))
-            raise SurgeryError(
-                f"Layer {layer} of {source.name} has {before.value_heads} value heads, and widening can only "
-                f"multiply them, not make {after.value_heads}. Ask for {valid}..."
-            )
-    if new == old:
-        raise SurgeryError(f"{source.name} already has those value heads. Ask for a multiple of them.")
-    return LinearPlan(new, list(source.linear), by_measurement=False)
 
 
 def _spread(source: Architecture, share: Fraction) -> list[int]:
@@ -80,7 +141,7 @@ def _listed(source: Architecture, ranges: list[range]) -> list[int]:
     return sorted({layer for span in ranges for layer in span})
 
 
-def _with_values(shapes: list[LinearShape], settings: ConvertSettings) -> list[LinearShape]:
+def with_value_heads(shapes: list[LinearShape], settings: ConvertSettings) -> list[LinearShape]:
     result = []
     for shape, ratio in zip(shapes, _ratios(settings.value_ratio, len(shapes)), strict=True):
         count = settings.value_heads or ratio * shape.key_heads
@@ -105,7 +166,7 @@ def _ratios(asked: str | None, layers: int) -> list[Fraction]:
 
 
 def _require_nested(flag: str, count: int | Fraction, others: dict[str, int]) -> None:
-    """Each head of the scarcer kind must serve a whole number of the other."""
+    """One head count must divide the other."""
 
     def nests(candidate: int | Fraction) -> bool:
         return all(candidate % other == 0 or other % candidate == 0 for other in others.values())
@@ -118,3 +179,16 @@ def _require_nested(flag: str, count: int | Fraction, others: dict[str, int]) ->
             f"{float(count):g} {flag.removeprefix('--').replace('-', ' ')} neither divide nor multiply "
             f"{' and '.join(others)}. Choose {flag} from {', '.join(map(str, valid))}..."
         )
+
+
+def check_value_head_options(model: Architecture, settings: UptrainSettings) -> None:
+    shapes = linear_shapes(model).values()
+    for key in ("scale_value_lr", "value_dropout", "orthogonality"):
+        if getattr(settings, key) and not shapes:
+            raise SurgeryError(f"{flag_name(key)} acts on linear layers, and {model.name} has none.")
+    if settings.orthogonality and all(shape.value_heads <= shape.key_heads for shape in shapes):
+        raise SurgeryError(
+            f"--orthogonality separates value heads that share a key head, and in {model.name} none do."
+        )
+    if settings.orthogonality and settings.train == "lora":
+        raise SurgeryError("--orthogonality acts on V's own weights, which --train lora freezes. Drop one.")

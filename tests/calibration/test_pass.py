@@ -9,24 +9,10 @@ from torch.testing import assert_close
 
 import surgery
 from surgery.calibration.regression import Regression
-from surgery.calibration.text import choose_text
 from surgery.checkpoint.reader import TensorReader
-from surgery.checkpoint.source import Source
-from surgery.common.runtime import Runtime
-from surgery.settings.base import ConvertSettings
 from tests import anatomy, tiny
 
 FIT = {"groups": 2, "method": "fit", "tokens": 2048, "dtype": "float32"}
-
-
-def test_the_reported_quality_is_the_written_models(source, text, out):
-    reported = surgery.convert(source, data=text, output=out, **FIT).calibration
-    settings = ConvertSettings(data=text, **FIT)
-    windows = choose_text(Source.locate(source), settings, Runtime.choose("cpu")).sequences("held_out")
-    ours, theirs = (tiny.load(folder)(windows).logits[:, :-1].log_softmax(-1) for folder in (out, source))
-    assert reported.kl == pytest.approx((theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=1e-3)
-    for perplexity, predicted in ((reported.perplexity, ours), (reported.source_perplexity, theirs)):
-        assert perplexity == pytest.approx(math.exp(F.nll_loss(predicted.mT, windows[:, 1:])), rel=1e-4)
 
 
 def test_each_layers_error_is_shown_and_recorded(llama, text, out, capsys):

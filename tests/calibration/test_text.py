@@ -11,7 +11,7 @@ from surgery.common.runtime import Runtime
 from surgery.inference.decoding import advance
 from surgery.inference.generated_text import draw_tokens, with_quotes
 from surgery.inference.reserved_cache import reserved_cache
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
 from tests import tiny
 
 FIT = {"groups": 2, "method": "fit", "dtype": "float32"}
@@ -45,6 +45,7 @@ def test_with_no_budget_a_short_text_is_used_whole(llama, text):
     assert surgery.convert(llama, data=text, **FIT).calibration.tokens == 640
 
 
+@pytest.mark.families("llama")
 def test_the_smallest_budget_runs(source, text):
     assert surgery.convert(source, data=text, tokens=4, seq_len=2, **FIT).calibration.held_out_tokens == 2
 
@@ -52,12 +53,12 @@ def test_the_smallest_budget_runs(source, text):
 def test_held_out_text_follows_all_that_is_fitted_on(llama, text):
     text.write_text("".join(f"{number:07d} " for number in range(2000)))
     arranged, tokenizer = chosen(llama, data=text, tokens=4096), load_tokenizer(Source.locate(llama))
-    fitted, held_out = (tokenizer.batch_decode(arranged.windows(role)) for role in ("fit", "held_out"))
+    fitted, held_out = (tokenizer.batch_decode(arranged.sequences(role)) for role in ("fit", "held_out"))
     assert (len(fitted), len(held_out)) == (60, 4)
     assert max(fitted) < min(held_out)
 
 
-def test_bos_starts_every_other_window_where_the_tokenizer_adds_it(llama, text):
+def test_bos_starts_every_other_sequence_where_the_tokenizer_adds_it(llama, text):
     assert chosen(llama, data=text, tokens=1024).sequences("fit").all()
     tokenizer = load_tokenizer(Source.locate(llama))
     tokenizer.add_bos_token = True
@@ -65,6 +66,7 @@ def test_bos_starts_every_other_window_where_the_tokenizer_adds_it(llama, text):
     assert (chosen(llama, data=text, tokens=1024).sequences("fit") == 0).sum(dim=1).tolist() == [1, 0] * 7
 
 
+@pytest.mark.families("llama")
 def test_with_no_data_the_fit_beats_pooling(source, text):
     surgery.convert(source, groups=2, output="mean")
     surgery.convert(source, tokens=2048, output="fit", **FIT)
@@ -99,8 +101,8 @@ def test_a_cache_that_cannot_be_written_only_warns(llama, capsys):
 def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
     # Sequences long enough for a lead, a question and an answer, and to be given quotes.
     folder = tiny.save(tiny.build("llama", max_position_embeddings=256), tmp_path / "chat", chat=True)
-    windows = chosen(folder, tokens=8192, seq_len=256).sequences("fit")
-    samples = load_tokenizer(Source.locate(folder)).batch_decode(windows)
+    sequences = chosen(folder, tokens=8192, seq_len=256).sequences("fit")
+    samples = load_tokenizer(Source.locate(folder)).batch_decode(sequences)
     conversations = [sample for sample in samples if sample.startswith("[user]")]
     assert len(samples) / 2 < len(conversations) < len(samples)
     assert all(f"{tiny.END}[assistant]" in sample for sample in conversations)
@@ -113,19 +115,19 @@ def test_some_samples_are_led_into_other_kinds_of_text(llama):
 
 
 def test_quotes_repeat_earlier_spans_from_far_back():
-    windows = torch.arange(2048).view(2, 1024)
-    distances = windows - with_quotes(windows, protected=windows < 0, seed=0)
+    sequences = torch.arange(2048).view(2, 1024)
+    distances = sequences - with_quotes(sequences, protected=sequences < 0, seed=0)
     assert 0.1 < (distances > 0).float().mean() < 0.3
     assert (distances >= 0).all() and (distances <= torch.arange(1024)).all()
     assert distances.max() > 512
 
 
 def test_quotes_neither_overwrite_nor_repeat_a_template():
-    windows = torch.arange(4096).view(4, 1024)
-    protected = windows % 40 == 0
-    quoted = with_quotes(windows, protected, seed=0)
+    sequences = torch.arange(4096).view(4, 1024)
+    protected = sequences % 40 == 0
+    quoted = with_quotes(sequences, protected, seed=0)
     assert torch.equal(quoted % 40 == 0, protected)
-    assert (quoted != windows).any()
+    assert (quoted != sequences).any()
 
 
 def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, monkeypatch):
@@ -136,6 +138,7 @@ def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, m
         surgery.convert(llama, **FIT)
 
 
+@pytest.mark.every_family
 def test_the_reserved_cache_gives_the_full_forwards_logits(family):
     model, tokens = tiny.build(family), tiny.tokens()
     cache = reserved_cache(tiny.LAYERS, tokens.shape[1])

@@ -12,6 +12,7 @@ from tests import tiny
 FIT = {"groups": 2, "method": "fit", "tokens": 4096, "dtype": "float32"}
 
 
+@pytest.mark.families("llama", "gpt2", "phi3")
 def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypatch):
     tuners, batches, gradients = [], [], []
     tune = tuning.GainTuner.tune
@@ -45,6 +46,7 @@ def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypat
     )
 
 
+@pytest.mark.exhaustive
 def test_tuning_lowers_kl_on_other_text(llama, text):
     Path("other.txt").write_text(tiny.prose(seed=1), encoding="utf-8")
     kl = {}

@@ -10,7 +10,6 @@ from transformers import DynamicCache
 import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.loading import model_class, model_config
-from surgery.checkpoint.qkv_layout import stored_shapes
 from surgery.checkpoint.source import INDEX, Source
 from surgery.modeling.families import FAMILIES
 from tests import tiny
@@ -55,6 +54,7 @@ def test_tied_embeddings_stay_tied(llama, out):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
+@pytest.mark.every_family
 def test_missing_config_keys_are_read_as_transformers_reads_them(family, source):
     optional = ["num_key_value_heads", "head_dim", "max_position_embeddings", "sliding_window", "layer_types"]
     row = FAMILIES[family]
@@ -71,7 +71,9 @@ def test_missing_config_keys_are_read_as_transformers_reads_them(family, source)
     ]
     with torch.device("meta"):
         built, prefix = model_class(ours)(theirs).state_dict(), ours.attention_prefix(0)
-    assert stored_shapes(ours, 0) == {name: t.shape for name, t in built.items() if name.startswith(prefix)}
+    assert {name: spec.size for name, spec in ours.attention_tensors(0).items()} == {
+        name: t.shape for name, t in built.items() if name.startswith(prefix)
+    }
     for key in row.defaults.keys() - {"head_dim", "sliding_window", "layer_types", "embedding_size"}:
         assert row.defaults[key] == getattr(theirs, key), key
 
@@ -147,6 +149,7 @@ def test_a_truncated_pickle_is_named(llama):
     refused(llama, f"{shard.name} is (truncated|damaged)")
 
 
+@pytest.mark.every_family
 def test_keys_without_their_prefix_give_the_same_output(family, source, tmp_path):
     surgery.convert(source, groups=2, output="expected")
     prefix = tiny.build(family).base_model_prefix + "."

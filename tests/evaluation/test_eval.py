@@ -10,7 +10,13 @@ from tests import tiny
 EXACT = {"dtype": "float32", "device": "cpu", "seq_len": 32, "windows": 5}
 
 
-@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize(
+    "batch_size",
+    [
+        pytest.param(1, marks=pytest.mark.families("llama")),
+        pytest.param(3, marks=pytest.mark.families("gpt2", "gemma2", "cohere", "phi")),
+    ],
+)
 def test_figures_equal_those_from_whole_logits(source, out, text, batch_size, monkeypatch):
     monkeypatch.setattr("surgery.inference.quality.LOGITS_PER_CHUNK", 7 * len(tiny.VOCABULARY))
     surgery.convert(source, groups=2, output=out)

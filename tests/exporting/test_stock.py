@@ -10,10 +10,10 @@ import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.source import Source
 from surgery.cli import main
-from surgery.conversion.planning import plan_shapes
+from surgery.conversion.planning import plan_for_engine
 from surgery.exporting.targets import bigcode
 from surgery.exporting.targets.registry import find_route
-from surgery.settings.base import ConvertSettings
+from surgery.settings.convert import ConvertSettings
 from tests import tiny
 
 PLAIN = {"attention_bias": False, "mlp_bias": False, "rms_norm_eps": 1e-5}
@@ -101,8 +101,8 @@ def test_small_zero_and_negative_gains_survive_16_bits(dtype, out, capsys):
 @pytest.mark.parametrize("fault", [lambda t: 2 * t, lambda t: 1e30 * t], ids=["wrong", "overflowing"])
 def test_a_model_that_differs_is_never_written(gpt2, out, monkeypatch, fault):
     surgery.convert(gpt2, groups=1, output="mqa")
-    block = bigcode.AsBigCode.block
-    monkeypatch.setattr(bigcode.AsBigCode, "block", lambda *a: {n: fault(t) for n, t in block(*a).items()})
+    block = bigcode.BigCode.block
+    monkeypatch.setattr(bigcode.BigCode, "block", lambda *a: {n: fault(t) for n, t in block(*a).items()})
     with pytest.raises(SurgeryError, match="Nothing was written"):
         surgery.export("mqa", output=out)
     assert not list(Path().glob("*out*"))
@@ -126,7 +126,7 @@ def test_refusals_come_before_any_work(gpt2, llama, capsys, monkeypatch):
 
 def settle(family, changes, asked):
     tiny.build(family, **changes).config.save_pretrained("config")
-    return plan_shapes(Source.locate("config").architecture, ConvertSettings.build(asked))[1]
+    return plan_for_engine(Source.locate("config").architecture, ConvertSettings.build(asked)).converted
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def other_text(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("groups", [1, pytest.param(2, marks=pytest.mark.every_family)])
 def test_heads_that_are_redundant_up_to_order_and_basis_lose_nothing(family, groups, text, tmp_path, out):
     model = anatomy.repeat_heads(tiny.build(family), groups)
     expected = tiny.logits(model)
@@ -33,6 +33,7 @@ def test_heads_that_are_redundant_up_to_order_and_basis_lose_nothing(family, gro
     assert result.calibration.kl < 1e-6
 
 
+@pytest.mark.families("llama", "gpt2")
 def test_it_beats_pooling_in_the_same_architecture(source, text, other_text, tmp_path):
     surgery.convert(source, groups=2, output="mean")
     surgery.convert(source, groups=2, data=text, output="fit", **FIT)
@@ -42,6 +43,7 @@ def test_it_beats_pooling_in_the_same_architecture(source, text, other_text, tmp
     assert mean["config.json"] == fit["config.json"]
 
 
+@pytest.mark.families("llama", "gpt2")
 def test_a_grouped_model_is_fitted_further(family, source, text, other_text):
     surgery.convert(source, groups=2, output="two")
     surgery.convert("two", groups=1, output="mean")
@@ -92,7 +94,9 @@ def test_every_family_fits_in_16_bits(family, text, out):
     assert surgery.convert(source, groups=2, data=text, output=out, **job).calibration.kl < 0.01
 
 
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "stored", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_stored_dtype_is_kept_whatever_it_computes_in(stored, dtype, text, tmp_path, out):
     source = tiny.save(anatomy.repeat_heads(tiny.build("llama"), 2).to(stored), tmp_path / "source")
@@ -108,6 +112,7 @@ def test_the_same_seed_gives_the_same_weights(llama, text, tmp_path):
     assert a == b != c
 
 
+@pytest.mark.families("llama", "gpt2")
 def test_text_of_one_repeated_token_gives_finite_weights(source, text, out):
     text.write_text("a" * 4000)
     result = surgery.convert(source, groups=2, data=text, output=out, **FIT)

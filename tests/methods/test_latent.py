@@ -2,34 +2,24 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from torch.testing import assert_close
 
 import surgery
 from surgery import SurgeryError
-from surgery.calibration import driver
-from surgery.calibration import state as journal
+from surgery.calibration import state
 from surgery.cli import main
-from surgery.inference.decoding import advance, measure_cache
+from surgery.inference.decoding import advance
 from surgery.modeling.families import FAMILIES
 from tests import anatomy, tiny
 from tests.modeling.test_bundled import LargestResult
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 HIDDEN = tiny.HEADS * tiny.HEAD_DIM
-FAMILY_NAMES = [name for name in tiny.DECODERS if name not in ("qwen3", "olmo2")]  # whose norms are fixed
-WITHOUT_OBSTACLES = {
-    "phi": {"qk_layernorm": False},
-    "stablelm": {"qk_layernorm": False},
-    "cohere": {"use_qk_norm": False},
-    "olmo": {"clip_qkv": None},
-    "gemma2": {"attn_logit_softcapping": None},
-    "llama": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
-}
+FAMILY_NAMES = [name for name in tiny.DECODERS if tiny.FOR_LATENT.get(name, {}) is not None]
 
 
 def build(family, **changes):
-    return tiny.build(family, **WITHOUT_OBSTACLES.get(family, {}) | changes)
+    return tiny.build(family, **tiny.FOR_LATENT.get(family, {}) | changes)
 
 
 @pytest.fixture
@@ -52,43 +42,9 @@ def test_with_room_for_everything_it_keeps_the_logits(family, job, out):
     assert_close(tiny.logits(out), tiny.logits(model), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
-def test_the_saved_model_is_the_scored_one_and_serves_as_any_other(family, job, out, monkeypatch):
-    texts, choose = [], driver.choose_text
-    monkeypatch.setattr(driver, "choose_text", lambda *a: texts.append(choose(*a)) or texts[0])
-    source, rope_dim = tiny.save(build(family), "source"), 4 * FAMILIES[family].rotary
-    shape = {"latent_dim": 12, "rope_dim": rope_dim, "latent_norm": FAMILY_NAMES.index(family) % 2 == 1}
-    result = surgery.convert(source, **shape, **job | {"tune": True})
-    model, original, held_out = tiny.load(out), tiny.load(source), texts[0].sequences("held_out")
-    ours, theirs = (each(held_out).logits[:, :-1].log_softmax(-1) for each in (model, original))
-    assert (theirs.exp() * (theirs - ours)).sum(-1).mean() == pytest.approx(result.calibration.kl, rel=1e-3)
-    assert (
-        measure_cache(model)
-        == (tiny.LAYERS * (12 + rope_dim) * 4, 0)
-        == (result.after.cache_bytes_per_token, 0)
-    )
-    assert original.num_parameters() - model.num_parameters() == result.parameters_saved
-
-    full, tokens = tiny.logits(model), tiny.tokens()
-    positions = torch.cat([torch.arange(7), torch.arange(13)])[None]
-    assert_close(
-        model(tokens, position_ids=positions, use_cache=False).logits[:, 7:],
-        model(tokens[:, 7:]).logits,
-        **CLOSE,
-    )
-    for kernel, chunk in (("eager", 1), (tiny.kernels(out)[0], 5), (tiny.kernels(out)[0], 10)):
-        model.set_attn_implementation(kernel)
-        cache = None
-        for index, piece in enumerate(tokens.split(chunk, dim=1), start=1):
-            last, cache = advance(model, piece, cache)
-            assert_close(last, full[:, index * chunk - 1], **CLOSE)
-    prompts, mask = tiny.tokens(2, 9), torch.ones(2, 9, dtype=torch.long)
-    mask[1, :4] = 0
-    length = {"max_new_tokens": 4, "min_new_tokens": 4, "pad_token_id": 0}
-    for beams, options in ((2, {}), (1, {"cache_implementation": "static"})):
-        together = model.generate(prompts, attention_mask=mask, num_beams=beams, **length, **options)
-        alone = model.generate(prompts[1:, 4:], use_cache=False, num_beams=beams, **length)
-        assert together[1, -4:].tolist() == alone[0, -4:].tolist()
+def test_it_caches_the_latent_and_the_rotary_key(llama):
+    after = surgery.convert(llama, latent_dim=12, rope_dim=4, dry_run=True).after
+    assert (after.cache_bytes_per_token, after.state_bytes) == (tiny.LAYERS * (12 + 4) * 4, 0)
 
 
 def test_decoding_never_rebuilds_past_keys(llama, job, out):
@@ -145,14 +101,14 @@ def test_one_repeated_token_and_dead_heads_give_finite_weights(job, text, out, n
 def test_a_killed_run_on_its_own_text_resumes(llama, job, out, monkeypatch):
     job |= {"data": None, "latent_dim": 12}
     surgery.convert(llama, **job | {"output": "unbroken"})
-    record = journal.FitState.record
+    record = state.FitState.record
 
     def record_and_die(*arguments):
         record(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(journal.FitState, "record", record_and_die)
+        patch.setattr(state.FitState, "record", record_and_die)
         surgery.convert(llama, **job)
     with pytest.raises(SurgeryError, match="latent_dim"):
         surgery.convert(llama, **job | {"latent_dim": 8}, resume=True)

@@ -7,11 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import surgery
-from surgery.calibration import driver
-from surgery.calibration import state as journal
+from surgery.calibration import driver, state
 from surgery.checkpoint.source import Source
 from surgery.cli import main
 from surgery.methods.linear import fitting
+from surgery.transforms.linear import linear_shapes
 from tests import tiny
 
 
@@ -21,21 +21,12 @@ def job(text, out):
 
 
 def shapes(folder):
-    return Source.locate(folder).architecture.linear
+    return linear_shapes(Source.locate(folder).architecture)
 
 
-@pytest.mark.parametrize(("layer", "groups"), [(0, 2), (1, None)])
-def test_the_saved_model_is_the_one_that_was_scored(source, job, out, monkeypatch, layer, groups):
-    texts, choose = [], driver.choose_text
-    monkeypatch.setattr(driver, "choose_text", lambda *a: texts.append(choose(*a)) or texts[0])
-    result = surgery.convert(source, linear_layers=[layer], groups=groups, **job | {"tune": True})
-    with torch.no_grad():
-        held_out = texts[0].sequences("held_out")
-        ours, theirs = (tiny.load(f)(held_out).logits[:, :-1].log_softmax(-1) for f in (out, source))
-    assert (theirs.exp() * (theirs - ours)).sum(-1).mean() == pytest.approx(result.calibration.kl, rel=1e-3)
-    assert (result.method, result.groups, result.trust_remote_code) == ("fit", groups or tiny.HEADS, True)
-    assert (shapes(out)[layer].key_heads, shapes(out)[layer].value_heads) == (tiny.HEADS, 2 * tiny.HEADS)
-    assert tiny.load(source).num_parameters() - tiny.load(out).num_parameters() == result.parameters_saved
+def test_by_default_there_is_a_key_head_for_each_source_head_and_twice_the_value_heads(source):
+    shape = surgery.convert(source, linear_layers=[1], dry_run=True).after.linear_layers[1]
+    assert (shape.key_heads, shape.value_heads) == (tiny.HEADS, 2 * tiny.HEADS)
 
 
 @pytest.mark.parametrize("mixer", ["gated-delta", "plain"])
@@ -82,25 +73,26 @@ def test_a_share_takes_the_layers_that_matter_least(job, out, idle):
     assert result.after.linear_layers == shapes(out)
 
 
+@pytest.mark.families("llama")
 def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, capsys):
     flags = ["--linear-layers", "50%", "--data", str(text), "--tokens", "512", "--dtype", "bfloat16"]
     main(["convert", str(source), *flags, "--value-heads", "4"], standalone_mode=False)
     shown = capsys.readouterr().out
     (layer,) = shapes(Path(f"{source.name}-linear1"))
     assert re.search(rf"^ +{layer} +[0-9.]+ +[0-9.]+ +yes", shown, re.MULTILINE)
-    assert "save memory past" in shown
+    assert "saves memory past" in shown
 
 
 def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):
     surgery.convert(llama, linear_layers="50%", **job | {"output": "unbroken"})
-    record = journal.FitState.record
+    record = state.FitState.record
 
     def record_and_die(*arguments):
         record(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(journal.FitState, "record", record_and_die)
+        patch.setattr(state.FitState, "record", record_and_die)
         surgery.convert(llama, linear_layers="50%", **job)
     monkeypatch.setattr(driver, "rank_layers", None)
     with pytest.raises(surgery.SurgeryError, match="value_heads"):

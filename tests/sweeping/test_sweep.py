@@ -13,7 +13,7 @@ from surgery import SurgeryError
 from surgery.cli import main
 from surgery.evaluation.evaluator import Evaluator
 from surgery.results.sweep import Point
-from surgery.settings.base import SweepSettings
+from surgery.settings.measuring import SweepSettings
 from surgery.sweeping import runner
 from surgery.sweeping import text as sweep_text
 from surgery.sweeping.plan import plan_sweep
@@ -174,6 +174,7 @@ def test_resuming_reuses_a_made_model_and_keeping_replaces_none(llama, text, mon
     assert tiny.contents(Path("kept")) == kept
 
 
+@pytest.mark.every_family
 def test_the_default_points_suit_every_family(source):
     kinds = {candidate.name.split()[0] for candidate in planned(source).candidates}
     no_latent = source.name in ("qwen3", "phi", "olmo", "olmo2", "gemma2", "stablelm", "cohere")

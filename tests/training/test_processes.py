@@ -45,6 +45,7 @@ def same_model(first, second):
     assert_close(tiny.logits(Path(first)), tiny.logits(Path(second)), atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_two_processes_replicated_or_sharded_equal_one_and_resume_exactly(job):
     jobs = []
     tiny.hybrid("llama", {1: {}}, "linear")
@@ -79,6 +80,7 @@ def test_two_processes_replicated_or_sharded_equal_one_and_resume_exactly(job):
     same_model("handed-over", "all")
 
 
+@pytest.mark.exhaustive
 def test_the_command_prints_one_result_under_a_launch(job):
     arguments = [
         job["model"],
@@ -99,6 +101,7 @@ def test_the_command_prints_one_result_under_a_launch(job):
     assert finished.stderr.count("Training on") == 1
 
 
+@pytest.mark.exhaustive
 def test_the_one_gpu_script_runs(job, out):
     finished = run(EXAMPLES / "one_gpu.sh", job["model"], job["data"], out, "--tokens", 256)
     assert finished.returncode == 0, finished.stderr[-5000:]

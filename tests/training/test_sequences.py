@@ -41,18 +41,19 @@ def packed(corpus, tokenizer, length=64, assistant_only=False):
     return Packer(tokenizer, length, assistant_only).pack(list(corpus.pieces(tokenizer)))
 
 
-def listed(windows):
-    return [tuple(row) for row in windows.tokens.tolist()]
+def listed(sequences):
+    return [tuple(row) for row in sequences.tokens.tolist()]
 
 
 def test_documents_end_in_eos_and_lines_run_on(tokenizer):
-    windows = packed(rows("one", "a\n", "b\n", "two\nlines\n", "x"), tokenizer, length=7)
+    sequences = packed(rows("one", "a\n", "b\n", "two\nlines\n", "x"), tokenizer, length=7)
     assert (
-        tokenizer.decode(windows.tokens.flatten()) == f"one{tiny.END}a\nb\ntwo\nlines\n{tiny.END}x{tiny.END}"
+        tokenizer.decode(sequences.tokens.flatten())
+        == f"one{tiny.END}a\nb\ntwo\nlines\n{tiny.END}x{tiny.END}"
     )
 
 
-def test_conversations_in_one_window_do_not_see_each_other(source, tokenizer):
+def test_conversations_in_one_sequence_do_not_see_each_other(source, tokenizer):
     talks = [chat("hi", "there"), chat("ab", "cd")]
     distributed = SimpleNamespace(runtime=Runtime.choose("cpu", "float32"), sharded=False)
     teacher = load_teacher(Source.locate(source), distributed)
@@ -69,13 +70,17 @@ def test_conversations_in_one_window_do_not_see_each_other(source, tokenizer):
 @pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
 def test_the_loss_can_cover_the_assistants_turns_alone(tokenizer, content):
     tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("m.content", content)
-    windows = packed(rows(chat("a", "a", "user", "é s"), chat("unanswered")), tokenizer, assistant_only=True)
-    assert tokenizer.decode(windows.targets) == f"a{tiny.END}é s{tiny.END}"
+    sequences = packed(
+        rows(chat("a", "a", "user", "é s"), chat("unanswered")), tokenizer, assistant_only=True
+    )
+    assert tokenizer.decode(sequences.targets) == f"a{tiny.END}é s{tiny.END}"
 
 
 def test_a_long_conversation_is_cut_and_not_dropped(tokenizer):
-    windows = packed(rows(chat("q", "r" * 100)), tokenizer, length=32, assistant_only=True)
-    assert tokenizer.decode(windows.targets) == "r" * 97 + tiny.END  # nothing predicts a window's first token
+    sequences = packed(rows(chat("q", "r" * 100)), tokenizer, length=32, assistant_only=True)
+    assert (
+        tokenizer.decode(sequences.targets) == "r" * 97 + tiny.END
+    )  # nothing predicts a window's first token
 
 
 def test_uneven_conversations_are_weighted_by_token_however_the_batch_is_split(job, tmp_path):

@@ -33,7 +33,14 @@ def loops(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("train", ["attention", "all", "lora"])
+@pytest.mark.parametrize(
+    "train",
+    [
+        pytest.param("attention", marks=pytest.mark.every_family),
+        pytest.param("all", marks=pytest.mark.families("gpt_neox", "gemma2")),
+        pytest.param("lora", marks=pytest.mark.families("gpt2", "phi3")),
+    ],
+)
 def test_the_saved_model_is_the_one_that_was_trained(family, source, text, out, train, loops):
     tokens = 3072 if family in SLOW_LEARNERS else 1024
     surgery.convert(source, groups=2, output="pooled")

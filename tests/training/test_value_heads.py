@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import surgery
-from surgery.settings.base import UptrainSettings
+from surgery.settings.uptrain import UptrainSettings
 from surgery.training.value_heads import ValueDropout, overlap
 from tests import tiny
 from tests.training.test_uptrain import changed, log

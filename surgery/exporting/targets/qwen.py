@@ -1,15 +1,17 @@
 """A Llama or its kin with gated-delta layers as Qwen3.5. docs/serving.md gives the reasoning."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surgery.exporting.targets.registry import softmax_interval
-from surgery.exporting.targets.rewriting import Rewriter, Tensors, fill_biases
-from surgery.modeling.linear_attention import EPSILON
-from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, LinearShape
+from surgery.architecture.model import Architecture
+from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, rope_scaling, unlike_llama
+from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, EPSILON, LinearShape
+from surgery.settings.choices import Engine
+from surgery.transforms.linear import layers_between, linear_shapes
 
 # Of the shrink that makes a Q/K norm linear, this much is in the norm before it. More would not fit in
 # bfloat16 as a gain less one, and less would push the weights below what float16 and Q8_0 can hold.
@@ -17,17 +19,56 @@ INPUT_SHRINK = 2**-8
 # How far from linear a Q/K norm may be, on a head whose mean square is HEADROOM times that on white inputs.
 NONLINEARITY, HEADROOM = 1e-3, 4
 
+QWEN = "qwen3_5_text"
 
-class AsQwen(Rewriter):
+
+class Qwen(ExportTarget):
+    model_type = QWEN
     architecture = "Qwen3_5ForCausalLM"
+
+    @staticmethod
+    def suits(model: Architecture) -> bool:
+        return bool(linear_shapes(model))
+
+    @staticmethod
+    def obstacles(model: Architecture) -> Iterator[str]:
+        yield from unlike_llama(model, QWEN, "linear layers", ("Llama", "Mistral", "Qwen2", "Qwen3"))
+        shape, *other_shapes = set(linear_shapes(model).values())
+        if not shape.gated:
+            yield f"The linear layers of {QWEN} are gated. Use --mixer gated-delta."
+        if len(linear_shapes(model)) == model.layers:
+            yield f"{QWEN} needs one softmax layer at least. Swap fewer layers."
+        if other_shapes:
+            yield f"{QWEN} has one shape for all linear layers. Use one --value-ratio, or widen them all."
+        if shape.query_heads > shape.states:
+            yield f"{QWEN} has one query for each state. Use --query-heads {shape.states} or fewer."
+
+    @staticmethod
+    def engine_obstacles(model: Architecture, engine: Engine, layers_known: bool) -> Iterator[str]:
+        if engine != "llama.cpp":
+            return
+        shapes = linear_shapes(model).values()
+        if rope_scaling(model) != "default":
+            yield f"Its converter does not carry RoPE scaling over to {QWEN}. Use --groups alone."
+        if any(shape.key_dim != shape.value_dim for shape in shapes):
+            yield "It needs --key-dim and --value-dim to be equal."
+        if not (layers_known and _softmax_interval(model)):
+            layers = layers_between(model, max(2, round(model.layers / (model.layers - len(shapes)))))
+            yield f"It needs the softmax layers evenly spaced. Use --linear-layers {layers}."
+
+    @staticmethod
+    def gguf_corrections(model: Architecture) -> dict[str, int]:
+        # The converter looks for the rotary share where transformers no longer puts it, and takes 1/4.
+        return {"qwen35.rope.dimension_count": model.head_dim}
 
     @property
     def _stream_scale(self) -> float:
-        """One epsilon serves all its norms. On a stream this much smaller, ours acts as the source's did."""
+        """Qwen3.5 has one epsilon for all norms. Scaling the stream by this makes it act as the source's."""
         return math.sqrt(EPSILON / self.source_config.rms_norm_eps)
 
     def config(self) -> dict[str, Any]:
-        model, shape, pairs = self.model, next(iter(self.model.linear.values())), self.model.head_dim // 2
+        model, linear, pairs = self.model, linear_shapes(self.model), self.model.head_dim // 2
+        shape = next(iter(linear.values()))
         config = self.kept_as_in_llama()
         sections = [len(range(axis, pairs, 3)) for axis in range(3)]  # text has one position on all three
         config["rope_parameters"] |= {
@@ -35,14 +76,13 @@ class AsQwen(Rewriter):
             "mrope_section": sections,
             "mrope_interleaved": True,
         }
-        if interval := softmax_interval(model):
+        if interval := _softmax_interval(model):
             config["full_attention_interval"] = interval  # llama.cpp reads this, and not the list
         return config | {
             "layer_types": [
-                "linear_attention" if layer in model.linear else "full_attention"
-                for layer in range(model.layers)
+                "linear_attention" if layer in linear else "full_attention" for layer in range(model.layers)
             ],
-            "num_key_value_heads": model.kv_heads,
+            "num_key_value_heads": model.largest_shape.cached_heads,
             "head_dim": model.head_dim,
             "partial_rotary_factor": 1.0,
             "attention_bias": bool(model.biases),
@@ -64,7 +104,7 @@ class AsQwen(Rewriter):
         for writer in ("self_attn.o_proj.weight", "mlp.down_proj.weight"):
             tensors[writer] *= self._stream_scale
         _store_gain(tensors, "post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"])
-        if shape := self.model.linear.get(layer):
+        if shape := linear_shapes(self.model).get(layer):
             _store_gain(tensors, "input_layernorm", [f"self_attn.{part}_proj" for part in "qkvzab"])
             return _linear_layer(tensors, shape)
         if self.model.head_norms:
@@ -93,7 +133,7 @@ def _store_gain(tensors: Tensors, norm: str, readers: list[str]) -> None:
 
 
 def _add_linear_norms(tensors: Tensors, head_dim: int) -> None:
-    """Q and K shrink until a norm's epsilon outweighs them, and its gain brings them back."""
+    """Make the Q/K norms linear: shrink Q and K until epsilon dominates, and restore them by the gain."""
     gain = tensors["input_layernorm.weight"]
     tensors["input_layernorm.weight"] = torch.full_like(gain, INPUT_SHRINK - 1)
     for part in "qk":
@@ -114,7 +154,7 @@ def _linear_layer(tensors: Tensors, shape: LinearShape) -> Tensors:
         return tensors.pop(f"self_attn.{name}")
 
     def joined(suffix: str) -> Tensor:
-        """Q, K and V, with scarce heads repeated to the stock layer's two counts."""
+        """Q, K and V, with heads repeated to match the stock layer's two head counts."""
         keys = max(shape.query_heads, shape.key_heads)
         counts = (shape.query_heads, keys), (shape.key_heads, keys), (shape.value_heads, shape.states)
         return torch.cat(
@@ -133,3 +173,9 @@ def _linear_layer(tensors: Tensors, shape: LinearShape) -> Tensors:
         "out_proj.weight": take("o_proj.weight"),
     }
     return tensors | {f"linear_attn.{name}": tensor for name, tensor in new.items()}
+
+
+def _softmax_interval(model: Architecture) -> int | None:
+    """n, if softmax is kept in every n-th layer and no other."""
+    kept = [layer for layer in range(model.layers) if layer not in linear_shapes(model)]
+    return kept[0] + 1 if kept and kept == list(range(kept[0], model.layers, kept[0] + 1)) else None

@@ -47,7 +47,7 @@ def fit_heads(
 def _best_attempt(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int, keys: Keys, values: Values
 ) -> _Attempt:
-    """A quadratic misjudges large logit errors, so each attempt weights heads by what the last one cost."""
+    """Least squares is inexact for large logit errors, so each attempt weights heads by measured error."""
     value_losses = merge_losses(value_covariances(weights, statistics)) if groups > 1 else None
     members, best, moment = torch.arange(weights.kv_heads)[None], None, statistics.input_moment
     for key_share in KEY_SHARES:
@@ -61,7 +61,7 @@ def _best_attempt(
         fitted = values(with_norms(fitted, grouped, moment), by_head, groups)
         errors = statistics.sampled_queries.errors(fitted, order)
         factors = _error_ratio(errors.from_keys, predicted)[order.argsort()]
-        # After the first correction, half steps: whole ones swing back and forth.
+        # After the first correction, half steps, since whole ones oscillate.
         statistics = statistics.reweighted(factors if best is None else factors.sqrt())
         if best is None or errors.total < best.error:
             best = _Attempt(errors.total, fitted, members)

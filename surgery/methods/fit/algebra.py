@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def regularised(matrices: Tensor, share: float) -> Tensor:
-    """Add `share` of each Hermitian matrix's diagonal, and a trace more for the zeros on it."""
+    """Add `share` of each Hermitian matrix's diagonal, and a small floor for the zeros on it."""
     diagonal = matrices.diagonal(dim1=-2, dim2=-1).real
     floor = 1e-6 * diagonal.mean(dim=-1, keepdim=True) + 1e-40
     return matrices + torch.diag_embed(share * (diagonal + floor))

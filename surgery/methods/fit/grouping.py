@@ -1,4 +1,4 @@
-"""Choose which heads share: those whose merging loses least."""
+"""Group the heads so that merging them loses least."""
 
 import torch
 from torch import Tensor

@@ -30,14 +30,14 @@ class KeyProblem:
     own_keys: Tensor  # [query heads in a group]: which of the group's keys each reads
     covariance: Tensor  # [groups, features, features]
     anchors: Tensor  # [groups, features, 2]
-    channels: Tensor  # for each dimension of the shared key, the head's dimension that turns as it does
+    channels: Tensor  # for each dimension of the shared key, the head's dimension of the same frequency
 
     @property
     def head_dim(self) -> int:
         return self.query_moment.shape[-1]
 
     def strongest_head(self) -> Tensor:
-        """The B that keeps the key of the head with most to lose."""
+        """The B that keeps the key of the head whose logits matter most."""
         return self._unshared()[self._source_variance().argmax(dim=1)]
 
     def kept_variance(self, sharing: Tensor, mixing: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class KeyProblem:
         return new / (self._source_variance() + 1e-60)
 
     def logit_errors(self, sharing: Tensor, mixing: Tensor) -> Tensor:
-        """Each head's, anchors apart."""
+        """Each head's squared logit error, without the anchor terms."""
         cross = self._rotary_kernel() * self._own_rows(self.covariance @ sharing.mH)
         agreement = (self.query_moment.mT * (cross @ mixing.mH)).sum(dim=(2, 3)).real
         return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(
@@ -72,7 +72,7 @@ class KeyProblem:
         by_key = (self._rotary_kernel().mT * cross).unflatten(1, (int(self.own_keys[-1]) + 1, -1)).sum(dim=2)
         sharing = torch.linalg.solve(normal, by_key.transpose(1, 2).flatten(2))
 
-        # The last two features move the shared key's anchors, at the price of the variance that they add.
+        # The last two features move the shared key's anchors, penalised by the variance that they add.
         anchor_normal = (self._anchor_kernel(shared_rows=True).conj() * own.tile(2, 2)).sum(dim=1)
         wanted = ((self._anchor_kernel().mT * cross.tile(2, 2)) @ _stacked(self._own_rows(self.anchors))).sum(
             dim=1
@@ -119,7 +119,7 @@ def pose(
 ) -> tuple[KeyProblem, Tensor]:
     """The problem, and the features' weights: [groups, features, inputs]."""
     covariance, anchors = statistics.key_covariance, statistics.anchors
-    # The two steadiest linear functions of the input that are 1 at one anchor and 0 at the other.
+    # The two lowest-variance linear functions of the input that are 1 at one anchor and 0 at the other.
     whitened = torch.linalg.solve(regularised(covariance, 1e-3), anchors.T).T
     detectors = torch.linalg.solve(regularised(whitened @ anchors.T, 1e-9), whitened)
     keys = weights.k.unflatten(0, (groups, -1))

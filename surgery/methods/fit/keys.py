@@ -26,7 +26,7 @@ def key_covariances(weights: AttentionWeights, statistics: AttentionStatistics) 
 def share_keys(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, Tensor]:
-    """Each run of consecutive heads gets one K, which Q is mixed to read. Also predicts heads' errors."""
+    """Give each run of consecutive heads one K, and change Q to match. Also predicts heads' errors."""
     basis, head_dim = (
         rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device),
         weights.head_dim,

@@ -19,7 +19,7 @@ def value_covariances(weights: AttentionWeights, statistics: AttentionStatistics
 
 
 def share_values(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> AttentionWeights:
-    """Each run of consecutive heads gets one V, and O is mixed to read it."""
+    """Give each run of consecutive heads one V, and change O to match."""
     shared = _principal_values(weights, statistics, groups, weights.head_dim)
     shared = shared * _to_ordinary_norms(shared, weights)
 
@@ -62,7 +62,7 @@ def _constant_output(weights: AttentionWeights, statistics: AttentionStatistics)
 def refit_values(
     source: AttentionWeights, fitted: AttentionWeights, statistics: AttentionStatistics, order: Tensor
 ) -> AttentionWeights:
-    """Solve V and O again, on what each head really gathers with its new keys.
+    """Solve V and O again, on the attention that each head has with its new keys.
 
     Heads attend to different tokens, so one shared dimension can serve each of them differently.
     """

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
-from surgery.methods.latent.compression import Compressor, Latent
+from surgery.methods.latent.compression import Compressed, Compressor
 from surgery.methods.latent.rotary import SplitKeys, split_keys
 from surgery.modeling.latent_shape import LATENT_GAIN, ROPE_FREQUENCIES, LatentShape
 
@@ -44,7 +44,7 @@ def fit_latent(
     return {name: tensor for name, tensor in tensors.items() if name in needed and tensor is not None}
 
 
-def _as_ordinary_heads(source: AttentionWeights, keys: SplitKeys, latent: Latent) -> AttentionWeights:
+def _as_ordinary_heads(source: AttentionWeights, keys: SplitKeys, latent: Compressed) -> AttentionWeights:
     k = torch.cat([keys.rotary.expand(len(source.q), -1, -1), latent.keys @ latent.down], dim=1)
     v = latent.values @ latent.down
     v[..., -1] += latent.value_bias

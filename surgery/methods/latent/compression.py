@@ -11,13 +11,13 @@ from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import power, row_scale
 from surgery.modeling.latent_shape import LatentShape
 
-# Under a norm, a steady dimension is this many times the size of the rest, so that it divides by a constant.
+# Under a norm, one constant dimension is this many times the size of the rest, so the divisor is constant.
 CONSTANT_SIZE = 4.0
 TINY = 1e-60
 
 
 @dataclass(frozen=True)
-class Latent:
+class Compressed:
     down: Tensor  # [latent_dim, inputs]
     keys: Tensor  # [query_heads, head_dim, latent_dim]
     values: Tensor  # [query_heads, head_dim, latent_dim]
@@ -41,7 +41,7 @@ class Compressor:
         spread, axes = torch.linalg.eigh(moment)
         spread = spread.clamp(min=1e-12 * spread[-1].item()).sqrt()
         self._whitening, colouring = (axes / spread).T, axes * spread
-        # In whitened inputs, the steadiest function that is 1 on every kind of token.
+        # In whitened inputs, the lowest-variance function that is 1 on every kind of token.
         self._constant = self._whitening @ later
 
         self._values = weights.v.repeat_interleave(shape.query_heads // weights.kv_heads, dim=0)
@@ -54,13 +54,13 @@ class Compressor:
         restored = (mass.square() @ variances) / (mass @ variances + TINY)
         self._key_energy = _energy(self._white_keys, asked * (restored * mass)[:, None, None])
 
-    def compress(self, key_weight: float) -> Latent:
+    def compress(self, key_weight: float) -> Compressed:
         shape, source = self._shape, self._source
         energy = self._value_energy + key_weight * self._key_energy
         if shape.normed:
-            steady = F.normalize(self._constant, dim=0)
-            others = torch.eye(len(steady)).to(steady) - steady.outer(steady)
-            energy = others @ energy @ others + (2 * energy.trace() + 1) * steady.outer(steady)
+            constant = F.normalize(self._constant, dim=0)
+            others = torch.eye(len(constant)).to(constant) - constant.outer(constant)
+            energy = others @ energy @ others + (2 * energy.trace() + 1) * constant.outer(constant)
         directions = torch.linalg.eigh(energy).eigenvectors[:, -shape.latent_dim :].flip(1)
         down = directions.T @ self._whitening
         scale, size = (row_scale(source.v, source.hidden).mean() / row_scale(down, source.hidden))[:, 0], 1.0
@@ -78,7 +78,7 @@ class Compressor:
                 torch.cat([down, -down @ self._mean[:-1, None]], dim=1),
                 self._values @ self._mean,
             )
-        return Latent(down, self._white_keys @ up, self._white_values @ up, value_bias, size, gain)
+        return Compressed(down, self._white_keys @ up, self._white_values @ up, value_bias, size, gain)
 
 
 def _energy(heads: Tensor, metric: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Split rotated keys into one small rotary key that all heads share, and a position-free key for each.
 
-A position-free key can stand for the *mean* turn over the distances at which its head attends. The rotary
-key is left with what varies about that mean, which is the problem of MQA on kernels with the mean taken out.
+The position-free key approximates RoPE by its average rotation over the distances that its head attends to.
+The rotary key fits what varies about that average, which is the MQA problem on centred kernels.
 """
 
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from surgery.modeling.latent_shape import LatentShape
 ROUNDS = 10
 # A head ignores distant tokens only while their logits stay low, so every distance counts a little.
 BROAD_WEIGHT = 0.1
-# The share of attention taken to lie so far back that every frequency has turned. Without it, one that
-# barely rope_phases in a sequence is read with huge weights, which the position-free key must then cancel.
+# The share of attention taken to lie so far back that every frequency has rotated. Without it, one that
+# barely rotates in a sequence is read with huge weights, which the position-free key must then cancel.
 FAR_WEIGHT = 1e-3
 TINY = 1e-60
 
@@ -110,14 +110,14 @@ def _strongest_components(problem: KeyProblem, pairs: int, shape: LatentShape) -
 def _position_free(
     keys: Tensor, mixing: Tensor, shared: Tensor, channels: Tensor, statistics: AttentionStatistics
 ) -> Tensor:
-    """The unturned key that best makes up what the shared one leaves of each head's. All are complex."""
+    """The unrotated key that best fits what the shared key leaves of each head's. All are complex."""
 
     def remainder(rope_phases: Tensor, own: Tensor, common: Tensor) -> Tensor:
         return rope_phases[..., None] * own - mixing @ (rope_phases[:, channels, None] * common)
 
     free = remainder(statistics.phase_sum / (statistics.later_mass[:, None] + TINY), keys, shared)
 
-    # How far first tokens stand above the rest has a best value of its own, bought with a little variance.
+    # The logit gap between first tokens and the rest is fitted separately, at the cost of a little variance.
     anchors, by_anchor = statistics.anchors.to(keys), statistics.first_cross.chunk(2, dim=1)
     wanted = sum(
         remainder(rope_phases, keys @ anchor[:, None], shared @ anchor[:, None])

@@ -32,13 +32,16 @@ INPUT_RATE, OUTPUT_RATE, VECTOR_RATE = 0.06, 0.06, 0.015
 
 
 def fit_linear(
-    source: AttentionWeights, examples: Examples, shape: LinearShape, runtime: Runtime, seed: int
+    source: AttentionWeights,
+    examples: Examples,
+    shape: LinearShape,
+    runtime: Runtime,
+    generator: torch.Generator,
 ) -> tuple[dict[str, Tensor], Step]:
     """The layer's fp32 tensors, and what gradient descent did for them on held-out text."""
-    generator = torch.Generator().manual_seed(seed)
     inputs = Moments.of(example.inputs.flatten(0, 1) for example in examples.of("fit"))
     moment = inputs.covariance + inputs.mean.outer(inputs.mean)
-    # Directions that the text never took keep a little variance, so that no weight grows without bound.
+    # Directions that the text never excites keep a little variance, so that no weight grows without bound.
     moment.diagonal().add_(1e-4 * moment.diagonal().mean() + 1e-8)
     spread, axes = (t.to(moment) for t in torch.linalg.eigh(moment.to(runtime.solver).double()))
     constant = axes @ (inputs.mean @ axes / (spread + 1e-3 * spread.mean()))
@@ -57,7 +60,7 @@ def fit_linear(
 
 
 class _WhitenedLayer:
-    """A few directions of a hidden state dwarf the rest, and would set Adam's pace for all of them."""
+    """Trains on whitened inputs, since a few directions of a hidden state would dominate Adam's steps."""
 
     def __init__(
         self, tensors: dict[str, Tensor], shape: LinearShape, axes: Tensor, gains: Tensor, runtime: Runtime
@@ -103,7 +106,7 @@ class _WhitenedLayer:
                     for group in adam.param_groups:
                         group["lr"] = group["peak"] * warmed * (1 - done / total)
                     with torch.enable_grad():
-                        # By its logarithm, no piece outweighs the others.
+                        # The logarithm keeps one piece from outweighing the others.
                         piece.squared_error(self._run(piece, cache)).add(1e-12).log().backward()
                     adam.step()
                     adam.zero_grad()
@@ -121,7 +124,7 @@ class _WhitenedLayer:
 
 
 def _pieces(example: Example) -> Iterator[tuple[Example, Cache]]:
-    """A step's worth each. The state carries on through a long sequence, and the gradient does not."""
+    """One step's tokens each. The state carries on through a long sequence, but the gradient is cut."""
     sequences, length = example.scale.shape
     rows = max(1, STEP_TOKENS // length)
     for row in range(0, sequences, rows):

@@ -8,7 +8,7 @@ from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, LinearShape
 
 # The copies of a head remember for different numbers of tokens, spread between these.
 SHORTEST_MEMORY, LONGEST_MEMORY = 4, 64
-NOISE = 0.1  # parts copies that would otherwise get the same gradients
+NOISE = 0.1  # separates copies that would otherwise get the same gradients
 VALUE_TAP = 0.3  # small enough that the SiLU after it is nearly linear
 WRITE_LOGIT = -1.0
 

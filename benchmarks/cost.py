@@ -1,0 +1,70 @@
+"""The time and peak memory of `surgery convert MODEL FLAGS`, beside forward passes over as many tokens.
+
+python benchmarks/cost.py openai-community/gpt2 "--groups 4 --method fit --tokens 16k"
+"""
+
+import json
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import records
+from processes import SURGERY, measure
+
+TIMED_TOKENS = 4096
+
+
+def forward_seconds_a_token(model: str, seq_len: int) -> float:
+    """Of the whole source, logits included, on the device and in the dtype that `fit` used."""
+    import torch
+
+    from surgery.checkpoint.loading import load_model, load_tokenizer
+    from surgery.checkpoint.source import Source
+    from surgery.common.runtime import Runtime
+    from surgery.data.corpus import Corpus, cut_sequences
+
+    source, runtime = Source.locate(model), Runtime.choose()
+    loaded = load_model(source, runtime)
+    tokens = Corpus(None).tokens(load_tokenizer(source), max(TIMED_TOKENS, seq_len)).to(runtime.device)
+    sequences = cut_sequences(tokens, seq_len)
+    with torch.no_grad():
+        loaded(sequences[:1, :64])
+        started = runtime.clock()
+        for sequence in sequences:
+            loaded(sequence[None], use_cache=False)
+    return (runtime.clock() - started) / sequences.numel()
+
+
+def rows(model: str, conversions: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    runs = {}
+    for flags in conversions:  # all before torch is imported here, which would add to their peaks
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            os.environ["SURGERY_CACHE"] = scratch  # so that generating text is always counted
+            runs[flags] = measure(
+                SURGERY, "convert", model, *shlex.split(flags), "-o", Path(scratch, "out"), "--json"
+            )
+    for flags, run in runs.items():
+        calibration = json.loads(run.stdout)["calibration"]
+        forward = calibration["tokens"] * forward_seconds_a_token(model, calibration["seq_len"])
+        yield {
+            "Conversion": f"`{flags}`",
+            "Minutes": run.seconds / 60,
+            "In forward passes": run.seconds / forward,
+            "Peak memory, GiB": run.peak_gib,
+        }
+
+
+@click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
+@click.argument("model")
+@click.argument("conversions", nargs=-1, required=True)
+def main(model: str, conversions: tuple[str, ...]) -> None:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does, for a fair forward pass
+    records.save(rows(model, conversions), model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Write the manual's tables and plots from the benchmarks' JSON and from the product: python docs/render.py
+
+A page asks for a table with a line `<!-- table: NAME -->`, and ends it with `<!-- end -->`. NAME is a file in
+benchmarks/results, or `families`. After NAME, `brief` leaves out the command and the machine.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from surgery.architecture.model import Architecture
+from surgery.common import markdown
+from surgery.errors import SurgeryError
+from surgery.modeling.families import FAMILIES
+from surgery.modeling.family import Family
+from surgery.settings.convert import ConvertSettings
+from surgery.transforms.registry import plan_shapes
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
+BLOCK = re.compile(r"(<!-- table: ([\w.-]+)( brief)? -->\n).*?(<!-- end -->)", re.DOTALL)
+CONVERSIONS = {
+    "`mean`, `first`, `random`": {"groups": 1},
+    "`fit`": {"groups": 1, "method": "fit"},
+    "Linear layers": {"linear_layers": "0"},
+    "MLA": {"latent_dim": 128},
+}
+
+
+def families() -> str:
+    """What the product makes of each family, with transformers' defaults for its optional features."""
+
+    def outcome(family: Family, asked: dict[str, Any]) -> str:
+        sizes = {
+            "hidden_size": 1024,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 8,
+            "num_hidden_layers": 2,
+        }
+        model = Architecture.read(family.title, {"model_type": family.model_type, **sizes})
+        try:
+            return (
+                "bundled" if plan_shapes(model, ConvertSettings.build(asked)).converted.bundled else "stock"
+            )
+        except SurgeryError:
+            return "no"
+
+    rows = [
+        [f.title, f"`{f.model_type}`", *(outcome(f, asked) for asked in CONVERSIONS.values())]
+        for f in FAMILIES.values()
+    ]
+    return markdown.table(["Family", "`model_type`", *CONVERSIONS], rows)
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return (
+            f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}" if abs(value) >= 0.1 else f"{value:.3f}"
+        )
+    return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)
+
+
+def measured(name: str, brief: bool) -> str:
+    record = json.loads((RESULTS / f"{name}.json").read_text("utf-8"))
+    columns = list(dict.fromkeys(column for row in record["rows"] for column in row))
+    table = markdown.table(columns, [[cell(row.get(column)) for column in columns] for row in record["rows"]])
+    machine = ", ".join(f"{key} {value}" for key, value in record["machine"].items())
+    return table if brief else f"{markdown.block('sh', [record['command']])}\n\n{table}\n\n{machine}."
+
+
+def pages() -> Iterator[tuple[Path, str]]:
+    """Each page, and its text with the tables made afresh."""
+
+    def filled(block: re.Match[str]) -> str:
+        table = families() if block[2] == "families" else measured(block[2], bool(block[3]))
+        return f"{block[1]}{table}\n{block[4]}"
+
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        yield path, BLOCK.sub(filled, path.read_text("utf-8"))
+
+
+def plot_quality() -> None:
+    """Each conversion's largest KL against its cache, with a panel for each model."""
+    files = sorted(RESULTS.glob("quality-*.json"))
+    figure = Figure(figsize=(5.5 * len(files), 3.8), layout="constrained")
+    for axes, file in zip(figure.subplots(1, len(files), squeeze=False, sharey=True)[0], files, strict=True):
+        for row, marker in zip(json.loads(file.read_text("utf-8"))["rows"], "os^Dv<>ph*", strict=False):
+            kl = max(value for key, value in row.items() if key.startswith("KL") and value is not None)
+            axes.plot(row["Cache, %"], kl, marker, markersize=8, label=row["Conversion"].strip("`"))
+        axes.set(title=file.stem.removeprefix("quality-"), xlabel="Cache, % of the source's", xlim=(0, 100))
+        axes.set(ylabel="KL on the worst kind of text", yscale="log")
+        axes.legend(fontsize="small")
+    figure.savefig(ROOT / "docs/quality.png", dpi=110)
+
+
+if __name__ == "__main__":
+    for page, text in pages():
+        page.write_text(text, encoding="utf-8")
+    plot_quality()

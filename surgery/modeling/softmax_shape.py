@@ -1,0 +1,103 @@
+"""The shape of an ordinary attention layer: MHA, GQA or MQA. No torch."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .family import Family
+from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
+
+STOCK_ENTRY = {"kind": "stock"}  # in config.json, a layer that the family's own keys describe
+
+
+@dataclass(frozen=True)
+class SoftmaxShape(LayerShape):
+    kind, first_format = "grouped", 1
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        sizes = self.query_heads, self.kv_heads, self.head_dim
+        if any(type(size) is not int or size < 1 for size in sizes) or self.query_heads % self.kv_heads:
+            raise ValueError(f"There is no such attention layer: {self}")
+
+    @property
+    def label(self) -> str:
+        return "MHA" if self.kv_heads == self.query_heads else "MQA" if self.kv_heads == 1 else "GQA"
+
+    @property
+    def cached_heads(self) -> int:
+        return self.kv_heads
+
+    @property
+    def cached_numbers(self) -> int:
+        return 2 * self.kv_heads * self.head_dim
+
+    @property
+    def head_counts(self) -> list[int]:
+        """Of Q, K and V."""
+        return [self.query_heads, self.kv_heads, self.kv_heads]
+
+    def output_module(self, model: ModelSizes) -> str:
+        return model.packing.output
+
+    def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
+        packing, by_head = model.packing, (self.query_heads, self.head_dim)
+        widths = [heads * self.head_dim for heads in self.head_counts]
+        specs: dict[str, TensorSpec] = {}
+
+        def add(module: str, part: Part, outputs: int, inputs: int, gain: Gain | None) -> None:
+            size = (inputs, outputs) if packing.transposed else (outputs, inputs)
+            specs[f"{module}.weight"] = TensorSpec(size, part, gain)
+            if part in model.biases:
+                specs[f"{module}.bias"] = TensorSpec((outputs,), part, gain if part == "q" else None)
+
+        # A fused tensor counts as Q. A norm on Q would undo a gain before it, so there the norm takes it.
+        fused, query_gain = len(packing.qkv) == 1, None if model.head_norms else Gain("rows", by_head)
+        add(packing.qkv[0], "q", sum(widths) if fused else widths[0], model.hidden, query_gain)
+        if not fused:
+            add(packing.qkv[1], "k", widths[1], model.hidden, None)
+            add(packing.qkv[2], "v", widths[2], model.hidden, None)
+        add(packing.output, "o", model.hidden, widths[0], Gain("columns", by_head))
+        for name, size in self.norm_sizes(model, "q").items():
+            specs[name] = TensorSpec(size, "q", Gain("elements", size))
+        return specs | {name: TensorSpec(size, "k") for name, size in self.norm_sizes(model, "k").items()}
+
+    def norm_sizes(self, model: ModelSizes, part: str) -> dict[str, tuple[int, ...]]:
+        """The tensors of the norm on "q" or "k". Gains come first, in head order."""
+        if (norms := model.head_norms) is None:
+            return {}
+        place = "qk".index(part)
+        module, heads, size = norms.modules[place], self.head_counts[place], self.head_dim
+        if norms.layout == "modules":
+            return {f"{module}.{head}.weight": (size,) for head in range(heads)}
+        sizes = {"shared": (size,), "full_width": (heads * size,), "rows": (heads, size)}
+        return {f"{module}.{name}": sizes[norms.layout] for name in ["weight"] + ["bias"] * norms.bias}
+
+    def entry(self, model: ModelSizes) -> dict[str, Any]:
+        if model.family.native_groups:
+            return dict(STOCK_ENTRY)
+        return super().entry(model) | {"bias": bool(model.biases)}
+
+    @classmethod
+    def from_entry(cls, fields: dict[str, Any]) -> Self:
+        """`bias` repeats what the family's own keys say."""
+        return cls(**{key: value for key, value in fields.items() if key != "bias"})
+
+    def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
+        from .grouped_attention import GroupedAttention
+
+        settings = config.to_dict()
+        return GroupedAttention(
+            config,
+            index,
+            query_heads=self.query_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            bias=bool(family.biased_parts(settings)),
+            scaling=stock.scaling,
+            attention_dropout=family.setting(settings, "attention_dropout") or 0.0,
+            output_dropout=family.setting(settings, "output_dropout") or 0.0,
+        )

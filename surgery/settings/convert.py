@@ -1,0 +1,116 @@
+"""The settings of `convert`. No torch."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from surgery.settings.base import Flag, Settings
+from surgery.settings.choices import Dtype, Engine, Method, Mixer
+from surgery.settings.fields import (
+    DTYPE_FLAG,
+    Count,
+    Device,
+    Length,
+    Listed,
+    Seed,
+    TextField,
+    Tokens,
+    data_flag,
+    seq_len_flag,
+)
+from surgery.settings.layer_specs import GROWING, parse_layers, parse_ratios
+
+# Only a conversion that reads text uses these.
+CALIBRATION_KEYS = {"data", "text_field", "tokens", "seq_len", "tune", "device", "dtype"}
+CALIBRATED_SHAPE_KEYS = "linear_layers", "latent_dim"  # giving one makes it read text
+WIDENING_KEYS = "value_heads", "value_ratio"
+HEAD_SIZE = "the source's head size"
+
+
+class ConvertSettings(Settings):
+    alternatives: ClassVar = [{"groups", "keep"}, set(WIDENING_KEYS)]
+
+    groups: Annotated[int | None, Field(strict=True), Flag("K/V heads to keep; 1 is MQA.", "G")] = None
+    keep: Annotated[
+        float | None, Field(gt=0, lt=1), Flag("Or keep at most this share of them, as 0.25.", "SHARE")
+    ] = None
+    method: Annotated[
+        Method | None,
+        Flag(
+            "How to share heads. Only fit gives a usable model without training.",
+            default="mean, or fit beside linear layers",
+        ),
+    ] = None
+    linear_layers: Annotated[
+        Listed | None,
+        Flag("Layers to swap to linear attention: a share, as 50%, or indices, as 1,3,5-9.", "SPEC"),
+    ] = None
+    mixer: Annotated[Mixer | None, Flag("The kind of linear attention.", default="gated-delta")] = None
+    query_heads: Annotated[Count | None, Flag("Of a linear layer.", "Q", "its key heads")] = None
+    key_heads: Annotated[Count | None, Flag("Of a linear layer.", "H", "the source's query heads")] = None
+    key_dim: Annotated[Count | None, Flag("The size of its key heads.", "D", HEAD_SIZE)] = None
+    value_dim: Annotated[Count | None, Flag("The size of its value heads.", "D", HEAD_SIZE)] = None
+    value_heads: Annotated[Count | None, Flag("Given alone, it widens linear layers.", "N", "2 x H")] = None
+    value_ratio: Annotated[
+        Listed | None, Flag("Or N to H: 2:1, 1:2, one for each layer, or grow.", "RATIO")
+    ] = None
+    latent_dim: Annotated[Count | None, Flag("Convert to MLA, caching a latent of this width.", "R")] = None
+    rope_dim: Annotated[
+        int | None, Field(ge=0, strict=True), Flag("The width of MLA's rotary key.", "r", "up to 64")
+    ] = None
+    latent_norm: Annotated[bool | None, Flag("Put DeepSeek's RMSNorm on the latent.")] = None
+    engine: Annotated[Engine | None, Flag("Permit only shapes that this engine loads.")] = None
+    seed: Seed = 0
+    data: Annotated[str | None, data_flag("fit on", "the model generates its own")] = None
+    text_field: TextField = "text"
+    tokens: Annotated[Tokens | None, Flag("Tokens to fit on, as 32768 or 32k.", "N", "64k")] = None
+    seq_len: Annotated[Length | None, seq_len_flag("up to 2048")] = None
+    tune: Annotated[bool, Flag("End a fit by tuning its gains on KL.")] = True
+    device: Device = "auto"
+    dtype: Annotated[Dtype, DTYPE_FLAG] = "auto"
+
+    @property
+    def default_method(self) -> Method | None:
+        if any(getattr(self, key) is not None for key in CALIBRATED_SHAPE_KEYS):
+            return "fit"
+        return None if any(getattr(self, key) for key in WIDENING_KEYS) else "mean"
+
+    @property
+    def calibrates(self) -> bool:
+        return "fit" in (self.method, self.default_method)
+
+    @property
+    def widens(self) -> bool:
+        return self.default_method is None
+
+    def shape_settings(self) -> dict[str, Any]:
+        """Those that were given, and say what the layers become."""
+        others = {"engine", "seed", *CALIBRATION_KEYS}
+        return {key: value for key, value in self.identity(others).items() if value is not None}
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        unused = {"keep"} if self.calibrates else {"keep", *CALIBRATION_KEYS}
+        return {key: value for key, value in self.identity(unused).items() if value is not None}
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if self.groups is not None and self.keep is not None:
+            raise ValueError("give groups or keep, not both.")
+        if self.value_heads and self.value_ratio:
+            raise ValueError("give value_heads or value_ratio, not both.")
+        return self
+
+    @field_validator("linear_layers")
+    @classmethod
+    def _names_layers(cls, given: str | None) -> str | None:
+        if given is not None:
+            parse_layers(given)
+        return given
+
+    @field_validator("value_ratio")
+    @classmethod
+    def _is_a_ratio(cls, given: str | None) -> str | None:
+        if given is not None and given != GROWING:
+            parse_ratios(given)
+        return given

@@ -1,0 +1,103 @@
+"""The table that the battery runs over: each family in each layout, built once for all tests."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+import surgery
+from surgery.checkpoint.source import Source
+from surgery.modeling.families import FAMILIES
+from tests import tiny
+
+FIT = {"tokens": 1024, "seq_len": 32, "dtype": "float32", "device": "cpu"}
+PLAIN = {"mixer": "plain", "query_heads": 8}
+
+
+@dataclass(frozen=True)
+class Layout:
+    convert: Callable[[str], dict] | None = None  # the settings of `convert`, given the family
+    random_linear: dict | None = None  # or else linear layers with random weights, as `tiny.hybrid` takes
+    every_family: bool = False  # otherwise `make test` runs it on five, and `make test-all` on the rest
+    config: dict = field(default_factory=dict)  # by family: changes that it needs, or None if it is refused
+    atol: float = 1e-4
+
+
+def latent(family):
+    normed = tiny.DECODERS.index(family) % 2 == 1
+    return FIT | {"latent_dim": 12, "rope_dim": 4 * FAMILIES[family].rotary, "latent_norm": normed}
+
+
+LAYOUTS = {
+    "gqa": Layout(lambda _: {"groups": 2}, every_family=True, atol=2e-5),
+    "mqa": Layout(lambda _: {"groups": 1}, atol=2e-5),
+    "fit": Layout(lambda _: FIT | {"groups": 2, "method": "fit"}, every_family=True),
+    "latent": Layout(latent, every_family=True, config=tiny.FOR_LATENT),
+    "linear and gqa": Layout(lambda _: FIT | {"linear_layers": "0", "groups": 2}, every_family=True),
+    "linear": Layout(lambda _: FIT | {"linear_layers": "1"}),
+    "random first": Layout(random_linear={0: {}}),
+    "random last": Layout(random_linear={1: PLAIN}),
+    "random all": Layout(random_linear={0: PLAIN, 1: {}}),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """Read-only: other tests share its folders."""
+
+    family: str
+    layout: Layout
+    source: Path
+    folder: Path
+    settings: dict  # of `convert`
+    result: dict  # what it returned
+
+    @property
+    def close(self):
+        return {"atol": self.layout.atol, "rtol": 1e-4}
+
+    @property
+    def architecture(self):
+        return Source.locate(self.folder).architecture
+
+
+def rows(wanted=lambda layout, settings: True):
+    """(family, layout's name, whether `make test` runs it)."""
+    return [
+        (family, name, layout.every_family or family in tiny.UNLIKE)
+        for family in tiny.DECODERS
+        for name, layout in LAYOUTS.items()
+        if layout.config.get(family, {}) is not None
+        and wanted(layout, layout.convert and layout.convert(family))
+    ]
+
+
+def over(wanted=lambda layout, settings: True):
+    """Runs a test on each case that is `wanted`."""
+    cases = [
+        pytest.param((family, name), id=f"{family}-{name}", marks=[] if quick else [pytest.mark.exhaustive])
+        for family, name, quick in rows(wanted)
+    ]
+    return pytest.mark.parametrize("case", cases, indirect=True)
+
+
+def build(root, family, name):
+    layout, home = LAYOUTS[name], root / f"{family}-{name.replace(' ', '-')}"
+    source, folder, saved = home / "model-source", home / "model", home / "result.json"
+    settings = layout.convert(family) if layout.convert else {}
+    settings |= {"data": home / "text.txt"} if "tokens" in settings else {}
+    with FileLock(f"{home}.lock"):  # workers share `root`
+        if not saved.exists():
+            home.mkdir(exist_ok=True)
+            (home / "text.txt").write_text(tiny.prose(), encoding="utf-8")
+            if layout.convert:
+                tiny.save(tiny.build(family, **layout.config.get(family, {})), source)
+                result = asdict(surgery.convert(source, **settings, output=folder))
+            else:
+                tiny.hybrid(family, layout.random_linear, folder)
+                result = {}
+            saved.write_text(json.dumps(result))
+    return Case(family, layout, source, folder, settings, json.loads(saved.read_text()))
