@@ -29,6 +29,9 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SURGERY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(os, "fsync", lambda _: None)  # slow, and no test cuts the power
+    if not request.node.get_closest_marker("draws"):  # a plot takes longer than a tiny run
+        monkeypatch.setattr("surgery.training.logger._plot", lambda _, path, __: path.write_bytes(b"plot"))
+        monkeypatch.setattr("surgery.reporting.files.plots", lambda _: [])
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -121,7 +121,9 @@ def test_eval_equals_the_models_own_loss_and_measures_both_caches(t5, pooled, pa
     assert result.model.decode_tokens_per_second > 0
 
 
-@pytest.mark.parametrize("train", ["attention", "all", "lora"])
+@pytest.mark.parametrize(
+    "train", ["attention", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("all", "lora"))]
+)
 def test_uptraining_brings_it_nearer_its_source(t5, pooled, pairs, out, train):
     job = {"data": pairs, "seq_len": 64, "dtype": "float32"}
     training = surgery.uptrain(pooled, tokens=2048, train=train, lr=3e-3, output=out, **job).training

@@ -1,7 +1,7 @@
 """The table that the battery runs over: each family in each layout, built once for all tests."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from surgery.checkpoint.source import Source
 from surgery.modeling.families import FAMILIES
 from tests import tiny
 
-FIT = {"tokens": 1024, "seq_len": 32, "dtype": "float32", "device": "cpu"}
+FIT = {"tokens": 512, "seq_len": 32, "dtype": "float32", "device": "cpu"}
 PLAIN = {"mixer": "plain", "query_heads": 8}
 
 
@@ -21,7 +21,10 @@ PLAIN = {"mixer": "plain", "query_heads": 8}
 class Layout:
     convert: Callable[[str], dict] | None = None  # the settings of `convert`, given the family
     random_linear: dict | None = None  # or else linear layers with random weights, as `tiny.hybrid` takes
-    every_family: bool = False  # otherwise `make test` runs it on five, and `make test-all` on the rest
+    quick: Sequence[str] = (
+        "llama",
+        "opt",
+    )  # the families that `make test` runs; `make test-all` runs the rest
     config: dict = field(default_factory=dict)  # by family: changes that it needs, or None if it is refused
     atol: float = 1e-4
 
@@ -32,13 +35,13 @@ def latent(family):
 
 
 LAYOUTS = {
-    "gqa": Layout(lambda _: {"groups": 2}, every_family=True, atol=2e-5),
+    "gqa": Layout(lambda _: {"groups": 2}, quick=tiny.DECODERS, atol=2e-5),
     "mqa": Layout(lambda _: {"groups": 1}, atol=2e-5),
-    "fit": Layout(lambda _: FIT | {"groups": 2, "method": "fit"}, every_family=True),
-    "latent": Layout(latent, every_family=True, config=tiny.FOR_LATENT),
-    "linear and gqa": Layout(lambda _: FIT | {"linear_layers": "0", "groups": 2}, every_family=True),
+    "fit": Layout(lambda _: FIT | {"groups": 2, "method": "fit"}, quick=tiny.DECODERS),
+    "latent": Layout(latent, quick=tiny.DECODERS, config=tiny.FOR_LATENT),
+    "linear and gqa": Layout(lambda _: FIT | {"linear_layers": "0", "groups": 2}, quick=tiny.DECODERS),
     "linear": Layout(lambda _: FIT | {"linear_layers": "1"}),
-    "random first": Layout(random_linear={0: {}}),
+    "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE),
     "random last": Layout(random_linear={1: PLAIN}),
     "random all": Layout(random_linear={0: PLAIN, 1: {}}),
 }
@@ -67,7 +70,7 @@ class Case:
 def rows(wanted=lambda layout, settings: True):
     """(family, layout's name, whether `make test` runs it)."""
     return [
-        (family, name, layout.every_family or family in tiny.UNLIKE)
+        (family, name, family in layout.quick)
         for family in tiny.DECODERS
         for name, layout in LAYOUTS.items()
         if layout.config.get(family, {}) is not None

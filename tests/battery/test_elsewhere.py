@@ -63,10 +63,10 @@ def load_elsewhere(entries, **environment):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.fixture(params=["one hybrid a family", pytest.param("the rest", marks=pytest.mark.exhaustive)])
+@pytest.fixture(params=["a few", pytest.param("the rest", marks=pytest.mark.exhaustive)])
 def folders(request, built):
     def first(family, name):
-        return name == "linear and gqa" or (name in ("gqa", "latent") and family in tiny.UNLIKE)
+        return name in ("gqa", "latent", "linear and gqa") and family in ("llama", "gpt2", "gemma2")
 
     wanted = request.param != "the rest"
     return [built(family, name).folder for family, name, _ in rows() if first(family, name) == wanted]

@@ -1,4 +1,4 @@
-"""Pooling that should lose nothing, or should equal a plain mean, does so in every family."""
+"""Pooling that should lose nothing, or should equal a plain mean, does so in each family."""
 
 from dataclasses import replace
 
@@ -12,10 +12,10 @@ from surgery.settings.recipe import Recipe
 from surgery.transforms.group import grouped
 from tests import anatomy, tiny
 
-pytestmark = pytest.mark.every_family
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
 
+@pytest.mark.every_family
 def test_a_conversion_that_removes_nothing_keeps_the_logits(source, out):
     recipe = Recipe.build({"model": source, "output": out, "stages": [{"convert": {"groups": 1}}]})
     plan = plan_conversion(recipe, overwrite=False)
@@ -24,7 +24,7 @@ def test_a_conversion_that_removes_nothing_keeps_the_logits(source, out):
     assert_close(tiny.logits(out), tiny.logits(source), **CLOSE)
 
 
-@pytest.mark.parametrize("method", ["mean", pytest.param("first", marks=pytest.mark.families(*tiny.UNLIKE))])
+@pytest.mark.parametrize("method", ["mean", "first"])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_repeated_heads_convert_back_without_loss(family, method, groups, tmp_path, out):
     expanded = anatomy.repeat_heads(tiny.build(family), groups)
@@ -32,6 +32,7 @@ def test_repeated_heads_convert_back_without_loss(family, method, groups, tmp_pa
     assert_close(tiny.logits(out), tiny.logits(expanded), **CLOSE)
 
 
+@pytest.mark.every_family
 def test_mean_equals_averaging_the_heads_in_place(family, source, out):
     averaged = tiny.build(family)
     for heads in anatomy.kv_views(averaged):

@@ -42,6 +42,7 @@ surgery.convert(**json.loads(sys.argv[1]))
 """
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(gpt2, text, out):
     arguments = {"model": str(gpt2), "data": str(text), "output": str(out), **FIT}
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, json.dumps(arguments)])

@@ -28,6 +28,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.draws
 def test_the_report_stands_alone_and_any_text_in_it_stays_text(text, out):
     source = tiny.save(tiny.build("llama"), "source", chat=True)
     surgery.convert(source, groups=2, method="fit", data=text, tokens=256, tune=False, output=HOSTILE)

@@ -23,7 +23,10 @@ def other_text(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("groups", [1, pytest.param(2, marks=pytest.mark.every_family)])
+@pytest.mark.parametrize(
+    "groups",
+    [pytest.param(1, marks=pytest.mark.families("llama")), pytest.param(2, marks=pytest.mark.every_family)],
+)
 def test_heads_that_are_redundant_up_to_order_and_basis_lose_nothing(family, groups, text, tmp_path, out):
     model = anatomy.repeat_heads(tiny.build(family), groups)
     expected = tiny.logits(model)
@@ -121,7 +124,11 @@ def test_text_of_one_repeated_token_gives_finite_weights(source, text, out):
 
 
 @pytest.mark.parametrize("part", "qkvo")
-@pytest.mark.parametrize("heads", [slice(1), slice(None)], ids=["one head", "all heads"])
+@pytest.mark.parametrize(
+    "heads",
+    [pytest.param(slice(1), marks=pytest.mark.exhaustive), slice(None)],
+    ids=["one head", "all heads"],
+)
 def test_dead_heads_give_finite_weights(part, heads, text, tmp_path, out):
     model = tiny.build("llama")
     for parts, o in anatomy.attention_views(model):

@@ -51,6 +51,7 @@ def planned(model, **flags):
     return plan_sweep(dict.fromkeys(keys) | {"model": model, "overwrite": False} | flags)
 
 
+@pytest.mark.draws
 def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_that_it_chose(
     llama, text, monkeypatch
 ):
@@ -185,6 +186,7 @@ def test_an_engine_leaves_out_what_it_would_not_load(gpt2):
     assert [each.name for each in planned(gpt2, engine="vllm").candidates] == ["mean MQA", "fit MQA"]
 
 
+@pytest.mark.draws
 def test_t5_is_swept_on_pairs(tmp_path):
     rows = [{"source": line, "target": line[:9]} for line in tiny.prose(8).splitlines()]
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))

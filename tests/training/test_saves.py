@@ -44,6 +44,7 @@ def interrupt(monkeypatch):
     return run
 
 
+@pytest.mark.exhaustive
 def test_a_run_killed_in_a_save_resumes_to_the_weights_of_an_unbroken_one(job, out):
     job |= {"save_every": 3}
     assert (

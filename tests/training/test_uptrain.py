@@ -53,6 +53,7 @@ def test_the_saved_model_is_the_one_that_was_trained(family, source, text, out, 
     assert untrained & outside_attention == (set() if train == "all" else outside_attention)
 
 
+@pytest.mark.draws
 def test_the_output_is_the_input_with_new_weights_and_a_record(gpt2, text, out):
     surgery.convert(gpt2, groups=2, output="pooled")
     surgery.uptrain("pooled", data=text, tokens=256, output=out)
@@ -104,6 +105,7 @@ def test_lm_learns_the_text_with_or_without_a_teacher(job, llama, loops):
         assert loops[-1]._teacher is None
 
 
+@pytest.mark.draws
 def test_lm_trains_a_model_that_equals_its_teacher(job, llama):
     training = surgery.uptrain(**job | {"model": llama}, teacher=llama, objective="lm").training
     assert training.after.perplexity < 0.99 * training.before.perplexity
