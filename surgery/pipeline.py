@@ -146,10 +146,8 @@ def _finished(plan: Plan | TrainingPlan) -> bool:
     if not (plan.output.path / RECORD).is_file():
         return False
     stage = provenance.earlier_stages(Source.locate(plan.output.path))[-1]
-    saved, wanted = (
-        stage["settings"],
-        plan.recorded() if isinstance(plan, TrainingPlan) else plan.settings.recorded(),
-    )
+    saved = stage["settings"]
+    wanted = plan.recorded() if isinstance(plan, TrainingPlan) else plan.settings.recorded()
     if isinstance(plan, Plan) and not plan.settings.widens:
         saved, wanted = saved | stage["source"], wanted | provenance.describe_source(plan.source)
     require_same(saved, wanted, plan.output.path.parent)

@@ -50,10 +50,8 @@ class Architecture:
 
         hidden, query_heads = size("hidden_size"), size("num_attention_heads", most=MOST_LAYERS_OR_HEADS)
         kv_heads, head_dim = query_heads, hidden // query_heads
-        layers, positions = (
-            size("num_hidden_layers", most=MOST_LAYERS_OR_HEADS),
-            size("max_position_embeddings"),
-        )
+        layers = size("num_hidden_layers", most=MOST_LAYERS_OR_HEADS)
+        positions = size("max_position_embeddings")
         if family.encoder_decoder:
             layers = 2 * size("num_decoder_layers", layers, MOST_LAYERS_OR_HEADS)
         if family.native_groups:

@@ -44,12 +44,7 @@ class Refitter:
         self._activations, self._text, self._runtime = activations, text, runtime
 
     def refit(
-        self,
-        name: str,
-        projection: Projection,
-        run: RunBatch,
-        goal: str,
-        stream: str,
+        self, name: str, projection: Projection, run: RunBatch, goal: str, stream: str
     ) -> tuple[dict[str, Tensor], Step]:
         """`run` gives a batch's inputs to the projection, and the hidden states after it, kept as `stream`.
 

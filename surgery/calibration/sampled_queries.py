@@ -29,12 +29,10 @@ class Sample:
     mixed: Tensor  # [query_heads, queries, head_dim]
 
     def first(self, count: int) -> "Sample":
-        rows, visible, scale, mixed = (
-            self.rows[:count],
-            self.visible[:count],
-            self.scale[:count],
-            self.mixed[:, :count],
-        )
+        rows = self.rows[:count]
+        visible = self.visible[:count]
+        scale = self.scale[:count]
+        mixed = self.mixed[:, :count]
         return replace(self, rows=rows, visible=visible, scale=scale, mixed=mixed)
 
     def attention(self, weights: AttentionWeights) -> Tensor:

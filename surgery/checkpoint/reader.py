@@ -114,10 +114,8 @@ class TensorReader:
 
     def _check_attention(self) -> None:
         for layer in range(self.architecture.layers):
-            shapes, prefix = (
-                self.architecture.attention_tensors(layer),
-                self.architecture.attention_prefix(layer),
-            )
+            shapes = self.architecture.attention_tensors(layer)
+            prefix = self.architecture.attention_prefix(layer)
             for name, spec in shapes.items():
                 if self.shape(name) != (shape := spec.size):
                     raise SurgeryError(

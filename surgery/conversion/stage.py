@@ -76,11 +76,9 @@ def _describe(
     plan: Plan, seconds: float, calibration: Calibration | None = None, estimate: Estimate | None = None
 ) -> Conversion:
     source, settings, converted = plan.source, plan.settings, plan.converted
-    method, before, after = (
-        settings.method or "widen",
-        _cache_shape(source.architecture),
-        _cache_shape(converted),
-    )
+    method = settings.method or "widen"
+    before = _cache_shape(source.architecture)
+    after = _cache_shape(converted)
     warnings: list[str | None] = [*source.warnings]
     if settings.groups:
         warnings += [

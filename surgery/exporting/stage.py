@@ -32,10 +32,8 @@ def export_checkpoint(
         raise SurgeryError(f"{source.name} is stock {model.family.title} already. For llama.cpp, add --gguf.")
     llama_cpp = LlamaCpp.find(settings.llama_cpp, quant) if settings.gguf else None
     path = path or default_output(source.folder, f"{name}-{'gguf' if llama_cpp else 'stock'}")
-    output, gguf = (
-        Output.choose(path, source.folder, overwrite),
-        f"{name}-{quant}.gguf" if llama_cpp else None,
-    )
+    output = Output.choose(path, source.folder, overwrite)
+    gguf = f"{name}-{quant}.gguf" if llama_cpp else None
 
     from surgery.exporting.stock import write_stock
 

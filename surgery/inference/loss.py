@@ -65,10 +65,8 @@ class _ChunkedLoss(torch.autograd.Function):
         by_weight = torch.zeros_like(weight, dtype=torch.float32) if context.needs_input_grad[1] else None
         by_bias = torch.zeros_like(bias, dtype=torch.float32) if context.needs_input_grad[2] else None
         hidden = hidden.to(head.weight.dtype)
-        total, step = (
-            torch.zeros((), device=hidden.device),
-            max(1, chunk_logits(hidden.device) // len(weight)),
-        )
+        total = torch.zeros((), device=hidden.device)
+        step = max(1, chunk_logits(hidden.device) // len(weight))
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
             logits = head.logits(hidden[rows])

@@ -22,6 +22,7 @@ _PARTS: dict[str, Part] = {
 @dataclass(frozen=True)
 class LatentShape(LayerShape):
     kind, first_format = "latent", 3
+    label, cached_heads = "MLA", 1
 
     query_heads: int
     head_dim: int  # of each head's values, and of its position-free keys
@@ -36,14 +37,6 @@ class LatentShape(LayerShape):
         sizes = self.query_heads, self.head_dim, self.latent_dim, self.rope_dim + 1
         if any(type(size) is not int or size < 1 for size in sizes) or self.rope_dim % 2:
             raise ValueError(f"There is no such latent layer: {self}")
-
-    @property
-    def label(self) -> str:
-        return "MLA"
-
-    @property
-    def cached_heads(self) -> int:
-        return 1
 
     @property
     def cached_numbers(self) -> int:

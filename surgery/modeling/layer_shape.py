@@ -49,19 +49,19 @@ class LayerShape(ABC):
     recurrent: ClassVar[bool] = False  # whether it keeps a state, which needs its own masks
 
     @property
-    @abstractmethod
     def label(self) -> str:
         """Its name in tables."""
+        return self.kind
 
     @property
-    @abstractmethod
     def cached_heads(self) -> int:
         """The K/V heads in its cache, which tensor parallelism can divide."""
+        return 0
 
     @property
-    @abstractmethod
     def cached_numbers(self) -> int:
         """What each token adds to its cache."""
+        return 0
 
     @abstractmethod
     def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:

@@ -31,18 +31,6 @@ class LinearShape(LayerShape):
             raise ValueError(f"There is no such linear layer: {self}")
 
     @property
-    def label(self) -> str:
-        return "linear"
-
-    @property
-    def cached_heads(self) -> int:
-        return 0
-
-    @property
-    def cached_numbers(self) -> int:
-        return 0
-
-    @property
     def gated(self) -> bool:
         return self.mixer == "gated-delta"
 

@@ -17,13 +17,7 @@ from surgery.settings.measuring import EvalSettings, SweepSettings
 from surgery.settings.uptrain import UptrainSettings
 from surgery.sweeping.recipe import SweepRecipe
 from surgery.training.plan import plan_training
-from surgery.transforms.registry import (
-    TRANSFORMS,
-    ShapePlan,
-    asked_for,
-    default_points,
-    other_kind,
-)
+from surgery.transforms.registry import TRANSFORMS, ShapePlan, asked_for, default_points, other_kind
 
 
 @dataclass(frozen=True)

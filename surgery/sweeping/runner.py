@@ -59,13 +59,7 @@ class _Runner:
         scored = digest(torch.cat(evaluator.sequences))
         # Saved keys hash this exact text.
         runtime = f"Runtime(device={evaluator.runtime.device!r}, dtype={evaluator.runtime.dtype})"
-        self._identity = (
-            plan.source.digest,
-            scored,
-            evaluator.settings.identity(),
-            runtime,
-            rounds,
-        )
+        self._identity = (plan.source.digest, scored, evaluator.settings.identity(), runtime, rounds)
 
     def control(self) -> list[Evaluation]:
         """The source with an FP8 cache, if that is wanted."""

@@ -138,11 +138,9 @@ class Loop:
         return sequences and steps * self._plan.batch_size / sequences
 
     def _report(self, steps: int, after: HeldOut, busy_seconds: float) -> Training:
-        distributed, start, tokens_a_step = (
-            self._distributed,
-            self._start,
-            self._plan.batch_size * self._plan.seq_len,
-        )
+        distributed = self._distributed
+        start = self._start
+        tokens_a_step = self._plan.batch_size * self._plan.seq_len
         return Training(
             data=self._stream.name,
             data_sha256=self._stream.position.digest,

@@ -33,9 +33,9 @@ class Transform(ABC):
     def asked(self, settings: ConvertSettings) -> bool:
         return getattr(settings, self.size_keys[0]) is not None
 
-    @abstractmethod
     def check(self, model: Architecture, settings: ConvertSettings) -> None:
         """Refuse its stray flags, or a source with its layers. Called even when it was not asked for."""
+        return
 
     @abstractmethod
     def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:

@@ -29,9 +29,6 @@ class Group(Transform):
     def asked(self, settings: ConvertSettings) -> bool:
         return settings.groups is not None or settings.keep is not None
 
-    def check(self, model: Architecture, settings: ConvertSettings) -> None:
-        """Every other transform has a use for --method, or refuses it."""
-
     def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
         valid, groups = valid_groups(model), settings.groups
         heads, choices = model.largest_shape.cached_heads, ", ".join(map(str, valid))

@@ -81,10 +81,8 @@ def plan_shapes(
     by_layer: dict[int, Transform] = {}
     for transform in asked:
         change = transform.plan(source, settings, ranking)
-        settings, chooser = (
-            settings.override(**change.defaults),
-            transform if change.by_measurement else chooser,
-        )
+        settings = settings.override(**change.defaults)
+        chooser = transform if change.by_measurement else chooser
         shapes |= change.shapes
         by_layer |= dict.fromkeys(change.shapes, transform)
     if settings.calibrates:

@@ -27,10 +27,8 @@ def share_keys(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, Tensor]:
     """Give each run of consecutive heads one K, and change Q to match. Also predicts heads' errors."""
-    basis, head_dim = (
-        rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device),
-        weights.head_dim,
-    )
+    basis = rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device)
+    head_dim = weights.head_dim
     problem, features = pose(weights, statistics, groups, basis)
     sharing = problem.strongest_head()
     for _ in range(ROUNDS):

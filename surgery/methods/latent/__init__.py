@@ -21,10 +21,8 @@ def fit_latent(
     """The layer's tensors, by their names in it. Expects float64."""
     keys = split_keys(weights, statistics, shape)
     compressor = Compressor(weights, keys.free, statistics, shape)
-    sampled_queries, heads = (
-        statistics.sampled_queries.at_frequencies(keys.frequencies),
-        torch.arange(shape.query_heads),
-    )
+    sampled_queries = statistics.sampled_queries.at_frequencies(keys.frequencies)
+    heads = torch.arange(shape.query_heads)
     best = min(
         map(compressor.compress, KEY_WEIGHTS),
         key=lambda latent: sampled_queries.errors(_as_ordinary_heads(weights, keys, latent), heads).total,

@@ -74,10 +74,8 @@ class Compressor:
         down, up = down * scale[:, None], directions / scale
         value_bias = torch.zeros_like(self._values[..., 0])
         if self._centred:
-            down, value_bias = (
-                torch.cat([down, -down @ self._mean[:-1, None]], dim=1),
-                self._values @ self._mean,
-            )
+            down = torch.cat([down, -down @ self._mean[:-1, None]], dim=1)
+            value_bias = self._values @ self._mean
         return Compressed(down, self._white_keys @ up, self._white_values @ up, value_bias, size, gain)
 
 
