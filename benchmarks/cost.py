@@ -15,6 +15,9 @@ import click
 import records
 from processes import SURGERY, measure
 
+from surgery.data.corpus import manual_tokens
+from surgery.data.encoding import Encoder
+
 TIMED_TOKENS = 4096
 
 
@@ -22,14 +25,14 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
     """Of the whole source, logits included, on the device and in the dtype that `fit` used."""
     import torch
 
-    from surgery.checkpoint.loading import load_model, load_tokenizer
+    from surgery.checkpoint.loading import load_model
     from surgery.checkpoint.source import Source
     from surgery.common.runtime import Runtime
-    from surgery.data.corpus import Corpus, cut_sequences
+    from surgery.data.encoding import cut_sequences
 
     source, runtime = Source.locate(model), Runtime.choose()
     loaded = load_model(source, runtime)
-    tokens = Corpus(None).tokens(load_tokenizer(source), max(TIMED_TOKENS, seq_len)).to(runtime.device)
+    tokens = manual_tokens(Encoder.of(source), max(TIMED_TOKENS, seq_len)).to(runtime.device)
     sequences = cut_sequences(tokens, seq_len)
     with torch.no_grad():
         loaded(sequences[:1, :64])

@@ -11,11 +11,14 @@ import click
 import records
 import torch
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import surgery
+from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus, cut_sequences
+from surgery.data.corpus import Corpus
+from surgery.data.encoding import Encoder, cut_sequences
+from surgery.data.rows import Omissions
 from surgery.exporting.check import logits_of
 
 
@@ -36,7 +39,9 @@ def main(model: str, score: str, count: int, seq_len: int) -> None:
     rows = []
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         export = surgery.export(model, output=Path(scratch, "stock"))
-        tokens = Corpus(score).tokens(AutoTokenizer.from_pretrained(export.output), count * seq_len)
+        tokens = Encoder.of(Source.locate(model)).joined(
+            Corpus(score).items(Omissions()), Omissions(), count * seq_len
+        )
         sequences = cut_sequences(tokens, seq_len)
         for dtype in (torch.float32, torch.bfloat16):
             ours, stock = (

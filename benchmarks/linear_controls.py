@@ -19,7 +19,8 @@ from surgery.calibration.refit import error_scale
 from surgery.calibration.regression import Correction, Regression
 from surgery.checkpoint.loading import blocks_of, load_model
 from surgery.checkpoint.source import Source
-from surgery.data.corpus import Corpus, cut_sequences
+from surgery.data.corpus import Corpus
+from surgery.data.rows import Omissions
 from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.preparation import prepare_evaluator
 from surgery.inference.head import Head
@@ -108,7 +109,9 @@ def main(hybrid: str, source: str, data: str, scored: str, tokens: int) -> None:
             attention, narrow = block.get_submodule(family.attention), partial(mask_to_window, held[layer])
             hooks.enter_context(attention.register_forward_pre_hook(narrow, with_kwargs=True))
         windowed = report(f"A window of {sorted(set(held.values()))} tokens", model, head, evaluator)
-    sequences = cut_sequences(Corpus(data).tokens(evaluator.tokenizer, tokens), evaluator.seq_len)
+    sequences = evaluator.encoder.cut(
+        evaluator.encoder.joined(Corpus(data).items(Omissions()), Omissions(), tokens), evaluator.seq_len
+    )
     install_token_maps(model, list(blocks.values()), family.attention, sequences.to(model.device))
     mapped = report("A map of the current token", model, head, evaluator)
     converted = load_model(Source.locate(hybrid), evaluator.runtime)

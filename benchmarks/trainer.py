@@ -16,6 +16,10 @@ import click
 import records
 from processes import SURGERY, measure
 
+from surgery.data.corpus import Corpus
+from surgery.data.encoding import Encoder
+from surgery.data.rows import Omissions
+
 WARM_UP_STEPS = 2
 
 
@@ -74,10 +78,9 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
     from torch.nn import functional as F
     from transformers import Trainer, TrainingArguments
 
-    from surgery.checkpoint.loading import load_model, load_tokenizer
+    from surgery.checkpoint.loading import load_model
     from surgery.checkpoint.source import Source
     from surgery.common.runtime import Runtime
-    from surgery.data.corpus import Corpus, cut_sequences
     from surgery.settings.uptrain import UptrainSettings
     from surgery.training.parts import choose_trained
 
@@ -86,7 +89,8 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
         load_model(each, Runtime.choose("cpu", "float32")) for each in (converted, Source.locate(source))
     )
     choose_trained(student, converted.architecture, UptrainSettings.build({}))
-    sequences = cut_sequences(Corpus(data).tokens(load_tokenizer(converted), steps * seq_len), seq_len)
+    encoder, omitted = Encoder.of(converted), Omissions()
+    sequences = encoder.cut(encoder.joined(Corpus(data).items(omitted), omitted, steps * seq_len), seq_len)
     step_starts = []
 
     class Distiller(Trainer):

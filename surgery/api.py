@@ -35,6 +35,9 @@ from surgery.settings.recipe import Recipe, load_recipe, shipped_recipes
 from surgery.settings.uptrain import UptrainSettings
 from surgery.sweeping.plan import plan_sweep
 
+# A source of text, several, or a mapping from each to its weight.
+Sources = str | Path | Sequence[str | Path] | Mapping[str, float]
+
 
 def inspect(
     model: str | Path,
@@ -68,7 +71,7 @@ def convert(
     latent_norm: bool | None = None,
     engine: Engine | None = None,
     seed: int = 0,
-    data: str | Path | None = None,
+    data: Sources | None = None,
     text_field: str = "text",
     tokens: int | str | None = None,
     seq_len: int | None = None,
@@ -103,7 +106,7 @@ def uptrain(
     *,
     objective: Objective = "distill",
     teacher: str | Path | None = None,
-    data: str | Path | None = None,
+    data: Sources | None = None,
     text_field: str = "text",
     target_field: str | None = None,
     assistant_only: bool = False,
@@ -150,7 +153,7 @@ def eval(
     model: str | Path,
     *,
     baseline: str | Path | None = None,
-    data: str | Path | None = None,
+    data: Sources | None = None,
     text_field: str = "text",
     target_field: str | None = None,
     seq_len: int | None = None,
@@ -196,8 +199,8 @@ def sweep(
     context: int | None = None,
     engine: Engine | None = None,
     fp8: bool = True,
-    data: str | Path | None = None,
-    eval_data: str | Path | None = None,
+    data: Sources | None = None,
+    eval_data: Sources | None = None,
     text_field: str | None = None,
     target_field: str | None = None,
     tokens: int | str | None = None,
@@ -288,7 +291,7 @@ def run(
     engine: Engine | None = None,
     tune: bool | None = None,
     seed: int | None = None,
-    data: str | Path | None = None,
+    data: Sources | None = None,
     text_field: str | None = None,
     target_field: str | None = None,
     tokens: int | str | None = None,
@@ -312,7 +315,7 @@ def run(
     eval_every: int | None = None,
     tracker: Tracker | None = None,
     baseline: str | Path | None = None,
-    eval_data: str | Path | None = None,
+    eval_data: Sources | None = None,
     windows: int | None = None,
     speed: bool | None = None,
     recall: bool | None = None,

@@ -13,6 +13,7 @@ from surgery.checkpoint.loading import load_model, model_class, model_config
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
+from surgery.data.encoding import Encoder
 from surgery.modeling.families import FAMILIES
 from surgery.modeling.linear_shape import LinearShape
 
@@ -38,6 +39,8 @@ LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": HEADS}
 CONFIGS = {
     "llama": LLAMA_LIKE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "mistral": LLAMA_LIKE | {"head_dim": 12, "sliding_window": 8},
+    "ministral": LLAMA_LIKE
+    | {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen2": LLAMA_LIKE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     "mixtral": LLAMA_LIKE | {"num_local_experts": 3},
     "qwen3": LLAMA_LIKE | {"head_dim": 12},
@@ -189,3 +192,19 @@ def prose(lines=400, seed=0):
     letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789é"
     words = ["".join(draw.choices(letters, k=draw.randint(2, 7))) for _ in range(200)]
     return "".join(" ".join(draw.choices(words, k=8)) + "\n" for _ in range(lines))
+
+
+def encoder(tokenizer=None, chat=None, bos=False):
+    """`chat` is a template."""
+    if tokenizer is None:
+        tokenizer = GPT2Tokenizer(vocab=VOCABULARY, merges=[])
+        tokenizer.chat_template, tokenizer.add_bos_token = chat, bos
+    return Encoder(tokenizer, len(VOCABULARY))
+
+
+def with_another_tokenizer(folder):
+    save(build("llama"), folder)
+    GPT2Tokenizer(
+        vocab={token: -index % len(VOCABULARY) for token, index in VOCABULARY.items()}, merges=[]
+    ).save_pretrained(folder)
+    return Path(folder)

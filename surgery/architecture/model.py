@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from math import prod
 from typing import Any
 
+from surgery.architecture.cache_size import CacheSize
 from surgery.architecture.layout import layout_of, read_layout
 from surgery.architecture.supported import family_of
 from surgery.errors import SurgeryError
@@ -14,14 +15,8 @@ from surgery.modeling.layer_shape import LayerShape, TensorSpec
 from surgery.modeling.softmax_shape import SoftmaxShape
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+STRETCHING_ROPES = "linear", "dynamic", "yarn", "longrope"
 MOST_LAYERS_OR_HEADS, LARGEST_SIZE = 4096, 2**30
-
-
-def break_even(growth: int, state: int, baseline_growth: int, baseline_state: int) -> int | None:
-    """The context past which a larger fixed state is outweighed by a smaller cache for each token."""
-    if state <= baseline_state or growth >= baseline_growth:
-        return None
-    return (state - baseline_state) // (baseline_growth - growth)
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ class Architecture:
     config: dict[str, Any]
     family: Family
     hidden: int
-    positions: int
+    positions: int  # the usable context, with any RoPE scaling
     stock_shape: SoftmaxShape  # as the family's own keys describe a layer, without its window
     shapes: tuple[LayerShape, ...]  # one for each layer. A block of an encoder-decoder's decoder has two
 
@@ -70,6 +65,7 @@ class Architecture:
                 f"{name}: config.json gives {query_heads} query heads and {kv_heads} K/V heads, "
                 "which do not divide. Correct num_key_value_heads."
             )
+        positions = _scaled_positions(config, positions) if family.rotary else positions
         stock = SoftmaxShape(query_heads, kv_heads, head_dim)
         shapes: tuple[LayerShape, ...] = tuple(map(stock.with_window, _windows(family, config, layers)))
         if config["model_type"] == family.bundled_type:
@@ -186,6 +182,11 @@ class Architecture:
         """The keys and values that one sequence needs in order to attend over `tokens` tokens."""
         return sum(shape.cache_bytes(tokens, DTYPE_BYTES[dtype]) for shape in self.shapes)
 
+    def cache_size(self, dtype: str) -> CacheSize:
+        """Of an encoder-decoder, for as many source tokens as target tokens."""
+        layers = [(shape.cache_bytes(1, DTYPE_BYTES[dtype]), shape.sliding_window) for shape in self.shapes]
+        return CacheSize(list(layers), self.state_bytes(dtype))
+
     def state_bytes(self, dtype: str) -> int:
         """What one sequence holds at any length."""
         return sum(shape.state_bytes(DTYPE_BYTES[dtype]) for shape in self.shapes)
@@ -263,3 +264,22 @@ def _windows(family: Family, config: dict[str, Any], layers: int) -> list[int | 
         ]
     first = feature("max_window_layers") or 0
     return [window if layer >= first else None for layer in range(layers)]
+
+
+def _scaled_positions(config: dict[str, Any], positions: int) -> int:
+    """Some configs state the length before scaling. As in vLLM, linear and dynamic scaling multiply it."""
+    rope = rope_settings(config)
+    factor, original = (
+        rope.get("factor"),
+        rope.get("original_max_position_embeddings", config.get("original_max_position_embeddings")),
+    )
+    if rope["rope_type"] not in STRETCHING_ROPES or not isinstance(factor, int | float):
+        return positions
+    return max(positions, int(min(LARGEST_SIZE, factor * (original if type(original) is int else positions))))
+
+
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Under the old key or the new one, and always with a `rope_type`."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    rope = rope if isinstance(rope, dict) else {}
+    return rope | {"rope_type": str(rope.get("rope_type", rope.get("type", "default")))}

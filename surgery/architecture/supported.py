@@ -13,6 +13,8 @@ EXPORTED_TYPES = "qwen3_5_text", "deepseek_v3", "gpt_bigcode"
 
 def family_of(name: str, config: dict[str, Any]) -> Family:
     model_type = config.get("model_type")
+    if model_type == "mistral" and "layer_types" in config:  # as transformers reads it
+        model_type = "ministral"
     family = FAMILIES.get(str(model_type).removeprefix(BUNDLED_PREFIX))
     if config.get("quantization_config") or config.get("quantization"):
         raise SurgeryError(f"{name} {QUANTISED}")
@@ -37,7 +39,7 @@ def family_of(name: str, config: dict[str, Any]) -> Family:
 
 
 def has_own_code(config: dict[str, Any], family: Family) -> bool:
-    return bool(config.get("auto_map")) and config["model_type"] == family.model_type
+    return bool(config.get("auto_map")) and config["model_type"] != family.bundled_type
 
 
 def _fault(config: dict[str, Any], family: Family) -> str | None:

@@ -1,12 +1,13 @@
 """Calibration text in batches: some sequences to fit on, some held out, and many short prefixes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from surgery.data.corpus import digest
+from surgery.checkpoint.unfinished import TEXT_FORMAT
+from surgery.data.encoding import Encoder, digest
 
 HELD_OUT_SHARE = 1 / 16
 # A sequence's first token becomes the attention sink, and long sequences hold too few of them to fit on.
@@ -34,9 +35,11 @@ def _batched(sequences: Tensor, role: Role) -> list[Batch]:
 class CalibrationText:
     name: str
     batches: list[Batch]
+    warnings: list[str] = field(default_factory=list)  # of what was left out of the data
+    text_format: int = TEXT_FORMAT
 
     @classmethod
-    def arrange(cls, name: str, sequences: Tensor, vocabulary: int, seed: int) -> "CalibrationText":
+    def arrange(cls, name: str, sequences: Tensor, encoder: Encoder, seed: int) -> "CalibrationText":
         """The last of [count, length] `sequences` are held out."""
         generator = torch.Generator().manual_seed(seed)
         held = held_out_count(len(sequences))
@@ -48,7 +51,11 @@ class CalibrationText:
                 count = max(16, round(sequences.numel() * share / length))
                 prefixes = pieces[torch.randint(len(pieces), (count,), generator=generator)]
                 # A prompt may start with any token, not only the corpus's common ones.
-                prefixes[::2, 0] = torch.randint(vocabulary, (len(prefixes[::2]),), generator=generator)
+                prefixes[::2, 0] = torch.randint(
+                    encoder.vocabulary, (len(prefixes[::2]),), generator=generator
+                )
+                if encoder.bos is not None:  # a quarter stay without, since some programs leave BOS out
+                    prefixes[torch.arange(count) % 4 > 0, 0] = encoder.bos
                 batches += _batched(prefixes, "prefix")
         return cls(name, batches + _batched(held_out, "held_out"))
 

@@ -17,11 +17,12 @@ from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
 from surgery.calibration.ranking import StandIn, rank_layers
-from surgery.calibration.state import FitState
+from surgery.calibration.state import FIT_STATE, FitState
 from surgery.calibration.text import choose_text
 from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
+from surgery.checkpoint.unfinished import text_format
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_duration
@@ -65,7 +66,7 @@ def calibrate(
     """Finished layers go to `saves`, and activations that outgrow memory to `scratch`."""
     settings, layers = plan.settings, plan.converted.layers
     runtime = Runtime.choose(settings.device, settings.dtype)
-    text = text or choose_text(source, settings, runtime)
+    text = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
     reader = TensorReader(source)
     state = _open_state(source, plan, text, saves, resume)
     activations = Activations(scratch, activation_budget(), runtime.device)
@@ -113,6 +114,7 @@ def calibrate(
         layers=[LayerReport.from_json(report) for report in state.reports],
         tuning=tuning,
         ranking=ranking or None,
+        warnings=text.warnings,
     )
 
 
@@ -128,7 +130,7 @@ def _open_state(
         "seq_len": text.seq_len,
         "text": text.digest[:16],
     }
-    state = FitState(saves, identity)
+    state = FitState(saves, identity, text.text_format)
     if state.has_saved_layers and resume:
         state.resume()
         say(f"Resuming with {len(state.reports)} of {plan.converted.layers} layers done.")

@@ -15,14 +15,15 @@ from surgery.checkpoint.unfinished import StateFile
 from surgery.checkpoint.writer import save_tensors
 
 FORMAT_VERSION = 1
-STATE = "state.json"
+FIT_STATE = "state.json"
 
 
 class FitState:
     """Only what the state file lists counts, so a half-written layer is just redone."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        self._folder, self._state = folder, StateFile(folder / STATE, FORMAT_VERSION, identity)
+    def __init__(self, folder: Path, identity: dict[str, Any], text_format: int) -> None:
+        self._text_format = text_format
+        self._folder, self._state = folder, StateFile(folder / FIT_STATE, FORMAT_VERSION, identity)
         self.reports: list[dict[str, Any]] = []
         self.ranking: list[dict[str, Any]] | None = None
 
@@ -54,7 +55,7 @@ class FitState:
         for key in keys:
             self._save({"activations": activations[key].cpu()}, self._stream(layer + 1, key))
         self.reports.append(report)
-        self._state.write(reports=self.reports, ranking=self.ranking)
+        self._state.write(reports=self.reports, ranking=self.ranking, text_format=self._text_format)
         for folder in self._folder.glob("hidden-*"):
             if folder.name != f"hidden-{layer + 1}":
                 shutil.rmtree(folder)

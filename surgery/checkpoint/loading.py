@@ -30,6 +30,7 @@ def model_class(architecture: Architecture) -> Any:
 def model_config(architecture: Architecture) -> PreTrainedConfig:
     # These keys can name kernels on the Hub, which transformers would fetch and run.
     stated = {key: value for key, value in architecture.config.items() if "_implementation" not in key}
+    stated["model_type"] = model_class(architecture).config_class.model_type
     try:
         config = model_class(architecture).config_class.from_dict(deepcopy(stated))
     except Exception as error:  # each of its validators has an error of its own
@@ -114,8 +115,8 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
 
 
 def same_vocabulary(first: Source, second: Source) -> bool:
-    sizes = {source.architecture.setting("vocab_size") for source in (first, second)}
-    return len(sizes) == 1 and load_tokenizer(first).get_vocab() == load_tokenizer(second).get_vocab()
+    """Their embeddings may still be padded to different sizes."""
+    return bool(load_tokenizer(first).get_vocab() == load_tokenizer(second).get_vocab())
 
 
 @contextmanager

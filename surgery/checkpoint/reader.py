@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from surgery.architecture.supported import QUANTISED
-from surgery.checkpoint.shards import PickledShard, Shard, open_shard
+from surgery.checkpoint.shards import PickledShard, WeightFile, open_shard
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
 
@@ -24,8 +24,8 @@ class TensorReader:
         self.name = source.name
         self.architecture = source.architecture
         self.files = source.weight_files()
-        self._locations: dict[str, tuple[Shard, str]] = {}
-        self._last_read: Shard | None = None
+        self._locations: dict[str, tuple[WeightFile, str]] = {}
+        self._last_read: WeightFile | None = None
         for shard in map(open_shard, self.files):
             for key in shard.shapes:
                 if STALE_BUFFERS.search(key):
@@ -75,7 +75,7 @@ class TensorReader:
     def read_all(self, names: Iterable[str]) -> dict[str, Tensor]:
         return {name: self.read(name) for name in names}
 
-    def _locate(self, name: str) -> tuple[Shard, str]:
+    def _locate(self, name: str) -> tuple[WeightFile, str]:
         if name not in self._locations:
             raise SurgeryError(f"{self.name} lacks the tensor {name}. Download or save it again.")
         return self._locations[name]

@@ -67,10 +67,10 @@ class PickledShard:
         return tensors
 
 
-Shard = SafetensorsShard | PickledShard
+WeightFile = SafetensorsShard | PickledShard
 
 
-def open_shard(path: Path) -> Shard:
+def open_shard(path: Path) -> WeightFile:
     return (SafetensorsShard if path.suffix == ".safetensors" else PickledShard)(path)
 
 

@@ -19,6 +19,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # In the order in which transformers looks for them.
 WEIGHTS = SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"
+GENERATION_CONFIG = "generation_config.json"
 RECORD = "surgery.json"
 CARD = "README.md"
 ADAPTER = "adapter_config.json"
@@ -31,7 +32,7 @@ MERGE_FIRST = (
 LICENCES = "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "N[Oo][Tt][Ii][Cc][Ee]*", "COPYING*", "USE_POLICY*"
 # An allow-list, so that adapters, other weight formats and stray files never reach an output.
 SIDE_FILES = (
-    "generation_config.json",
+    GENERATION_CONFIG,
     *VOCABULARIES,
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
@@ -70,6 +71,18 @@ class Source:
                 folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
             revision = folder.name
         return cls(name, folder, revision, Architecture.read(name, read_json(folder / CONFIG, CONFIG_BYTES)))
+
+    @property
+    def vocabulary_size(self) -> int:
+        """The rows of its embedding. transformers' defaults are at least as large as their tokenizers."""
+        return self.architecture.setting("vocab_size") or 2**31
+
+    def stop_tokens(self) -> set[int]:
+        """Every EOS that its configs list."""
+        self._download([GENERATION_CONFIG])
+        path = self.folder / GENERATION_CONFIG
+        stated = (read_json(path) if path.is_file() else self.architecture.config).get("eos_token_id")
+        return {token for token in (stated if isinstance(stated, list) else [stated]) if type(token) is int}
 
     @property
     def has_adapter(self) -> bool:

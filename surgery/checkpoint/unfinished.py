@@ -8,6 +8,14 @@ from surgery.checkpoint.output import sync
 from surgery.common.json_yaml import read_json, write_json
 from surgery.errors import SurgeryError
 
+# How data becomes tokens. A resumed run keeps the format that it began with.
+TEXT_FORMAT = 2
+
+
+def text_format(state: Path, resume: bool) -> int:
+    """The first release did not state its own."""
+    return int(read_json(state).get("text_format", 1)) if resume and state.is_file() else TEXT_FORMAT
+
 
 @dataclass(frozen=True)
 class StateFile:

@@ -9,7 +9,7 @@ _console = Console(markup=False, highlight=False, emoji=False)
 
 
 def line(text: str) -> None:
-    _console.print(text, soft_wrap=True)
+    _console.print(text.encode(errors="backslashreplace").decode(), soft_wrap=True)  # a path may not be UTF-8
 
 
 def table(headers: list[str], rows: list[list[str]]) -> None:

@@ -65,6 +65,8 @@ def show_evaluation(result: Evaluation) -> None:
             line(f"{role}: {measured.sample!r}")
     if result.report:
         line(f"Report: {result.report}")
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
 
 
 def _chat(result: Evaluation, models: list[Measurements]) -> Iterator[list[str]]:

@@ -43,14 +43,14 @@ BY_COMMAND = {
     "sweep": {
         "recipe": Flag("The points to try.", "FILE", "from the model's shape"),
         "data": data_flag("fit and train on", "the model generates its own"),
-        "eval_data": Flag("Text to score.", "DATA", "what the fits leave of --data"),
+        "eval_data": data_flag("score", "what the fits leave of --data"),
         "uptrain_tokens": Flag("Also distil every point on this many tokens.", "N"),
         "seq_len": seq_len_flag("each stage's"),
     },
     "push": {"dry_run": Flag("Only list what would be sent and deleted.")},
     "run": {
         "data": data_flag("fit and train on, or to score if the recipe does neither", "each stage's"),
-        "eval_data": Flag("Text to score.", "DATA", "the Python manual"),
+        "eval_data": data_flag("score", "the Python manual"),
         "tokens": Flag("Tokens to train on, or if the recipe does not train, to fit on.", "N"),
         "seq_len": seq_len_flag("each stage's"),
     },
@@ -85,6 +85,8 @@ def _option(argument: inspect.Parameter, flag: Flag, default: Any) -> click.Opti
     if types == {bool}:
         how["is_flag"], default = True, "on" if default is True else None
         name += "" if argument.default is False else f"/--no-{name[2:]}"
+    elif flag.repeats:
+        how |= {"multiple": True, "callback": lambda _context, _parameter, given: given or None}
     elif choices := [choice for each in types if get_origin(each) is Literal for choice in get_args(each)]:
         how["type"] = click.Choice(choices)
     elif any(get_origin(each) is Mapping for each in types):

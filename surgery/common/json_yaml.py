@@ -37,7 +37,8 @@ def as_json(result: Any) -> dict[str, Any]:
 
 
 def json_text(content: dict[str, Any]) -> str:
-    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    """A path that is not UTF-8 holds surrogates, which become JSON's own escapes."""
+    return json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-Item = TypeVar("Item")
+Element = TypeVar("Element")
 
 # Model names and paths are text, never markup.
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -21,7 +21,7 @@ def silence() -> None:
     _console.quiet = True
 
 
-def track(items: Sequence[Item], description: str) -> Iterator[Item]:
+def track(items: Sequence[Element], description: str) -> Iterator[Element]:
     """Iterate behind a progress bar. Logs and pipes get one line instead."""
     if not _console.is_terminal:
         say(f"{description}...")

@@ -9,13 +9,16 @@ from surgery.architecture.model import DTYPE_BYTES
 from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.calibration.driver import activation_budget
 from surgery.calibration.ranking import ranking_cost
-from surgery.calibration.text import read_sequences
+from surgery.calibration.text import draw_sequences
 from surgery.calibration.tuning import tuning_cost
-from surgery.checkpoint.loading import count_parameters, load_tokenizer
+from surgery.checkpoint.loading import count_parameters
+from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.checkpoint.writer import SHARD_BYTES
 from surgery.common.runtime import Runtime
 from surgery.conversion.planning import Plan
+from surgery.data.format1 import open_corpora
 from surgery.data.lengths import text_shape
+from surgery.data.rows import Omissions
 from surgery.inference.generated_text import GenerationPlan, require_room
 from surgery.results.estimate import Estimate
 
@@ -48,7 +51,9 @@ def estimate(plan: Plan) -> Estimate:
         device = max(device, writing.memory_bytes)
         work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
     else:
-        read_sequences(source, load_tokenizer(source), settings)  # a bad text is refused now
+        draw_sequences(
+            source, settings, *open_corpora(source, settings, TEXT_FORMAT), Omissions()
+        )  # a bad text is refused now
     length = text_shape(source.architecture, settings)[1]
     work += sizes.tokens * plan.shapes.extra_flops
     if not plan.shapes.layers_known:

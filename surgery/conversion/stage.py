@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from surgery.architecture.model import Architecture, break_even
+from surgery.architecture.model import Architecture
 from surgery.calibration.layer import Layer
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
@@ -56,7 +56,7 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         write_side_files(source, converted, folder)
         ends = {"before": asdict(_cache_shape(source.architecture)), "after": asdict(_cache_shape(converted))}
         details = {"cache": ends | {"dtype": converted.dtype}}
-        details |= {"calibration": asdict(calibration)} if calibration else {}
+        details |= {"calibration": asdict(replace(calibration, warnings=[]))} if calibration else {}
         stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
         provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
         # Last, so that nothing loads what a killed run leaves.
@@ -79,7 +79,7 @@ def _describe(
     method = settings.method or "widen"
     before = _cache_shape(source.architecture)
     after = _cache_shape(converted)
-    warnings: list[str | None] = [*source.warnings]
+    warnings: list[str | None] = [*source.warnings, *(calibration.warnings if calibration else [])]
     if settings.groups:
         warnings += [
             parallel_warning(source.architecture, after.kv_heads),
@@ -90,10 +90,8 @@ def _describe(
         warnings.append(
             f"{'Widening' if settings.widens else f'--method {method}'} reads no text, so --data is unused."
         )
-    repaid = break_even(
-        after.cache_bytes_per_token, after.state_bytes, before.cache_bytes_per_token, before.state_bytes
-    )
-    if repaid and repaid >= converted.positions:
+    was, now = (model.cache_size(converted.dtype) for model in (source.architecture, converted))
+    if now.state_bytes > was.state_bytes and now.at(converted.positions) >= was.at(converted.positions):
         warnings.append(
             f"The state outweighs the cache that it replaces at every length up to the model's "
             f"{converted.positions:,} positions. Lower --value-heads, --key-dim or --value-dim."
@@ -106,7 +104,7 @@ def _describe(
         dtype=converted.dtype,
         before=before,
         after=after,
-        break_even_tokens=repaid,
+        break_even_tokens=now.break_even(was),
         parameters_saved=source.architecture.attention_parameters - converted.attention_parameters,
         trust_remote_code=converted.bundled,
         export=find_route(converted) if converted.bundled else None,

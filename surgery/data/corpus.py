@@ -1,213 +1,214 @@
-"""From a file, a folder of files or a Hub data set to token ids."""
+"""A source of text: a file, a folder or a Hub data set. Several, with weights, make a mixture."""
 
-import glob
-import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from surgery.architecture.model import Architecture
+from surgery.data.encoding import CHARACTERS_A_TOKEN, Encoder
+from surgery.data.files import (
+    COMPRESSIONS,
+    FORMATS,
+    TEXT_PIECE,
+    PlainText,
+    Row,
+    Shard,
+    open_file,
+    without_nulls,
+)
+from surgery.data.folders import data_files, files_of_split
 from surgery.data.lengths import PAIRS_NEEDED
+from surgery.data.rows import Document, Fields, Item, Omissions, normalise
+from surgery.data.sampling import LEAST_SCAN_BYTES, spread_runs
 from surgery.errors import SurgeryError, first_line
+from surgery.settings.convert import ConvertSettings
+from surgery.settings.fields import MIXTURE_SEPARATOR, weighted_sources
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.uptrain import UptrainSettings
 
-ROW_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
-# Text is read until it holds this many tokens more than were asked for, so that where reading
-# stopped cannot change how the wanted part is tokenised.
-TOKEN_MARGIN = 256
+ROWS_SEARCHED_FOR_TEXT = 10_000
+RUN_SEQUENCES = 4  # a sample takes runs of about this many consecutive sequences
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A line of running text, a whole document, a conversation as its template writes it, or a source."""
+class HubSplit(Shard):
+    """Streamed. Its size is unknown, so a sample only shuffles the order of its files."""
 
-    text: str
-    ends_document: bool = False
-    messages: list[dict[str, Any]] | None = None
-    target: str = ""
+    def __init__(self, data: str, default_split: str) -> None:
+        super().__init__(Path(data), set())
+        suffix = self.path.suffix.lower()
+        if data.startswith((".", "/", "~")) or suffix in {*FORMATS, *COMPRESSIONS, ".txt", ".raw", ".md"}:
+            raise SurgeryError(f"There is no file {data}. Check the path given as --data.")
+        self._default_split = default_split
+
+    def rows(self, seed: int | None = None) -> Iterator[Row]:
+        for number, row in enumerate(self.unchanged_rows(seed), start=1):
+            yield Row(
+                dict.fromkeys(row) | without_nulls(row), partial("{}, row {:,}".format, self.name, number), 0
+            )
+
+    def unchanged_rows(self, seed: int | None = None) -> Iterator[dict[str, Any]]:
+        from datasets import load_dataset
+
+        name, config, split = [*self.name.split(":", 2), "", ""][:3]
+        try:
+            splits = load_dataset(name, config or None, streaming=True)
+            split = split or (next(iter(splits)) if len(splits) == 1 else self._default_split)
+            if split not in splits:
+                raise ValueError(f"it has no split {split!r}, only {', '.join(splits)}")
+            yield from splits[split] if seed is None else splits[split].shuffle(seed=seed, buffer_size=1)
+        except Exception as error:  # datasets lets its HTTP client's and its parsers' own errors through
+            raise SurgeryError(
+                f"There is no file {self.name}, and it could not be read as a Hub data set: "
+                f"{first_line(error)}\n"
+                "Give --data a file, a folder or ID[:CONFIG[:SPLIT]]."
+            ) from error
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """`data` is a path, or a Hub data set as ID[:CONFIG[:SPLIT]]. None is the manual that ships in Python."""
-
-    data: str | None
-    text_field: str = "text"
+    data: str  # a path, or a Hub data set as ID[:CONFIG[:SPLIT]]
+    fields: Fields = field(default_factory=Fields)
     default_split: str = "train"
-    target_field: str | None = None  # with one, rows are pairs, and `text_field` holds the source
+    weight: float = 1.0
 
     @classmethod
-    def of(
-        cls, settings: EvalSettings | UptrainSettings, model: Architecture, default_split: str = "train"
-    ) -> "Corpus":
-        target_field = settings.target_field or ("target" if model.family.encoder_decoder else None)
-        return cls(settings.data, settings.text_field, default_split, target_field)
+    def all_of(
+        cls,
+        settings: ConvertSettings | UptrainSettings | EvalSettings,
+        encoder: Encoder,
+        paired: bool = False,
+    ) -> list[Self]:
+        target = getattr(settings, "target_field", None) or ("target" if paired else None)
+        fields = Fields(
+            settings.text_field,
+            target,
+            bool(encoder.tokenizer.chat_template),
+            getattr(settings, "assistant_only", False),
+        )
+        split = "test" if isinstance(settings, EvalSettings) else "train"
+        return [cls(data, fields, split, weight) for data, weight in weighted_sources(settings.data)]
 
     @property
-    def name(self) -> str:
-        return self.data or "the Python manual"
-
-    def tokens(self, tokenizer: PreTrainedTokenizerBase, limit: int) -> Tensor:
-        """The first `limit` tokens, or all there are, as if the text were tokenised whole."""
-
-        def encode(pieces: list[str]) -> list[int]:
-            return tokenizer("".join(pieces), add_special_tokens=False, verbose=False).input_ids
-
-        pieces: list[str] = []
-        characters, enough = 0, 5 * (limit + TOKEN_MARGIN)
-        for piece in self.pieces(tokenizer):
-            # A blank line separates documents. Training puts EOS there instead.
-            pieces.append(piece.text + "\n\n" * (piece.ends_document and not piece.text.endswith("\n")))
-            characters += len(pieces[-1])
-            if characters >= enough:
-                if len(ids := encode(pieces)) >= limit + TOKEN_MARGIN:
-                    break
-                enough = 2 * characters
-        else:
-            ids = encode(pieces)
-        return torch.tensor(ids[:limit], dtype=torch.long)
+    def path(self) -> Path:
+        return Path(self.data).expanduser()
 
     def size_on_disk(self) -> int | None:
-        """None for a text that is no local file or folder."""
-        if self.data is None or not (path := Path(self.data).expanduser()).exists():
+        """None for a Hub data set."""
+        if not self.path.exists():
             return None
-        return sum(file.stat().st_size for file in (_data_files(path) if path.is_dir() else [path]))
+        return sum(
+            file.stat().st_size for file in (data_files(self.path) if self.path.is_dir() else [self.path])
+        )
 
-    def pieces(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[Piece]:
-        if self.data is None:
-            from pydoc_data.topics import topics
+    def items(self, omitted: Omissions) -> Iterator[Item]:
+        """From the start, in order."""
+        return self._normalised(self._in_order(self._shards(omitted)), omitted)
 
-            yield from map(Piece, topics.values())
-            return
-        path = Path(self.data).expanduser()
-        if not path.exists():
-            yield from self._row_pieces(self._hub_rows(self.data), tokenizer)
-            return
-        for file in [path] if not path.is_dir() else _data_files(path):
-            kind = ROW_FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix, "text")
-            rows = _file_rows(file, kind)
-            if kind != "text":
-                yield from self._row_pieces(rows, tokenizer)
-                continue
-            if self.target_field:
-                raise SurgeryError(f"{file} is plain text. {PAIRS_NEEDED}")
-            yield from (Piece(row["text"]) for row in rows)
-            if path.is_dir():
-                yield Piece("\n", ends_document=True)
+    def spread(
+        self, omitted: Omissions, seed: int, characters: int, run_characters: int
+    ) -> Iterator[Item | None]:
+        """Every item once, with the first `characters` from throughout. None marks a jump."""
+        shards = self._shards(omitted)
+        if isinstance(hub := next(iter(shards), None), HubSplit):
+            return self._normalised(hub.rows(seed), omitted)
+        if self._holds_at_most(shards, characters):
+            return self._normalised(self._in_order(shards), omitted)
+        runs = spread_runs(shards, run_characters, characters, seed, omitted)
+        return self._normalised((row for run in runs for row in (*run, None)), omitted)
 
-    def _hub_rows(self, data: str) -> Iterator[dict[str, Any]]:
-        suffix = Path(data).suffix.lower()
-        if data.startswith((".", "/", "~")) or suffix in {*ROW_FORMATS, ".txt", ".raw", ".gz", ".md"}:
-            raise SurgeryError(f"There is no file {data}. Check the path given as --data.")
-        from datasets import load_dataset
+    def sample(self, encoder: Encoder, omitted: Omissions, seed: int, count: int, length: int) -> Tensor:
+        """Tokens from throughout: enough for about `count` sequences, or all that there are."""
+        left = CHARACTERS_A_TOKEN * count * length
+        runs: list[list[Item]] = [[]]
+        for item in self.spread(omitted, seed, left, RUN_SEQUENCES * CHARACTERS_A_TOKEN * length):
+            if item is None:
+                runs.append([])
+            elif left <= 0:
+                break
+            else:
+                runs[-1].append(item)
+                left -= len(item.content)
+        tokens, step = [encoder.joined(run, omitted) for run in runs], length - (encoder.bos is not None)
+        if left <= 0:  # there is text to spare, so a run loses its remainder and no sequence spans a jump
+            tokens = [run[: len(run) // step * step] if len(run) >= 2 * step else run for run in tokens]
+        return torch.cat(tokens)
 
-        name, config, split = [*data.split(":", 2), "", ""][:3]
-        try:
-            splits = load_dataset(name, config or None, streaming=True)
-            split = split or (next(iter(splits)) if len(splits) == 1 else self.default_split)
-            if split not in splits:
-                raise ValueError(f"it has no split {split!r}, only {', '.join(splits)}")
-            yield from splits[split]
-        except Exception as error:  # datasets lets its HTTP client's and its parsers' own errors through
-            raise SurgeryError(
-                f"There is no file {data}, and it could not be read as a Hub data set: {first_line(error)}\n"
-                "Give --data a file, a folder or ID[:CONFIG[:SPLIT]]."
-            ) from error
+    def files(self, omitted: Omissions) -> list[Path]:
+        return files_of_split(self.path, self.default_split, omitted) if self.path.is_dir() else [self.path]
 
-    def _row_pieces(
-        self, rows: Iterable[dict[str, Any]], tokenizer: PreTrainedTokenizerBase
-    ) -> Iterator[Piece]:
+    def _holds_at_most(self, shards: list[Shard], characters: int) -> bool:
+        """A small file is read to find out, so that its unused fields do not count."""
+        if not characters < (stored := sum(shard.size for shard in shards)) <= LEAST_SCAN_BYTES:
+            return stored <= characters
+        items = self._normalised(self._in_order(shards), Omissions())
+        return all(total <= characters for total in accumulate(len(item.content) for item in items))
+
+    def _shards(self, omitted: Omissions) -> list[Shard]:
+        if not self.path.exists():
+            return [HubSplit(self.data, self.default_split)]
+        shards = [shard for file in self.files(omitted) for shard in open_file(file, self.fields.used)]
+        plain = next((shard for shard in shards if isinstance(shard, PlainText)), None)
+        if plain and self.fields.target:
+            raise SurgeryError(f"{plain.name} is plain text. {PAIRS_NEEDED}")
+        return shards
+
+    def _in_order(self, shards: list[Shard]) -> Iterator[Row]:
+        for shard in shards:
+            yield from shard.rows()
+            if isinstance(shard, PlainText) and self.path.is_dir():
+                yield END_OF_FILE
+
+    def _normalised(self, rows: Iterable[Row | None], omitted: Omissions) -> Iterator[Any]:
+        usable, unusable = False, []
         for row in rows:
-            if self.target_field:
-                yield from self._pair(row, self.target_field)
-                continue
-            field = self.text_field if row.get(self.text_field) is not None else "messages"
-            content = row.get(field)
-            if isinstance(content, list):
-                yield Piece(self._conversation(content, tokenizer), messages=content)
-            elif isinstance(content, str):
-                # Rows that are one whole line are lines of one text, as in WikiText. Others are documents.
-                yield Piece(content, ends_document=bool(content) and content.find("\n") != len(content) - 1)
-            elif content is not None or not {self.text_field, "messages"} & row.keys():
-                raise SurgeryError(
-                    f"{self.name} has no text in a field {self.text_field!r}. "
-                    f"Choose --text-field from: {', '.join(row)}."
-                )
-
-    def _pair(self, row: dict[str, Any], target_field: str) -> Iterator[Piece]:
-        source_field = "source" if self.text_field == "text" and "source" in row else self.text_field
-        source, target = (_field(row, name) for name in (source_field, target_field))
-        if isinstance(source, str) and isinstance(target, str):
-            yield Piece(source, target=target)
-        elif not all(name.partition(".")[0] in row for name in (source_field, target_field)) or (
-            source is not None and target is not None
-        ):
-            raise SurgeryError(f"{self.name} has the fields {', '.join(row)}. {PAIRS_NEEDED}")
-
-    def _conversation(self, messages: list[Any], tokenizer: PreTrainedTokenizerBase) -> str:
-        if not tokenizer.chat_template:
+            if row is None:
+                yield None
+            elif isinstance(row.values, str):
+                usable = True
+                yield Document(row.values, ends=row is END_OF_FILE)
+            elif (item := normalise(row.values, row.where, self.fields, omitted)) is not None:
+                if re.search("[\ud800-\udfff]", item.content):
+                    raise SurgeryError(f"The text of {row.where()} is not UTF-8. Save the file as UTF-8.")
+                usable = True
+                yield from _in_pieces(item)
+            else:
+                omitted.add(f"Rows with no text in a field {self.fields.text!r} were left out", row.where)
+                unusable += [] if usable else [list(row.values)]
+                if not usable and len(unusable) == ROWS_SEARCHED_FOR_TEXT:
+                    break
+        if unusable and not usable:
+            names = ", ".join(dict.fromkeys(chain(*unusable)))[:300]
+            if self.fields.target:
+                raise SurgeryError(f"{self.data} has the fields {names}. {PAIRS_NEEDED}")
             raise SurgeryError(
-                f"{self.name} holds conversations, but the model has no chat template. Use text."
+                f"{self.data} has no text in a field {self.fields.text!r}. Choose --text-field from: {names}."
             )
-        if not all(isinstance(message, dict) and "role" in message for message in messages):
-            raise SurgeryError(f"{self.name}: each message of a conversation needs a `role` and a `content`.")
-        return str(tokenizer.apply_chat_template(messages, tokenize=False)) if messages else ""
 
 
-def cut_sequences(tokens: Tensor, length: int) -> Tensor:
-    """Consecutive sequences, [count, length]. The remainder is dropped."""
-    return tokens[: len(tokens) // length * length].view(-1, length)
+END_OF_FILE = Row("\n", str, 1)  # after each plain file of a folder
 
 
-def with_bos(sequences: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-    """Where the tokenizer adds BOS, every other sequence starts with it: the model is run both ways."""
-    bos = tokenizer.bos_token_id
-    if bos is None or tokenizer("a").input_ids[:1] != [bos]:
-        return sequences
-    sequences = sequences.clone()
-    for sequence in sequences[::2]:
-        if sequence[0] != bos:
-            sequence[:] = sequence.roll(1)
-            sequence[0] = bos
-    return sequences
+def name_of(corpora: Sequence[Corpus]) -> str:
+    return MIXTURE_SEPARATOR.join(corpus.data for corpus in corpora)
 
 
-def digest(tokens: Tensor) -> str:
-    return hashlib.sha256(tokens.contiguous().numpy().tobytes()).hexdigest()
-
-
-def _field(row: dict[str, Any], name: str) -> Any:
-    """Translation data nests its sides, as in `translation.en`."""
-    outer, _, inner = name.partition(".")
-    return row[outer].get(inner, row[outer]) if isinstance(row.get(outer), dict) else row.get(name)
-
-
-def _data_files(folder: Path) -> list[Path]:
-    """Hidden files and a data set's own README and licence are not its text."""
-    return [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and path.stem.upper() not in ("README", "LICENSE", "LICENCE")
-    ]
-
-
-def _file_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
-    from datasets import IterableDataset
-
-    if path.stat().st_size == 0:
+def _in_pieces(item: Item) -> Iterator[Item]:
+    """A very long document, as pieces of running text, so that it is never tokenised at once."""
+    if not isinstance(item, Document) or len(item.text) <= 4 * TEXT_PIECE:
+        yield item
         return
-    options = {"encoding": "utf-8-sig", "keep_linebreaks": True} if kind == "text" else {}
-    try:
-        yield from getattr(IterableDataset, f"from_{kind}")(glob.escape(str(path.absolute())), **options)
-    except UnicodeDecodeError as error:
-        raise SurgeryError(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from error
-    except Exception as error:  # as above
-        raise SurgeryError(f"{path} could not be read as {kind}: {first_line(error)}") from error
+    for piece in re.finditer(rf"(?s).{{1,{TEXT_PIECE}}}\S{{0,256}}", item.text):
+        yield Document(piece[0], ends=item.ends and piece.end() == len(item.text))
+
+
+def manual_tokens(encoder: Encoder, count: int) -> Tensor:
+    """Of the manual that ships in Python."""
+    from pydoc_data.topics import topics
+
+    return encoder.joined((Document(text, ends=False) for text in topics.values()), Omissions(), count)

@@ -1,115 +1,155 @@
-"""Pack pieces of text into sequences. Documents are concatenated; a conversation attends only to itself."""
+"""Pack text into training sequences. Documents are concatenated; a conversation attends only to itself."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from surgery.data.corpus import Piece, cut_sequences, with_bos
-from surgery.data.sequences import Sequences, first_fit
+from surgery.data.encoding import Encoder
+from surgery.data.rows import Conversation, Document, Item, Omissions, Pair
+from surgery.data.sequences import Sequences, first_fit, interleaved_order
+from surgery.data.templates import render
 
 PASSAGE_CHARACTERS = 2**14
-TOKENISED_AT_ONCE = 64
 PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
 # A template may put this many tokens between a reply and the token that ends its turn.
 TURN_END_SLACK = 2
 
 
 @dataclass(frozen=True)
+class Encoded:
+    tokens: Tensor
+    learnt: Tensor | None  # of a segment that attends only to itself. None for running text
+
+
+# Applies a function to a list of items. A distributed run gives each process a share of them.
+Share = Callable[
+    [Callable[[list[Item]], tuple[list[Any], Omissions]], list[Item]], tuple[list[Any], Omissions]
+]
+
+
+def alone(encode: Callable[[list[Item]], Any], items: list[Item]) -> Any:
+    return encode(items)
+
+
+@dataclass(frozen=True)
 class Packer:
-    tokenizer: PreTrainedTokenizerBase
+    encoder: Encoder
     length: int
     assistant_only: bool
+    share: Share = alone
 
-    def pack(self, pieces: list[Piece]) -> Sequences:
-        text = self._text_tokens([piece for piece in pieces if piece.messages is None])
-        kinds = [
-            Sequences.of_text(with_bos(cut_sequences(text, self.length), self.tokenizer)),
-            *self._conversation_sequences([piece for piece in pieces if piece.messages]),
+    def pack(self, items: list[Item], omitted: Omissions) -> Sequences:
+        encoded, dropped = self.share(self._encode_all, list(_with_lines_joined(items)))
+        omitted.merge(dropped)
+        text = torch.cat([torch.zeros(0, dtype=torch.long), *(e.tokens for e in encoded if e.learnt is None)])
+        segments = (
+            part
+            for each in encoded
+            if each.learnt is not None
+            for part in self._parts(each.tokens, each.learnt)
+        )
+        running, rows = (
+            self.encoder.with_bos(self.encoder.cut(text, self.length)),
+            first_fit(segments, self.length),
+        )
+        # Interleaved, so that the end, which is held out, has both.
+        sequences = Sequences.join([Sequences.of_text(running), *rows])[
+            interleaved_order([len(running), len(rows)])
         ]
-        # Interleaved, so that the end, which is held out, holds both kinds.
-        progress = torch.cat([torch.arange(1, len(kind) + 1) / len(kind) for kind in kinds])
-        sequences = Sequences.join(kinds)[progress.argsort(stable=True)]
         return sequences[sequences.counted.any(dim=1)]
 
-    def _text_tokens(self, pieces: list[Piece]) -> Tensor:
-        passages, tokens = list(_passages(pieces)), [torch.zeros(0, dtype=torch.long)]
-        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        for start in range(0, len(passages), TOKENISED_AT_ONCE):
-            some = passages[start : start + TOKENISED_AT_ONCE]
-            encoded = self.tokenizer(
-                [passage.text for passage in some], add_special_tokens=False, verbose=False
-            )
-            for passage, ids in zip(some, encoded.input_ids, strict=True):
-                tokens.append(torch.tensor(ids + end * passage.ends_document, dtype=torch.long))
-        return torch.cat(tokens)
+    def _encode_all(self, items: list[Item]) -> tuple[list[Encoded], Omissions]:
+        omitted = Omissions()
+        return [self._encode(item, omitted) for item in items], omitted
 
-    def _conversation_sequences(self, conversations: list[Piece]) -> list[Sequences]:
-        """Only a conversation longer than a sequence is cut."""
-        rows = first_fit(
-            (segment for piece in conversations for segment in self._segments(piece)), self.length
+    def _encode(self, item: Item, omitted: Omissions) -> Encoded:
+        encoder, eos = (
+            self.encoder,
+            [token for token in [self.encoder.tokenizer.eos_token_id] if token is not None],
         )
-        return [Sequences.join(rows)] if rows else []
+        if isinstance(item, Conversation):
+            return self._conversation(item, omitted)
+        if isinstance(item, Pair):
+            ids, prompt = encoder.ids(item.content) + eos, encoder.ids(item.source)
+            start = _shared_start(ids, prompt) * self.assistant_only
+            return Encoded(_tensor(ids), torch.arange(len(ids)) >= start)
+        ids = encoder.ids(item.text) + eos * item.ends if item.ids is None else encoder.checked(item.ids)
+        return Encoded(
+            _tensor(ids), torch.tensor(item.learnt) if item.learnt and self.assistant_only else None
+        )
 
-    def _segments(self, conversation: Piece) -> Iterator[Sequences]:
-        encoded = self.tokenizer(
-            conversation.text,
-            add_special_tokens=False,
-            verbose=False,
-            return_offsets_mapping=self.assistant_only,
+    def _conversation(self, conversation: Conversation, omitted: Omissions) -> Encoded:
+        text = self.encoder.text_of(conversation, omitted) if conversation.messages else ""
+        replies = [
+            index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"
+        ]
+        skipped = {index for index in replies if conversation.skips(index)}
+        marked = [index for index in replies if (index in skipped) != self.assistant_only]
+        encoded = self.encoder.tokenizer(
+            text, add_special_tokens=False, verbose=False, return_offsets_mapping=bool(marked)
         )
-        tokens = torch.tensor(encoded.input_ids, dtype=torch.long)
-        learnt = (
-            self._replies(conversation, encoded) if self.assistant_only else torch.ones_like(tokens).bool()
+        learnt = torch.full((len(encoded.input_ids),), not self.assistant_only)
+        for index in marked:
+            learnt[self._reply(conversation, index, text, encoded)] = self.assistant_only
+        if self.assistant_only and not learnt.any():
+            omitted.add("Conversations with no reply to learn were left out", conversation.where)
+        return Encoded(_tensor(self.encoder.checked(encoded.input_ids)), learnt)
+
+    def _reply(self, conversation: Conversation, index: int, text: str, encoded: Any) -> slice:
+        """The tokens of one reply, with the end of its turn.
+
+        Few templates mark them, so a reply is found as the text that changes when a placeholder replaces it.
+        """
+        tokenizer, messages = self.encoder.tokenizer, list(conversation.messages)
+        messages[index] = {"role": "assistant", "content": PLACEHOLDER}
+        without = render(tokenizer, replace(conversation, messages=messages))
+        if without == text:  # the template drops it
+            return slice(0)
+        start = _shared_start(text, without)
+        end = len(text) - _shared_start(text[start:][::-1], without[::-1])
+        starts, ends = torch.tensor(encoded.offset_mapping).view(-1, 2).T
+        first, after = int((ends <= start).sum()), int((starts < end).sum())
+        following, special = (
+            encoded.input_ids[after : after + TURN_END_SLACK + 1],
+            tokenizer.added_tokens_decoder,
         )
-        for part, wanted in zip(tokens.split(self.length), learnt.split(self.length), strict=True):
+        return slice(first, after + next((n for n, token in enumerate(following) if token in special), 0) + 1)
+
+    def _parts(self, tokens: Tensor, learnt: Tensor) -> Iterator[Sequences]:
+        """Only a segment longer than a sequence is cut. Each part starts with any BOS."""
+        bos = _tensor([] if self.encoder.bos is None else [self.encoder.bos])
+        skip, step = int(len(bos) > 0 and tokens[:1].equal(bos)), self.length - len(bos)
+        for part, wanted in zip(tokens[skip:].split(step), learnt[skip:].split(step), strict=True):
+            part, wanted = torch.cat([bos, part]), torch.cat([bos < 0, wanted])
             if wanted[1:].any():
                 counted = torch.cat([wanted[1:], wanted.new_zeros(1)])
                 yield Sequences(part[None], torch.arange(len(part))[None], counted[None])
 
-    def _replies(self, conversation: Piece, encoded: Any) -> Tensor:
-        """Which tokens the assistant wrote, the end of its turn included.
 
-        Few templates mark them, so a reply is found as the text that changes when a placeholder replaces it.
-        """
-        text, messages = conversation.text, conversation.messages or []
-        starts, ends = torch.tensor(encoded.offset_mapping).view(-1, 2).T
-        replies, special = torch.zeros(len(starts), dtype=torch.bool), self.tokenizer.added_tokens_decoder
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            others = [
-                *messages[:index],
-                {"role": "assistant", "content": PLACEHOLDER},
-                *messages[index + 1 :],
-            ]
-            without = self.tokenizer.apply_chat_template(others, tokenize=False)
-            start = _shared_start(text, without)
-            end = len(text) - _shared_start(text[start:][::-1], without[::-1])
-            first, after = int((ends <= start).sum()), int((starts < end).sum())
-            following = encoded.input_ids[after : after + TURN_END_SLACK + 1]
-            turn_end = next((place for place, token in enumerate(following) if token in special), 0)
-            replies[first : after + turn_end + 1] = True
-        return replies
+def _tensor(ids: list[int]) -> Tensor:
+    return torch.tensor(ids, dtype=torch.long)
 
 
-def _shared_start(first: str, second: str) -> int:
+def _shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
     """The length of their common prefix, by halving: conversations are long, and have many turns."""
     lengths = range(1, len(first) + 1)
     return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
-def _passages(pieces: list[Piece]) -> Iterator[Piece]:
-    """Lines joined, since a tokenizer may treat the start of its input specially."""
+def _with_lines_joined(items: list[Item]) -> Iterator[Item]:
+    """Running text in passages, since a tokenizer may treat the start of its input specially."""
     lines, characters = [], 0
-    for piece in pieces:
-        lines.append(piece.text)
-        characters += len(piece.text)
-        if piece.ends_document or characters >= PASSAGE_CHARACTERS:
-            yield Piece("".join(lines), piece.ends_document)
+    for item in items:
+        if not isinstance(item, Document) or item.ids is not None:
+            yield item
+            continue
+        lines.append(item.text)
+        characters += len(item.text)
+        if item.ends or characters >= PASSAGE_CHARACTERS:
+            yield Document("".join(lines), item.ends)
             lines, characters = [], 0
-    yield Piece("".join(lines))
+    yield Document("".join(lines), ends=False)

@@ -95,3 +95,8 @@ def first_fit(segments: Iterable[Sequences], length: int) -> list[Sequences]:
         rows[row].append(segment)
         room[row] = [left - size for left, size in zip(room[row], sizes, strict=True)]
     return [Sequences.join(row, dim=1).padded(length) for row in rows]
+
+
+def interleaved_order(counts: Iterable[int]) -> Tensor:
+    """For the rows of several parts, one after another: an order that spreads each part evenly."""
+    return torch.cat([torch.arange(1, count + 1) / count for count in counts]).argsort(stable=True)

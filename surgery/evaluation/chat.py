@@ -1,15 +1,18 @@
 """Judge a chat model's replies: whether they end, whether they loop, and their KL."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from surgery.data.corpus import Corpus
-from surgery.errors import SurgeryError, first_line
+from surgery.data.encoding import Encoder
+from surgery.data.rows import Conversation, Omissions
+from surgery.data.templates import render
+from surgery.inference.decoding import greedy, stop_tokens
 from surgery.results.evaluation import Chat
 
 LONGEST_REPLY = 192
@@ -44,32 +47,37 @@ class ChatProbe:
     room: int  # for a reply
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, positions: int) -> "ChatProbe | None":
-        """From the corpus's own conversations, if it opens with some. None if no prompt leaves room."""
-        pieces = islice(corpus.pieces(tokenizer), len(QUESTIONS))
-        openings = [list(takewhile(lambda m: m["role"] != "assistant", p.messages or [])) for p in pieces]
-        openings = list(filter(None, openings)) or [[{"role": "user", "content": q}] for q in QUESTIONS]
+    def of(cls, encoder: Encoder, corpora: list[Corpus], positions: int) -> "ChatProbe | None":
+        """From the data's own conversations, if it starts with some. None if no prompt leaves room."""
+        items = (item for corpus in corpora for item in islice(corpus.items(Omissions()), len(QUESTIONS)))
+        cut = (
+            replace(item, messages=list(takewhile(lambda m: m["role"] != "assistant", item.messages)))
+            for item in items
+            if isinstance(item, Conversation)
+        )
+        asked = [each for each in cut if each.messages][: len(QUESTIONS)]
+        asked = asked or [
+            Conversation([{"role": "user", "content": q}], lambda: "a question (see --no-chat)")
+            for q in QUESTIONS
+        ]
         room = min(LONGEST_REPLY, positions // 4)
-        prompts = [(str(turns[-1].get("content")), _prompt(tokenizer, turns)) for turns in openings]
+        prompts = [
+            (
+                each.messages[-1]["content"],
+                encoder.ids(render(encoder.tokenizer, each, add_generation_prompt=True)),
+            )
+            for each in asked
+        ]
         fitting = [(question, prompt) for question, prompt in prompts if len(prompt) + room <= positions]
-        return cls(tokenizer, [q for q, _ in fitting], [p for _, p in fitting], room) if fitting else None
+        return (
+            cls(encoder.tokenizer, [q for q, _ in fitting], [p for _, p in fitting], room)
+            if fitting
+            else None
+        )
 
     def run(self, model: Any) -> tuple[Chat, list[list[int]]]:
-        """Greedy, whatever the model's own settings: a repetition penalty would hide loops."""
-        stops, own = self._stops(model), model.generation_config
-        width, pad = max(map(len, self.prompts)), next(iter(stops), 0)
-        tokens = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in self.prompts])
-        mask = torch.arange(width) >= width - torch.tensor(list(map(len, self.prompts)))[:, None]
-        model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=pad)
-        try:
-            inputs = {"input_ids": tokens.to(model.device), "attention_mask": mask.long().to(model.device)}
-            written = model.generate(**inputs, max_new_tokens=self.room, use_cache=True)[:, width:].tolist()
-        finally:
-            model.generation_config = own
-        replies = [
-            row[: next((place + 1 for place, token in enumerate(row) if token in stops), None)]
-            for row in written
-        ]
+        stops = stop_tokens(model, self.tokenizer)
+        replies = greedy(model, self.prompts, self.room, stops)
         ended, looped = sum(reply[-1] in stops for reply in replies), sum(map(loops, replies))
         first = str(self.tokenizer.decode(replies[0], skip_special_tokens=True))
         return Chat(
@@ -90,22 +98,8 @@ class ChatProbe:
             states.append(output.last_hidden_state[0, len(prompt) - 1 :].cpu())
         return states
 
-    def _stops(self, model: Any) -> list[int]:
-        """Those that an engine would stop at."""
-        stated = model.generation_config.eos_token_id
-        stops = {*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id}
-        return sorted(stops - {None})
-
 
 def loops(reply: list[int]) -> bool:
     runs = [tuple(reply[start : start + LOOP_RUN]) for start in range(len(reply) - LOOP_RUN + 1)]
     repeats = [runs[place] in runs[:place] for place in range(len(runs) // 2, len(runs))]
     return len(repeats) > LOOP_RUN and sum(repeats) > LOOP_SHARE * len(repeats)
-
-
-def _prompt(tokenizer: PreTrainedTokenizerBase, turns: list[dict[str, Any]]) -> list[int]:
-    try:
-        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    except Exception as error:  # a template is a program, and raises what it likes
-        raise SurgeryError(f"The chat template failed ({first_line(error)}). Add --no-chat.") from error
-    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids

@@ -2,27 +2,26 @@
 
 import gc
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from surgery.architecture.model import break_even
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
-from surgery.data.corpus import Corpus
+from surgery.data.corpus import Corpus, name_of
+from surgery.data.encoding import Encoder
+from surgery.data.rows import Omissions
 from surgery.errors import SurgeryError
 from surgery.evaluation.chat import ChatProbe
 from surgery.evaluation.fp8 import round_cache
 from surgery.evaluation.loads import LoadTimer
 from surgery.evaluation.recall import Probes
 from surgery.evaluation.tasks import Tasks
-from surgery.inference.decoding import Advance, advance, measure_cache
+from surgery.inference.decoding import greedy, measure_cache, stop_tokens
 from surgery.inference.head import Head
 from surgery.inference.quality import FinalStates, Quality, score
 from surgery.provenance import record as provenance
@@ -30,6 +29,7 @@ from surgery.results.evaluation import Evaluation, Measurements
 from surgery.settings.measuring import EvalSettings
 
 SAMPLE_TOKENS = 40
+MANUAL = "the Python manual"
 ADVICE = "Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --device."
 
 
@@ -50,8 +50,9 @@ class Evaluator:
     settings: EvalSettings
     runtime: Runtime
     baseline: Source | None
-    tokenizer: PreTrainedTokenizerBase
-    corpus: Corpus
+    encoder: Encoder
+    corpora: list[Corpus]
+    omitted: Omissions
     seq_len: int
     sequences: list[Tensor]
     probes: list[Probes]
@@ -67,8 +68,13 @@ class Evaluator:
         theirs = repaid = reply_kl = None
         if baseline and quality.baseline_perplexity is not None:
             theirs = Measurements(perplexity=quality.baseline_perplexity, **baseline.figures)
-            sizes = "cache_bytes_per_token", "state_bytes"
-            repaid = break_even(*(each.figures[size] for each in both for size in sizes))
+            assert self.baseline is not None
+            ours, other = (
+                each.architecture.cache_size(self.runtime.dtype_name) for each in (source, self.baseline)
+            )
+            repaid = ours.scaled(
+                1 / self.runtime.dtype.itemsize if self.settings.fp8_cache else 1
+            ).break_even(other)
         if baseline and self.chat_probe:
             compared = [replace(each.states, hidden=each.reply_states) for each in both]
             reply_kl = self._score(self.chat_probe.sequences(baseline.replies), compared).kl
@@ -79,7 +85,7 @@ class Evaluator:
             worst_window_kl=quality.worst_window_kl,
             top1_agreement=quality.top1_agreement,
             break_even_tokens=repaid,
-            data=self.corpus.name,
+            data=name_of(self.corpora) or MANUAL,
             seq_len=self.seq_len,
             windows=len(self.sequences),
             batch_size=self.settings.batch_size,
@@ -89,6 +95,7 @@ class Evaluator:
             reply_kl=reply_kl,
             fp8_cache=self.settings.fp8_cache,
             task_limit=self.settings.task_limit,
+            warnings=self.omitted.warnings(),
             machine=self.runtime.described(),
         )
         if self.settings.record and not self.settings.fp8_cache:
@@ -131,7 +138,7 @@ class Evaluator:
             replies = baseline.replies if baseline else replies
             reply_states = self.chat_probe.states(model, replies) if self.baseline else []
         if self.tasks:
-            figures["tasks"] = self.tasks.score(model, self.tokenizer, settings.batch_size)
+            figures["tasks"] = self.tasks.score(model, self.encoder.tokenizer, settings.batch_size)
         return ModelOutputs(states, figures, replies, reply_states)
 
     def _states(self, model: Any, name: str) -> list[Tensor]:
@@ -158,16 +165,8 @@ class Evaluator:
 
     def _continue(self, model: Any, prompt: str, positions: int) -> str:
         count = min(SAMPLE_TOKENS, positions // 2)
-        tokens = self.tokenizer(prompt, return_tensors="pt").input_ids[:, count - positions :]
-        return self._write(partial(advance, model), tokens, count)
-
-    def _write(self, step: Advance, tokens: Tensor, count: int) -> str:
-        """Greedy, so that any difference between two samples is the models'."""
-        cache, written = None, []
-        for _ in range(count):
-            logits, cache = step(tokens, cache)
-            tokens = logits.argmax(dim=-1, keepdim=True)
-            if tokens.item() == self.tokenizer.eos_token_id:
-                break
-            written.append(tokens.item())
-        return str(self.tokenizer.decode(written))
+        tokens = self.encoder.tokenizer(prompt, return_tensors="pt").input_ids[:, count - positions :]
+        (written,) = greedy(
+            model, tokens.tolist(), count, stops := stop_tokens(model, self.encoder.tokenizer)
+        )
+        return str(self.encoder.tokenizer.decode([token for token in written if token not in stops]))

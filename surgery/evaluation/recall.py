@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from surgery.data.corpus import with_bos
+from surgery.data.encoding import Encoder
 from surgery.errors import SurgeryError
 from surgery.results.evaluation import Recall
 
@@ -43,28 +43,26 @@ class Probes:
         return Recall(self.length, sum(found) / len(found) if found else None, copied)
 
 
-def make_probes(
-    tokenizer: PreTrainedTokenizerBase, text: Tensor, lengths: list[int] | None, seq_len: int
-) -> list[Probes]:
+def make_probes(encoder: Encoder, text: Tensor, lengths: list[int] | None, seq_len: int) -> list[Probes]:
     """`text` is the filler, repeated if it must be. The same text gives every model the same probes."""
     if lengths and min(lengths) < SHORTEST:
         raise SurgeryError(
             f"A probe of {min(lengths)} tokens has no room. Give --recall-lengths of {SHORTEST} or more."
         )
     lengths = lengths or [seq_len // share for share in DEFAULT_SHARES if seq_len // share >= SHORTEST]
-    return [_probes(tokenizer, text, length) for length in sorted(set(lengths))]
+    return [_probes(encoder, text, length) for length in sorted(set(lengths))]
 
 
-def _probes(tokenizer: PreTrainedTokenizerBase, text: Tensor, length: int) -> Probes:
+def _probes(encoder: Encoder, text: Tensor, length: int) -> Probes:
     draw, words = random.Random(length), text.unique().tolist()
 
     def encoded(string: str) -> list[int]:
-        return tokenizer(string, add_special_tokens=False).input_ids
+        return encoder.ids(string)
 
     def trial(planted: list[int], ending: list[int], answer: int, depth: float) -> Trial:
         room = length - len(planted) - len(ending)
         passage = text[(draw.randrange(len(text)) + torch.arange(room)) % len(text)]
-        filler = with_bos(passage[None], tokenizer)[0].tolist()
+        filler = encoder.with_bos(passage[None])[0].tolist()
         place = 1 + int(depth * (room - 1))  # the first token is the attention sink, or BOS
         return Trial(torch.tensor([*filler[:place], *planted, *filler[place:], *ending]), answer)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from surgery.checkpoint.source import Source
 from surgery.common.progress import track
-from surgery.data.pairs import PairPacker
+from surgery.data.corpus import name_of
+from surgery.data.pairs import PairPacker, has_both_sides
+from surgery.data.sampling import apportion
 from surgery.data.sequences import Pairs
 from surgery.errors import SurgeryError
 from surgery.evaluation.evaluator import SAMPLE_TOKENS, Evaluator
 from surgery.evaluation.speed import measure_speed
-from surgery.inference.decoding import Seq2SeqDecoder, cache_bytes
+from surgery.inference.decoding import Advance, Seq2SeqDecoder, cache_bytes
 from surgery.settings.base import flag_name
 
 DEFAULT_PAIRS = 128
@@ -29,15 +31,17 @@ class Seq2SeqEvaluator(Evaluator):
 
     @classmethod
     def of(cls, source: Source, blank: Evaluator) -> "Seq2SeqEvaluator":
-        settings, packer = blank.settings, PairPacker(blank.tokenizer, blank.seq_len, source.architecture)
+        settings, packer = blank.settings, PairPacker(blank.encoder, blank.seq_len, source.architecture)
         for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache"):
             if getattr(settings, key):
                 raise SurgeryError(f"{source.name} does not continue text, so leave out {flag_name(key)}.")
-        corpus = blank.corpus
-        pairs = list(islice(packer.encode(corpus.pieces(blank.tokenizer)), settings.windows or DEFAULT_PAIRS))
+        counts = apportion(settings.windows or DEFAULT_PAIRS, [corpus.weight for corpus in blank.corpora])
+        encoded = (filter(has_both_sides, map(packer.encode, c.items(blank.omitted))) for c in blank.corpora)
+        pairs = list(chain(*map(islice, encoded, counts)))
         if len(pairs) < (settings.windows or 1):
             raise SurgeryError(
-                f"{corpus.name} has {len(pairs):,} pairs, and {settings.windows or 1:,} are needed. "
+                f"{name_of(blank.corpora)} has {len(pairs):,} pairs, and {settings.windows or 1:,} are "
+                "needed. "
                 "Give more, or lower --windows."
             )
         return cls(**vars(replace(blank, sequences=[pair.tokens[0] for pair in pairs])), pairs=pairs)
@@ -61,8 +65,21 @@ class Seq2SeqEvaluator(Evaluator):
         return asdict(measure_speed(Seq2SeqDecoder(model, sources), targets, self.runtime))
 
     def _continue(self, model: Any, prompt: str, positions: int) -> str:
-        source = self.tokenizer(prompt, return_tensors="pt", truncation=True, max_length=positions).input_ids
+        source = self.encoder.tokenizer(
+            prompt, return_tensors="pt", truncation=True, max_length=positions
+        ).input_ids
         return self._write(Seq2SeqDecoder(model, source), self.pairs[0].tokens[:, :1], SAMPLE_TOKENS)
+
+    def _write(self, step: Advance, tokens: Tensor, count: int) -> str:
+        """Greedy, so that any difference between two samples is the models'."""
+        cache, written = None, []
+        for _ in range(count):
+            logits, cache = step(tokens, cache)
+            tokens = logits.argmax(dim=-1, keepdim=True)
+            if tokens.item() == self.encoder.tokenizer.eos_token_id:
+                break
+            written.append(tokens.item())
+        return str(self.encoder.tokenizer.decode(written))
 
 
 def _filled(shape: tuple[int, int], rows: list[Tensor]) -> Tensor:

@@ -18,7 +18,8 @@ from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import TRUSTED
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus
+from surgery.data.corpus import manual_tokens
+from surgery.data.encoding import Encoder
 from surgery.errors import SurgeryError
 from surgery.results.export import Gap
 
@@ -33,7 +34,7 @@ KL_CEILING = 0.02  # in float32. Without it, a model that rounding ruins would p
 def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime) -> list[Gap]:
     """In float32, and in the saved dtype. Only one model is loaded at a time."""
     length = min(CHECKED_TOKENS, source.architecture.positions)
-    tokens = Corpus(None).tokens(_same_tokenizer(source, exported), length)[None]
+    tokens = manual_tokens(Encoder(_same_tokenizer(source, exported), source.vocabulary_size), length)[None]
     runtimes = [replace(runtime, dtype=dtype) for dtype in dict.fromkeys([torch.float32, saved])]
     pairs = []
     for each in runtimes:

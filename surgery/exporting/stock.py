@@ -1,6 +1,7 @@
 """Write a bundled checkpoint as a stock one, a block at a time."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,6 +26,14 @@ def _state_special_tokens(source: Source, path: Path) -> None:
         write_json(path, special | stated)
 
 
+def _keys_of_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
+    """It ignores `rope_parameters`, and would take RoPE to be unscaled, with a theta of 10,000."""
+    keys, rope = {"torch_dtype": config["dtype"]}, dict(config.get("rope_parameters", {}))
+    if rope:
+        keys["rope_theta"] = rope.pop("rope_theta")
+    return keys | ({"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {})
+
+
 def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime) -> list[Gap]:
     reader, model = TensorReader(source), source.architecture
     rewriter, dtype = TARGETS[model_type](reader), reader.read(model.embedding_weight).dtype
@@ -47,6 +56,7 @@ def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime)
     copy_side_files(source, folder)
     _state_special_tokens(source, folder / TOKENIZER_CONFIG)
     identity = {"model_type": model_type, "architectures": [rewriter.architecture]}
-    write_json(folder / CONFIG, identity | rewriter.config() | {"dtype": str(dtype).removeprefix("torch.")})
+    config = identity | rewriter.config() | {"dtype": str(dtype).removeprefix("torch.")}
+    write_json(folder / CONFIG, config | _keys_of_transformers_4(config))
     with memory_advice("The check loads the whole model in float32. Try --device cpu, or a larger machine."):
         return compare(source, folder, dtype, runtime)

@@ -23,7 +23,7 @@ def pack(folder: Path) -> UploadFiles:
         raise SurgeryError(f"{folder} has no {RECORD} of a model. Give a local model that surgery wrote.")
     if record.get("evaluations"):
         record = provenance.measured_on(record, Source.locate(folder).digest)
-    text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).exists() else card.render(record)
+    text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).exists() else card.render_card(record)
     text = card.with_evaluations(text, record)
 
     gguf = record["stages"][-1].get("gguf")

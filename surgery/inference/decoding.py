@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
 
@@ -52,3 +52,30 @@ def measure_cache(model: PreTrainedModel) -> tuple[int, int]:
     first = cache_bytes(cache)
     growth = cache_bytes(advance(model, token, cache)[1]) - first
     return growth, first - growth
+
+
+def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Those that an engine would stop at."""
+    stated = model.generation_config.eos_token_id
+    return sorted({*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id} - {None})
+
+
+def greedy(model: Any, prompts: list[list[int]], count: int, stops: list[int]) -> list[list[int]]:
+    """Each prompt's continuation, with the token that stopped it.
+
+    The model's own generation settings are ignored, since a repetition penalty would hide loops.
+    """
+    width, pad, own = max(map(len, prompts)), next(iter(stops), 0), model.generation_config
+    tokens = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.arange(width) >= width - torch.tensor(list(map(len, prompts)))[:, None]
+    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=pad)
+    try:
+        written = model.generate(
+            input_ids=tokens, attention_mask=mask.to(tokens), max_new_tokens=count, use_cache=True
+        )
+    finally:
+        model.generation_config = own
+    rows = written[:, width:].tolist()
+    return [
+        row[: next((place + 1 for place, token in enumerate(row) if token in stops), None)] for row in rows
+    ]

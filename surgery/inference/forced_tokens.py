@@ -6,9 +6,11 @@ from itertools import cycle
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from surgery.checkpoint.source import Source
+from surgery.data.encoding import Encoder
+from surgery.data.rows import Conversation
+from surgery.data.templates import render
 from surgery.errors import SurgeryError, first_line
 
 # One in this many of a chat model's samples is a plain document, since its prompts quote those too.
@@ -40,6 +42,7 @@ GENRE_PREFIXES = (
 class ForcedTokens:
     """Without a chat template, the last four are empty."""
 
+    vocabulary: int  # a padded embedding has rows past it
     starters: Tensor
     genre_prefixes: list[list[int]]
     turn_ends: set[int]
@@ -48,18 +51,18 @@ class ForcedTokens:
     before_question: list[int]
 
     @classmethod
-    def read(cls, source: Source, tokenizer: PreTrainedTokenizerBase) -> "ForcedTokens":
+    def read(cls, source: Source, encoder: Encoder, stops: set[int]) -> "ForcedTokens":
+        tokenizer, vocabulary = encoder.tokenizer, encoder.vocabulary
         added = set(tokenizer.added_tokens_decoder)
-        starters = torch.tensor([token for token in range(len(tokenizer)) if token not in added])
+        starters = torch.tensor([token for token in range(vocabulary) if token not in added])
         genre_prefixes = tokenizer(
             [f"\n{lead}" for lead in GENRE_PREFIXES], add_special_tokens=False
         ).input_ids
         if not tokenizer.chat_template:
-            return cls(starters, genre_prefixes, set(), [], [], [])
+            return cls(vocabulary, starters, genre_prefixes, set(), [], [], [])
         turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
         try:
-            # A fixed date, or templates that print today's would make a seed's text change daily.
-            rendered = tokenizer.apply_chat_template(turns, tokenize=False, date_string="01 Jan 2025")
+            rendered = render(tokenizer, Conversation(turns, lambda: "a sample"), date_string="01 Jan 2025")
             *joints, _ = rendered.split("@turn@")
             first, answer, question = (tokenizer(text, add_special_tokens=False).input_ids for text in joints)
         except Exception as error:  # a template is a program, and raises what it likes
@@ -67,8 +70,8 @@ class ForcedTokens:
                 f"The chat template of {source.name} cannot render a conversation ({first_line(error)}). "
                 "Give --data."
             ) from error
-        turn_ends = {tokenizer.eos_token_id, *added.intersection(answer[:1] + question[:1])}
-        return cls(starters, genre_prefixes, turn_ends, first, answer, question)
+        turn_ends = {tokenizer.eos_token_id, *stops, *added.intersection(answer[:1] + question[:1])}
+        return cls(vocabulary, starters, genre_prefixes, turn_ends, first, answer, question)
 
     def samples(self, count: int, generator: torch.Generator) -> list["Sample"]:
         """Each starts from a random token: from BOS alone, a model writes much the same thing every time."""

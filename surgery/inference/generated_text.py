@@ -7,22 +7,25 @@ import random
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.checkpoint.loading import count_parameters, load_model
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.source import Source
+from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.checkpoint.writer import save_tensors
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_bytes
+from surgery.data.encoding import Encoder
 from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import advance
@@ -61,23 +64,33 @@ class GenerationPlan:
 
 def generate_sequences(
     source: Source,
-    tokenizer: PreTrainedTokenizerBase,
+    encoder: Encoder,
     settings: ConvertSettings,
     runtime: Runtime,
     deadline: float = math.inf,
+    text_format: int = TEXT_FORMAT,
 ) -> Tensor:
     """Stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
     count, length = text_shape(source.architecture, settings)
     work = GenerationPlan.of(source.architecture, settings, runtime)
-    if not source.download_bytes() and (path := _cache_path(source, tokenizer, settings)).is_file():
+    tokenizer = encoder.tokenizer
+    stops = (
+        source.stop_tokens() - {tokenizer.eos_token_id}
+        if tokenizer.chat_template and text_format > 1
+        else set()
+    )
+    cached = partial(_cache_path, source, f"{tokenizer.chat_template}{sorted(stops) or ''}", settings)
+    if not source.download_bytes() and (path := cached()).is_file():
         with suppress(SafetensorError):
             sequences = load_tensors(path)["windows"]
             say(f"Reusing the text in {path}.")
             return sequences
     require_room(source, work, runtime)
-    path, forced = _cache_path(source, tokenizer, settings), ForcedTokens.read(source, tokenizer)
+    path, forced = cached(), ForcedTokens.read(source, encoder, stops)
     pieces = work.samples // count
-    with memory_advice("Writing text needs the whole model. Give --data, and one layer at a time is enough."):
+    with memory_advice(
+        "Generating text needs the whole model. Give --data, and one layer at a time is enough."
+    ):
         written = _write_samples(
             load_model(source, runtime), forced, work, settings.seed, deadline, 2 * pieces
         )
@@ -110,15 +123,15 @@ def with_quotes(sequences: Tensor, protected: Tensor, seed: int) -> Tensor:
 def require_room(source: Source, work: GenerationPlan, runtime: Runtime) -> None:
     if work.memory_bytes > (free := runtime.free_memory()):
         raise SurgeryError(
-            f"With no --data, {source.name} writes its own text, which needs the whole model: "
+            f"With no --data, {source.name} generates its own text, which needs the whole model: "
             f"{format_bytes(work.memory_bytes)}, where {runtime.device} has {format_bytes(free)} free. "
             "Give --data, and one layer at a time is enough."
         )
 
 
-def _cache_path(source: Source, tokenizer: PreTrainedTokenizerBase, settings: ConvertSettings) -> Path:
+def _cache_path(source: Source, chat_format: str, settings: ConvertSettings) -> Path:
     root = os.environ.get("SURGERY_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "surgery")
-    model = hashlib.sha256(f"{source.digest}{tokenizer.chat_template}".encode()).hexdigest()[:24]
+    model = hashlib.sha256(f"{source.digest}{chat_format}".encode()).hexdigest()[:24]
     count, length = text_shape(source.architecture, settings)
     name = f"v{FORMAT_VERSION}-{model}-seed{settings.seed}-{count}x{length}.safetensors"
     return Path(root).expanduser() / "text" / name
@@ -150,7 +163,7 @@ def _write_samples(
     steps = [
         (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)
     ]
-    for start, position in track(steps, f"Writing {written.numel():,} tokens to learn from"):
+    for start, position in track(steps, f"Generating {written.numel():,} tokens to learn from"):
         rows = slice(start, start + work.batch)
         if position == 0:
             if start >= fewest and time.perf_counter() > deadline:
@@ -160,7 +173,7 @@ def _write_samples(
             sampled = [0] * len(samples[rows])
         else:
             logits, cache = advance(model, written[rows, position - 1 : position], cache)
-            sampled = draw_tokens(logits, generator)
+            sampled = draw_tokens(logits[:, : forced.vocabulary], generator)
         written[rows, position] = torch.tensor(list(map(Sample.next_token, samples[rows], sampled)))
     return written, torch.tensor([sample.templated for sample in samples])
 

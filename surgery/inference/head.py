@@ -44,6 +44,12 @@ class Head:
         bias = None if self.bias is None else self.bias.detach().to(*where, **options)
         return replace(self, weight=weight, bias=bias)
 
+    def first(self, tokens: int) -> "Head":
+        """Over that many of the vocabulary, at most."""
+        return replace(
+            self, weight=self.weight[:tokens], bias=None if self.bias is None else self.bias[:tokens]
+        )
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits = F.linear(hidden.to(self.weight), self.weight, self.bias)
         logits = logits if self.scale == 1 else logits.mul_(self.scale)

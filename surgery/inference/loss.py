@@ -39,10 +39,13 @@ class TeacherLogits:
     head: Head
 
     def compare(self, log_probabilities: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        theirs = self.head.log_probabilities(self.hidden[rows])
-        wanted = theirs.exp()
-        loss = theirs.sub_(log_probabilities).mul_(wanted).sum()
-        return loss, log_probabilities.exp_().sub_(wanted)
+        # Either embedding may be padded. The teacher's spare rows are dropped, and the model's are unwanted.
+        theirs = self.head.first(log_probabilities.shape[1]).log_probabilities(self.hidden[rows])
+        wanted, shared = theirs.exp(), log_probabilities[:, : theirs.shape[1]]
+        loss = theirs.sub_(shared).mul_(wanted).sum()
+        log_probabilities.exp_()
+        shared.sub_(wanted)
+        return loss, log_probabilities
 
 
 def summed_loss(hidden: Tensor, head: Head, goal: Goal, dtype: torch.dtype) -> Tensor:

@@ -52,7 +52,9 @@ def score(
             if baseline is not None:
                 theirs = baseline.log_probabilities(sequence, positions)
                 baseline_loss += _summed_loss(theirs, targets, baseline.name)
-                sequence_kl[sequence] += (theirs.exp() * (theirs - ours)).sum().item()
+                if theirs.shape[1] > ours.shape[1]:  # a padded embedding
+                    theirs = theirs[:, : ours.shape[1]].log_softmax(dim=-1)
+                sequence_kl[sequence] += (theirs.exp() * (theirs - ours[:, : theirs.shape[1]])).sum().item()
                 agreed += (ours.argmax(dim=-1) == theirs.argmax(dim=-1)).sum().item()
     total = sum(sizes)
     if baseline is None:

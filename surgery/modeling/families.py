@@ -10,6 +10,12 @@ _QWEN = {
     "max_window_layers": 28,
     "layer_types": None,
 }
+_MISTRAL = {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "head_dim": None,
+}
 _GEMMA = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 
 _ROWS = (
@@ -25,12 +31,13 @@ _ROWS = (
         "mistral",
         "MistralForCausalLM",
         "Mistral",
-        defaults={
-            "num_key_value_heads": 8,
-            "max_position_embeddings": 131_072,
-            "sliding_window": 4096,
-            "head_dim": None,
-        },
+        defaults=_MISTRAL,
+    ),
+    Family(
+        "ministral",
+        "MinistralForCausalLM",
+        "Ministral",
+        defaults=_MISTRAL | {"layer_types": None},
     ),
     Family(
         "mixtral",
@@ -38,12 +45,7 @@ _ROWS = (
         "Mixtral",
         mlp_output=None,
         experts=Experts("block_sparse_moe", "mlp", {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}),
-        defaults={
-            "num_key_value_heads": 8,
-            "max_position_embeddings": 131_072,
-            "sliding_window": None,
-            "head_dim": None,
-        },
+        defaults=_MISTRAL | {"sliding_window": None},
     ),
     Family("qwen2", "Qwen2ForCausalLM", "Qwen2", biases="qkv", defaults=_QWEN | {"head_dim": None}),
     Family(

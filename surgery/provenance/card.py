@@ -20,7 +20,7 @@ PLOT = "training.png"
 OPENING, CLOSING = "<!-- surgery: evaluation -->", "<!-- surgery: end of evaluation -->"
 
 
-def render(record: dict[str, Any]) -> str:
+def render_card(record: dict[str, Any]) -> str:
     record = without_paths(record)
     stages = record["stages"]
     parts = [

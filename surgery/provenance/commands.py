@@ -35,6 +35,8 @@ def _flags(settings: dict[str, Any], kind: type[Settings]) -> Iterator[str]:
             continue
         if isinstance(value, bool):
             yield from [f"--{flag}"] if value else [f"--no-{flag}"] * bool(field.default)
+        elif isinstance(value, list):
+            yield from (word for each in value for word in (f"--{flag}", each))
         elif isinstance(value, dict):
             yield from (f"--{flag}", ",".join(f"{part}={number}" for part, number in value.items()))
         else:

@@ -3,6 +3,8 @@
 from pathlib import PurePath
 from typing import Any
 
+from surgery.settings.fields import MIXTURE_SEPARATOR
+
 PLACES = "model", "teacher", "baseline", "data"  # keys that hold a Hub id or a local path
 # Texts that have a name and no path.
 DESCRIPTIONS = "text that the source wrote", "text that the teacher wrote", "the Python manual"
@@ -16,9 +18,12 @@ def without_paths(record: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict):
             return {name: cleaned(each, name) for name, each in value.items()}
         if isinstance(value, list):
-            return list(map(cleaned, value))
+            return [cleaned(each, key) for each in value]
         if key in PLACES and isinstance(value, str) and value not in public:
-            return f"./{PurePath(value).name}"
+            parts = value.split(MIXTURE_SEPARATOR) if key == "data" else [value]
+            return MIXTURE_SEPARATOR.join(
+                part if part.partition("=")[0] in public else f"./{PurePath(part).name}" for part in parts
+            )
         return value
 
     return cleaned(record)

@@ -1,6 +1,7 @@
 """surgery.json and the card: what made a checkpoint. Loading needs neither. No torch."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from surgery.common.json_yaml import json_text, read_json, write_json
 from surgery.common.versions import versions
 from surgery.errors import SurgeryError
 from surgery.provenance import card
+from surgery.settings.fields import weighted_sources
 
 FORMAT_VERSION = 1
 
@@ -73,7 +75,7 @@ def write_record(
         "files": sorted([*list_files(folder), CARD, *unwritten]),
     }
     write_json(folder / RECORD, record)
-    (folder / CARD).write_text(card.render(record), encoding="utf-8")
+    (folder / CARD).write_text(card.render_card(record), encoding="utf-8")
 
 
 def measured_on(record: dict[str, Any], digest: str) -> dict[str, Any]:
@@ -118,7 +120,8 @@ def _replace(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _hub_data(data: str | None) -> Iterator[str]:
+def _hub_data(data: str | list[str] | None) -> Iterator[str]:
     """Text that was read, and is no file here, came from the Hub."""
-    if data and not data.startswith(("/", ".", "~")) and not Path(data).exists():
-        yield data
+    for source, _ in weighted_sources(data):
+        if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:\S*)?", source) and not Path(source).exists():
+            yield source

@@ -1,6 +1,6 @@
 """What a calibration pass measured on its held-out text. No torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -64,3 +64,4 @@ class Calibration:
     layers: list[LayerReport]
     tuning: Tuning | None
     ranking: list[LayerRank] | None  # if layers were chosen by measurement; the cheapest to swap first
+    warnings: list[str] = field(default_factory=list)  # of what was left out of the data

@@ -69,3 +69,4 @@ class Evaluation:
     task_limit: int | None = None
     machine: dict[str, str] = field(default_factory=dict)
     report: str | None = None  # the page's path
+    warnings: list[str] = field(default_factory=list)

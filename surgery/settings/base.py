@@ -19,6 +19,7 @@ class Flag:
     metavar: str | None = None
     default: str | None = None  # as --help words it, if the setting's own default does not say enough
     aliases: tuple[str, ...] = ()
+    repeats: bool = False
     # Saved work does not name a setting that is newer than its format, so it counts only when it is set.
     added_later: bool = False
 

@@ -9,6 +9,7 @@ from surgery.settings.choices import Dtype, Engine, Method, Mixer
 from surgery.settings.fields import (
     DTYPE_FLAG,
     Count,
+    Data,
     Device,
     Length,
     Listed,
@@ -61,7 +62,7 @@ class ConvertSettings(Settings):
     latent_norm: Annotated[bool | None, Flag("Put DeepSeek's RMSNorm on the latent.")] = None
     engine: Annotated[Engine | None, Flag("Permit only shapes that this engine loads.")] = None
     seed: Seed = 0
-    data: Annotated[str | None, data_flag("fit on", "the model generates its own")] = None
+    data: Annotated[Data | None, data_flag("fit on", "the model generates its own")] = None
     text_field: TextField = "text"
     tokens: Annotated[Tokens | None, Flag("Tokens to fit on, as 32768 or 32k.", "N", "64k")] = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 2048")] = None

@@ -1,6 +1,10 @@
 """The types and flags that several stages share. No torch."""
 
+import math
+import re
 from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -42,6 +46,39 @@ def split_commas(given: Any) -> Any:
 
 Counts = Annotated[list[Tokens], BeforeValidator(split_commas)]
 
+
+def _as_sources(given: Any) -> Any:
+    """One source stays a string, as released formats store it."""
+    if isinstance(given, Mapping):
+        given = [{source: weight} for source, weight in given.items()]
+    if isinstance(given, list | tuple):
+        entries = [
+            [f"{k}={v}" for k, v in each.items()] if isinstance(each, Mapping) else [str(each)]
+            for each in given
+        ]
+        if not (given := list(chain(*entries))):
+            raise ValueError("it lists no text.")
+        given = given[0] if len(given) == 1 else given
+    if isinstance(given, str | list):
+        weighted_sources(given)
+    return given
+
+
+def weighted_sources(data: str | list[str] | None) -> list[tuple[str, float]]:
+    """Each is DATA or DATA=WEIGHT. A file whose own name has that form is that file."""
+    sources = []
+    for entry in [data] if isinstance(data, str) else data or []:
+        found = re.fullmatch(r"(.+)=(-?[0-9]*\.?[0-9]+(?:e-?[0-9]+)?)%?", entry, re.DOTALL)
+        source, weight = (
+            (found[1], float(found[2])) if found and not Path(entry).expanduser().exists() else (entry, 1.0)
+        )
+        if not 0 < weight < math.inf:
+            raise ValueError(f"the weight of {source} must be more than 0.")
+        sources.append((source, weight))
+    return sources
+
+
+Data = Annotated[str | list[str], BeforeValidator(_as_sources)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), Flag("Of every random draw.")]
 Device = Annotated[str, Flag("cuda, cuda:1, mps or cpu.", default="the first that is there")]
 DTYPE_FLAG = Flag("To compute in.", default="bfloat16 where the hardware has it")
@@ -50,9 +87,12 @@ TargetField = Annotated[str | None, Flag("For T5, the field that holds a row's t
 
 
 def data_flag(purpose: str, default: str) -> Flag:
-    formats = "a text, JSON Lines or Parquet file, a folder of them, or a Hub data set as ID[:CONFIG[:SPLIT]]"
-    return Flag(f"Text to {purpose}: {formats}.", "DATA", default)
+    formats = "a file, a folder or a Hub data set as ID[:CONFIG[:SPLIT]]. Repeat it for a mixture"
+    return Flag(f"Text to {purpose}: {formats}.", "DATA[=WEIGHT]", default, repeats=True)
 
 
 def seq_len_flag(default: str) -> Flag:
     return Flag("Tokens in a sequence.", "L", default)
+
+
+MIXTURE_SEPARATOR = " + "

@@ -12,6 +12,7 @@ from surgery.settings.fields import (
     Amount,
     Count,
     Counts,
+    Data,
     Device,
     Length,
     TargetField,
@@ -31,7 +32,7 @@ class InspectSettings(Settings):
 
 class EvalSettings(Settings):
     baseline: Annotated[str | None, Flag("The model to compare with, usually the source.", "MODEL")] = None
-    data: Annotated[str | None, data_flag("score", "the Python manual")] = None
+    data: Annotated[Data | None, data_flag("score", "the Python manual")] = None
     text_field: TextField = "text"
     target_field: TargetField = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 1024")] = None

@@ -13,6 +13,7 @@ from surgery.settings.fields import (
     Amount,
     ByPart,
     Count,
+    Data,
     Device,
     Length,
     Seconds,
@@ -28,7 +29,7 @@ from surgery.settings.fields import (
 class UptrainSettings(Settings):
     objective: Annotated[Objective, Flag("Match the teacher's logits, or predict the text.")] = "distill"
     teacher: Annotated[str | None, Flag("The model to match.", "MODEL", "the recorded source")] = None
-    data: Annotated[str | None, data_flag("train on", "the teacher generates it")] = None
+    data: Annotated[Data | None, data_flag("train on", "the teacher generates it")] = None
     text_field: TextField = "text"
     target_field: TargetField = None
     assistant_only: Annotated[bool, Flag("In conversations, learn only the assistant's turns.")] = False

@@ -13,7 +13,7 @@ from surgery.checkpoint.source import Source
 from surgery.common.progress import say
 from surgery.conversion.planning import plan_conversion
 from surgery.conversion.stage import convert_checkpoint
-from surgery.data.corpus import digest
+from surgery.data.encoding import digest
 from surgery.errors import SurgeryError, first_line
 from surgery.evaluation.evaluator import ModelOutputs
 from surgery.pipeline import plan_uptraining

@@ -1,5 +1,8 @@
 """A sweep's texts: those to fit on, each made once, and one to score that no point has learnt from."""
 
+from collections import Counter
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -9,13 +12,17 @@ from surgery.calibration.batches import CalibrationText
 from surgery.calibration.text import POOL_FACTOR, choose_text
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus, cut_sequences
-from surgery.data.lengths import text_shape
+from surgery.data.corpus import name_of
+from surgery.data.sequences import interleaved_order
 from surgery.errors import SurgeryError
 from surgery.evaluation.evaluator import Evaluator
-from surgery.evaluation.preparation import prepare_evaluator
+from surgery.evaluation.preparation import opening, prepare_evaluator
 from surgery.settings.convert import ConvertSettings
+from surgery.settings.fields import weighted_sources
 from surgery.sweeping.plan import SweepPlan
+
+PASSAGE_TOKENS, MOST_REPEATS = 16, 2
+SPARE_SEED = 2**32  # no fit's, so that a large text is sampled at other places
 
 
 class Texts:
@@ -27,7 +34,7 @@ class Texts:
     def to_fit_on(self, settings: ConvertSettings) -> CalibrationText | None:
         if not settings.calibrates:
             return None
-        key = settings.data, settings.text_field, settings.tokens, settings.seq_len, settings.seed
+        key = str(settings.data), settings.text_field, settings.tokens, settings.seq_len, settings.seed
         if key not in self._made:
             runtime = Runtime.choose(settings.device, settings.dtype)
             self._made[key] = choose_text(self._plan.source, settings, runtime)
@@ -52,38 +59,51 @@ class Texts:
             say("Scoring on the Python manual, since training may read all of --data. See --eval-data.")
         return prepare_evaluator(plan.source, settings, True, self._unseen)
 
-    def _unseen(self, evaluator: Evaluator, wanted: int, spare: bool = False) -> Tensor:
-        """The first sequences that share no token with one that was fitted on. `spare` ones are the last."""
+    def _unseen(self, evaluator: Evaluator, count: int, spare: bool = False) -> Tensor:
+        """The first sequences, or with `spare` the last, that share no passage with a fit's text."""
         texts = [text for settings in self._readers if (text := self.to_fit_on(settings))]
-        model = self._plan.source.architecture
-        shapes = (text_shape(model, settings) for settings in self._readers)
-        pool = max((POOL_FACTOR * count * length for count, length in shapes), default=0)
-        corpus = Corpus(evaluator.corpus.data, evaluator.corpus.text_field) if spare else evaluator.corpus
-        tokens = corpus.tokens(evaluator.tokenizer, pool + wanted + evaluator.seq_len)
-        sequences = cut_sequences(tokens, evaluator.seq_len)
-        free = sequences[~cut_sequences(_seen(tokens, texts), evaluator.seq_len).any(dim=1)]
-        count = wanted // evaluator.seq_len
+        length, encoder = evaluator.seq_len, evaluator.encoder
+        more = sum(text.tokens for text in texts) // length
+        if spare:
+            corpora = [replace(corpus, default_split="train") for corpus in evaluator.corpora]
+            samples = (
+                c.sample(encoder, evaluator.omitted, SPARE_SEED, POOL_FACTOR * (more + count), length)
+                for c in corpora
+            )
+            found = [encoder.cut(tokens, length) for tokens in samples]
+            sequences = torch.cat(found)[interleaved_order(map(len, found))]
+        else:
+            sequences = opening(evaluator, count)
+            if any(_seen(sequences, texts)):
+                sequences = opening(evaluator, count + POOL_FACTOR * more)
+        free = sequences[~torch.tensor(_seen(sequences, texts), dtype=torch.bool)]
         if len(free) < min(len(sequences), evaluator.settings.windows or 1):
             raise SurgeryError(
-                f"After the fits, only {len(free)} sequences are left in {corpus.name}. "
+                f"After the fits, only {len(free)} sequences are left in {name_of(evaluator.corpora)}. "
                 "Give other text as --eval-data, or lower --tokens."
             )
-        return (free[-count:] if spare else free[:count]).flatten() if len(sequences) else tokens
+        return free[-count:] if spare else free[:count]
 
 
-def _seen(tokens: Tensor, texts: list[CalibrationText]) -> Tensor:
-    """Which of `tokens` lie in a sequence of `texts`, which may have been shifted to start with BOS."""
-    seen = torch.zeros(len(tokens), dtype=torch.bool)
+def _seen(sequences: Tensor, texts: list[CalibrationText]) -> list[bool]:
+    """Which share a passage with `texts`. One that many of a text's sequences have is only boilerplate."""
+    length = min([PASSAGE_TOKENS, sequences.shape[1] // 2, *(text.seq_len // 2 for text in texts)])
+
+    def passages(sequence: Tensor) -> set[int]:
+        return {hash(tuple(passage)) for passage in sequence.unfold(0, length, 1).tolist()}
+
+    known: set[int] = set()
     for text in texts:
-        drawn = [*text.sequences("fit").tolist(), *text.sequences("held_out").tolist()]
-        known = {tuple(part) for sequence in drawn for part in (sequence[:-1], sequence[1:])}
-        for place, sequence in enumerate(cut_sequences(tokens, text.seq_len).tolist()):
-            if tuple(sequence[:-1]) in known:
-                seen[place * text.seq_len : (place + 1) * text.seq_len] = True
-    return seen
+        drawn = torch.cat([text.sequences("fit"), text.sequences("held_out")])
+        counts = Counter(passage for sequence in drawn for passage in passages(sequence))
+        known |= {passage for passage, count in counts.items() if count <= MOST_REPEATS}
+    return [bool(known and known & passages(sequence)) for sequence in sequences]
 
 
-def _overlap(trained: str, scored: str) -> bool:
+def _overlap(trained: str | list[str], scored: str | list[str]) -> bool:
     """One holds the other, or both name the same Hub data set in the same way."""
-    first, second = (Path(each).expanduser().resolve() for each in (trained, scored))
-    return first.is_relative_to(second) or second.is_relative_to(first)
+    paths = (
+        [Path(data).expanduser().resolve() for data, _ in weighted_sources(each)]
+        for each in (trained, scored)
+    )
+    return any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in product(*paths))

@@ -4,13 +4,14 @@ from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.checkpoint.loading import count_parameters
 from surgery.common.runtime import Runtime
 from surgery.conversion.estimation import INTERPRETER_BYTES, WRITING_COST
+from surgery.data.format1 import open_corpora
 from surgery.inference.generated_text import GenerationPlan, require_room
 from surgery.inference.loss import chunk_logits
 from surgery.results.estimate import Estimate
 from surgery.training.distributed import sharding_wanted
 from surgery.training.parts import projections
 from surgery.training.plan import TrainingPlan, launched_processes
-from surgery.training.text import generation_settings, open_corpus, shared_tokenizer
+from surgery.training.text import generation_settings, open_mixture, require_shared_vocabulary
 
 # A step's time over its arithmetic at the rate of a large matrix product. Measured on CPUs.
 STEP_COST = 1.6
@@ -20,11 +21,14 @@ KEPT_HIDDEN, KEPT_MLP = 8, 3
 
 
 def estimate_training(plan: TrainingPlan, runtime: Runtime) -> Estimate:
-    tokenizer, processes = shared_tokenizer(plan), launched_processes()
+    require_shared_vocabulary(plan)
+    processes = launched_processes()
     memory = _memory(plan, runtime, processes if sharding_wanted(runtime) else 1)
     work = STEP_COST * plan.tokens * _flops_a_token(plan) / processes
     if plan.settings.data is not None:
-        open_corpus(plan, tokenizer)  # a bad text is refused now
+        open_mixture(
+            plan, *open_corpora(plan.model, plan.settings, plan.text_format)
+        )  # a bad text is refused now
     elif plan.teacher:
         writing = GenerationPlan.of(plan.teacher.architecture, generation_settings(plan), runtime)
         require_room(plan.teacher, writing, runtime)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.utils import broadcast_object_list, parse_flag_from_env
+from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from surgery.common.progress import silence
 from surgery.common.runtime import Runtime
+from surgery.data.rows import Omissions
 from surgery.errors import SurgeryError
 from surgery.training.plan import TrainingPlan, launched_processes
 
@@ -69,6 +70,23 @@ class Distributed:
 
     def from_main(self, compute: Callable[[], Value]) -> Value:
         return broadcast_object_list([compute() if self.is_main else None])[0]
+
+    def share(
+        self, encode: Callable[[list[Any]], tuple[list[Any], Omissions]], items: list[Any]
+    ) -> tuple[list[Any], Omissions]:
+        """Each process encodes its share of the items, and all get the whole result."""
+        mine = items[self.rank * len(items) // self.size : (self.rank + 1) * len(items) // self.size]
+        try:
+            outcome: Any = encode(mine)
+        except SurgeryError as error:  # the others would otherwise wait for this process
+            outcome = error
+        encoded, omitted = [], Omissions()
+        for each in gather_object([outcome]):
+            if isinstance(each, SurgeryError):
+                raise each
+            encoded += each[0]
+            omitted.merge(each[1])
+        return encoded, omitted
 
     def summed(self, tensor: Tensor) -> Tensor:
         return self.accelerator.reduce(tensor, "sum")

@@ -20,16 +20,16 @@ from surgery.training.optimiser import Optimiser, part_rates, rate_share, relati
 from surgery.training.plan import TrainingPlan
 from surgery.training.schedule import Schedule
 from surgery.training.state import Saved, TrainingState
-from surgery.training.stream import SequenceStream
+from surgery.training.stream import Mixture
 from surgery.training.value_heads import ValueDropout, penalise_overlap
 
 
 class Loop:
-    def __init__(self, plan: TrainingPlan, stream: SequenceStream, distributed: Distributed) -> None:
+    def __init__(self, plan: TrainingPlan, stream: Mixture, distributed: Distributed) -> None:
         self._plan, self._stream, self._distributed = plan, stream, distributed
         self._state = TrainingState(plan, stream, distributed)
         if resumed := self._state.latest:
-            stream.seek(resumed.position)
+            stream.seek(resumed.positions)
         started = time.perf_counter()
         self._teacher = load_teacher(plan.teacher, distributed) if plan.teacher else None
         self._held_out = HeldOutText(
@@ -58,7 +58,7 @@ class Loop:
         schedule = Schedule(plan, start.step, start.progress, deadline - self._closing_seconds)
         step, progress, latest, busy = start.step, start.progress, start.before, 0.0
         say(f"Training on {plan.tokens:,} tokens of {self._stream.name}...")
-        repeats = None
+        announced: set[str] = set()
         while progress < 1:
             started = distributed.runtime.clock()
             figures = self._step(step, rate_share(step, plan.steps, progress))
@@ -66,14 +66,19 @@ class Loop:
             step, busy = step + 1, busy + seconds
             decision = distributed.from_main(partial(schedule.after, step))
             progress = decision.progress
-            if not repeats and (repeats := self._repeats(plan.steps)) and repeats > 1:
-                say(f"The text is shorter than --tokens, so it is read {repeats:,.1f} times, reshuffled.")
+            for name, repeats in self._stream.repeats(plan.steps * plan.batch_size).items():
+                if repeats > 1 and name not in announced:
+                    announced.add(name)
+                    say(
+                        f"{name} is shorter than its share of --tokens, so it is read {repeats:,.1f} times, "
+                        "reshuffled."
+                    )
             speed = plan.batch_size * plan.seq_len / seconds
             self._logger.stepped(step, decision.seconds_left, **figures, tokens_per_second=speed)
             if decision.measure:
                 latest = self._measure(step)
             if decision.save:
-                saved = Saved(step, progress, start.before, start.relative_rate, self._stream.position)
+                saved = Saved(step, progress, start.before, start.relative_rate, self._stream.positions)
                 self._state.save(saved, self.optimiser)
         return self._report(step, latest, busy)
 
@@ -126,16 +131,12 @@ class Loop:
         before = self._measure(0)
         rate = relative_rate(before.kl, self._plan.model.architecture.hidden, self._plan.distils)
         # Devices can differ in their last digits, and replicas must take exactly the same steps.
-        return self._distributed.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.position))
+        return self._distributed.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.positions))
 
     def _measure(self, step: int) -> HeldOut:
         result = self._held_out.measure(self._student)
         self._logger.measured(step, result)
         return result
-
-    def _repeats(self, steps: int) -> float | None:
-        sequences = self._stream.position.corpus_windows
-        return sequences and steps * self._plan.batch_size / sequences
 
     def _report(self, steps: int, after: HeldOut, busy_seconds: float) -> Training:
         distributed = self._distributed
@@ -143,10 +144,10 @@ class Loop:
         tokens_a_step = self._plan.batch_size * self._plan.seq_len
         return Training(
             data=self._stream.name,
-            data_sha256=self._stream.position.digest,
+            data_sha256=self._stream.digest,
             steps=steps,
             tokens=steps * tokens_a_step,
-            repeats=self._repeats(steps),
+            repeats=max(self._stream.repeats(steps * self._plan.batch_size).values(), default=None),
             resumed_from_step=start.step,
             held_out_tokens=self._held_out.tokens,
             before=start.before,

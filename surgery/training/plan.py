@@ -4,16 +4,19 @@ import math
 import os
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
+from surgery.checkpoint.unfinished import text_format
 from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, default_sequence
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
 from surgery.settings.uptrain import UptrainSettings
 from surgery.transforms.linear import check_value_head_options
 
+STATE = "training.json"
 DEFAULT_TOKENS = 2**20
 PAPER_SHARE = "5%"  # of the pre-training tokens (Ainslie et al., 2023)
 # The default batch grows as the root of the budget, from one sequence for a run of this many.
@@ -52,6 +55,10 @@ class TrainingPlan:
     @property
     def distils(self) -> bool:
         return self.settings.objective == "distill"
+
+    @cached_property
+    def text_format(self) -> int:
+        return text_format(self.output.unfinished / STATE, self.resume)
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide the result, with defaults worked out."""

@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -45,7 +45,8 @@ def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
         provenance.earlier_stages(plan.model)  # refuses a later format before any work
         distributed.from_main(lambda: require_disk(plan))
         deadline = started + (plan.settings.max_time or math.inf)
-        loop = Loop(plan, open_text(plan, distributed, deadline), distributed)
+        text = open_text(plan, distributed, deadline)
+        loop = Loop(plan, text, distributed)
         training = loop.run(deadline)
         trained = distributed.gathered(loop.optimiser.trained.items())
         if folder is None:
@@ -54,7 +55,8 @@ def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
             reader = TensorReader(plan.model)
             _write_weights(checkpoint_tensors(trained, loop.tied_names, reader), reader, folder)
             _write_the_rest(plan, training, folder)
-    return _describe(plan, started, training=training)
+    result = _describe(plan, started, training=training)
+    return replace(result, warnings=[*text.omitted.warnings(), *result.warnings])
 
 
 def estimate_uptraining(plan: TrainingPlan, started: float) -> Uptraining:

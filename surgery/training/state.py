@@ -1,7 +1,7 @@
 """Save and restore a run. Tensors are saved unsharded, so any number of processes can resume."""
 
 import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -14,14 +14,14 @@ from surgery.checkpoint.writer import ShardWriter
 from surgery.common.progress import say
 from surgery.data.corpus import Corpus
 from surgery.results.training import HeldOut
+from surgery.settings.fields import weighted_sources
 from surgery.training.distributed import Distributed
 from surgery.training.logger import LOG
 from surgery.training.optimiser import Optimiser
-from surgery.training.plan import TrainingPlan
-from surgery.training.stream import Position, SequenceStream
+from surgery.training.plan import STATE, TrainingPlan
+from surgery.training.stream import Mixture, Position
 
 FORMAT_VERSION = 1
-STATE = "training.json"
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,19 @@ class Saved:
     progress: float  # along the schedule, which --max-time can compress
     before: HeldOut
     relative_rate: float
-    position: Position
+    positions: list[Position]  # in each text
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Saved":
-        return replace(
-            cls(**saved), before=HeldOut(**saved["before"]), position=Position(**saved["position"])
-        )
+        positions = saved.get("positions") or [saved["position"]]  # the first release read one text
+        before, rate = HeldOut(**saved["before"]), saved["relative_rate"]
+        return cls(saved["step"], saved["progress"], before, rate, [Position(**each) for each in positions])
 
 
 class TrainingState:
-    def __init__(self, plan: TrainingPlan, stream: SequenceStream, distributed: Distributed) -> None:
+    def __init__(self, plan: TrainingPlan, stream: Mixture, distributed: Distributed) -> None:
         self._folder, self._distributed = plan.output.unfinished, distributed
+        self._text_format = plan.text_format
         identity = distributed.from_main(lambda: _identity(plan, stream))
         self._state = StateFile(self._folder / STATE, FORMAT_VERSION, identity)
         self.latest: Saved | None = None
@@ -79,7 +80,7 @@ class TrainingState:
                 for name, tensor in tensors:
                     writer.add(name, tensor)
             sync(shutil.copyfile(self._folder / LOG, folder / LOG))
-            self._state.write(saved=asdict(saved), folder=folder.name)
+            self._state.write(saved=asdict(saved), folder=folder.name, text_format=self._text_format)
             for earlier in set(self._folder.glob("step-*")) - {folder}:
                 shutil.rmtree(earlier)
         else:
@@ -87,11 +88,13 @@ class TrainingState:
         self.latest = saved
 
 
-def _identity(plan: TrainingPlan, stream: SequenceStream) -> dict[str, Any]:
+def _identity(plan: TrainingPlan, stream: Mixture) -> dict[str, Any]:
     """Models and text are identified by their content, so they may move."""
+    corpora = [Corpus(data, weight=weight) for data, weight in weighted_sources(plan.settings.data)]
     return plan.recorded() | {
         "model": plan.model.digest[:16],
         "teacher": plan.teacher and plan.teacher.digest[:16],
         "data": stream.opening_digest,
-        "data bytes": Corpus(plan.settings.data).size_on_disk(),
+        "data bytes": sum(corpus.size_on_disk() or 0 for corpus in corpora) or None,
+        "data weights": [corpus.weight for corpus in corpora] if len(corpora) > 1 else None,
     }

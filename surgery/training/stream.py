@@ -1,18 +1,17 @@
 """Shuffled training sequences, one chunk in memory at a time, resumable from a saved position."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
 import torch
 
-from surgery.data.corpus import Corpus, Piece
-from surgery.data.packing import Packer
-from surgery.data.pairs import PairPacker
+from surgery.data.rows import Item, Omissions
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
+from surgery.settings.fields import MIXTURE_SEPARATOR
 
 HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
 
@@ -34,17 +33,19 @@ class Position:
     corpus_windows: int | None = None  # once its end has been seen
 
 
-def read_chunks(corpus: Corpus, packer: Packer | PairPacker, characters: int) -> Iterator[Chunk]:
+def read_chunks(
+    items: Iterable[Item], pack: Callable[[list[Item]], Sequences], characters: int
+) -> Iterator[Chunk]:
     digest, size = hashlib.sha256(), 0
-    pieces: list[Piece] = []
-    for piece in corpus.pieces(packer.tokenizer):
+    chunk: list[Item] = []
+    for item in items:
         if size >= characters:
-            yield Chunk(digest.hexdigest()[:16], partial(packer.pack, pieces))
-            pieces, size = [], 0
-        pieces.append(piece)
-        digest.update((piece.text + piece.target).encode())
-        size += len(piece.text) + len(piece.target)
-    yield Chunk(digest.hexdigest()[:16], partial(packer.pack, pieces), last=True)
+            yield Chunk(digest.hexdigest()[:16], partial(pack, chunk))
+            chunk, size = [], 0
+        chunk.append(item)
+        digest.update((content := item.content).encode())
+        size += len(content)
+    yield Chunk(digest.hexdigest()[:16], partial(pack, chunk), last=True)
 
 
 class SequenceStream:
@@ -107,3 +108,44 @@ class SequenceStream:
     def _generator(self) -> torch.Generator:
         key = f"{self._seed} {self.position.epoch} {self.position.chunk}".encode()
         return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:4]))
+
+
+class Mixture:
+    """Takes each sequence from the stream that is furthest behind its share."""
+
+    def __init__(self, streams: list[SequenceStream], weights: list[float], omitted: Omissions) -> None:
+        self._streams, self._shares, self.omitted = (
+            streams,
+            [weight / sum(weights) for weight in weights],
+            omitted,
+        )
+        self.name = MIXTURE_SEPARATOR.join(stream.name for stream in streams)
+        self.held_out = Sequences.join([stream.held_out for stream in streams])
+        self.opening_digest = " ".join(stream.opening_digest for stream in streams)
+
+    @property
+    def positions(self) -> list[Position]:
+        return [stream.position for stream in self._streams]
+
+    @property
+    def digest(self) -> str:
+        return " ".join(position.digest for position in self.positions)
+
+    def take(self, count: int) -> Sequences:
+        taken, counts = [position.taken for position in self.positions], [0] * len(self._streams)
+        for _ in range(count):
+            behind = min(range(len(taken)), key=lambda n: (taken[n] + counts[n] + 0.5) / self._shares[n])
+            counts[behind] += 1
+        return Sequences.join([stream.take(n) for stream, n in zip(self._streams, counts, strict=True) if n])
+
+    def seek(self, positions: list[Position]) -> None:
+        for stream, position in zip(self._streams, positions, strict=True):
+            stream.seek(position)
+
+    def repeats(self, sequences: int) -> dict[str, float]:
+        """How often a run of that many reads each text whose end has been seen."""
+        return {
+            stream.name: share * sequences / size
+            for stream, share in zip(self._streams, self._shares, strict=True)
+            if (size := stream.position.corpus_windows)
+        }

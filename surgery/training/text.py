@@ -2,29 +2,32 @@
 
 import math
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
+from surgery.checkpoint.loading import same_vocabulary
 from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.writer import save_tensors
+from surgery.common.progress import say
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus, digest, with_bos
-from surgery.data.packing import Packer
+from surgery.data.corpus import RUN_SEQUENCES, Corpus, name_of
+from surgery.data.encoding import CHARACTERS_A_TOKEN, Encoder, digest
+from surgery.data.format1 import open_corpora
+from surgery.data.packing import Packer, Share, alone
 from surgery.data.pairs import PairPacker
+from surgery.data.rows import Conversation, Item, Omissions, Pair
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
 from surgery.inference.generated_text import generate_sequences
 from surgery.settings.convert import ConvertSettings
 from surgery.training.distributed import Distributed
-from surgery.training.plan import TrainingPlan
-from surgery.training.state import STATE
-from surgery.training.stream import Chunk, SequenceStream, read_chunks
+from surgery.training.plan import STATE, TrainingPlan
+from surgery.training.stream import Chunk, Mixture, SequenceStream, read_chunks
 
 # Sequences are shuffled within a chunk. Between these limits, one holds several times what the run needs.
 SMALLEST_CHUNK, LARGEST_CHUNK = 2**21, 2**24
@@ -33,39 +36,38 @@ MOST_WRITTEN_TOKENS = 2**23
 WRITTEN = "text.safetensors"
 # Measuring often must cost little beside training.
 HELD_OUT_SHARE_OF_BUDGET, MOST_HELD_OUT_TOKENS = 1 / 64, 2**15
-ROWS_SEARCHED_FOR_CONVERSATIONS = 10_000
+ROWS_SEARCHED_FOR_REPLIES = 10_000
+RUN_CHARACTERS = 2**14  # of consecutive text, where a large corpus is sampled
 
 
-def shared_tokenizer(plan: TrainingPlan) -> PreTrainedTokenizerBase:
+def require_shared_vocabulary(plan: TrainingPlan) -> None:
     if plan.teacher and not same_vocabulary(plan.model, plan.teacher):
         raise SurgeryError(
             f"{plan.model.name} and the teacher {plan.teacher.name} have different vocabularies, so their "
             "predictions cannot be compared. Use the model that it was converted from as --teacher."
         )
-    return load_tokenizer(plan.model)
 
 
 def held_out_sequences(plan: TrainingPlan) -> int:
     return max(2, math.ceil(min(MOST_HELD_OUT_TOKENS, HELD_OUT_SHARE_OF_BUDGET * plan.tokens) / plan.seq_len))
 
 
-def open_text(plan: TrainingPlan, distributed: Distributed, deadline: float) -> SequenceStream:
-    tokenizer = shared_tokenizer(plan)
-    if plan.settings.data is not None:
-        return open_corpus(plan, tokenizer)
-    tokens = with_bos(
-        distributed.from_main(partial(_written_text, plan, tokenizer, distributed.runtime, deadline)),
-        tokenizer,
+def open_text(plan: TrainingPlan, distributed: Distributed, deadline: float) -> Mixture:
+    require_shared_vocabulary(plan)
+    encoder, corpora = open_corpora(plan.model, plan.settings, plan.text_format)
+    if corpora:
+        return open_mixture(plan, encoder, corpora, distributed.share)
+    tokens = encoder.with_bos(
+        distributed.from_main(partial(_generated_text, plan, encoder, distributed.runtime, deadline))
     )
     chunk = Chunk(digest(tokens)[:16], partial(Sequences.of_text, tokens), last=True)
-    return SequenceStream(
+    stream = SequenceStream(
         "text that the teacher wrote", lambda: iter([chunk]), held_out_sequences(plan), plan.settings.seed
     )
+    return Mixture([stream], [1], Omissions())
 
 
-def _written_text(
-    plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase, runtime: Runtime, deadline: float
-) -> Tensor:
+def _generated_text(plan: TrainingPlan, encoder: Encoder, runtime: Runtime, deadline: float) -> Tensor:
     """Kept with the run's saves, since another device or another deadline would write other text."""
     assert plan.teacher is not None
     folder = plan.output.unfinished
@@ -73,7 +75,7 @@ def _written_text(
         with suppress(SafetensorError):
             return load_tensors(folder / WRITTEN)["windows"]
     halfway = (time.perf_counter() + deadline) / 2
-    sequences = generate_sequences(plan.teacher, tokenizer, generation_settings(plan), runtime, halfway)
+    sequences = generate_sequences(plan.teacher, encoder, generation_settings(plan), runtime, halfway)
     folder.mkdir(exist_ok=True)
     save_tensors({"windows": sequences}, folder / WRITTEN)
     return sequences
@@ -87,27 +89,54 @@ def generation_settings(plan: TrainingPlan) -> ConvertSettings:
     )
 
 
-def open_corpus(plan: TrainingPlan, tokenizer: PreTrainedTokenizerBase) -> SequenceStream:
-    settings = plan.settings
-    corpus = Corpus.of(settings, plan.model.architecture)
-    rows = islice(corpus.pieces(tokenizer), ROWS_SEARCHED_FOR_CONVERSATIONS)
-    if settings.assistant_only and not any(
-        message["role"] == "assistant" for piece in rows for message in piece.messages or []
-    ):
+def open_mixture(
+    plan: TrainingPlan, encoder: Encoder, corpora: list[Corpus], share: Share = alone
+) -> Mixture:
+    weights, omitted = [corpus.weight for corpus in corpora], Omissions()
+    rows = (
+        item for corpus in corpora for item in islice(corpus.items(Omissions()), ROWS_SEARCHED_FOR_REPLIES)
+    )
+    if plan.settings.assistant_only and not any(map(_has_reply, rows)):
         raise SurgeryError(
-            f"--assistant-only needs rows of `messages` in which an assistant speaks, and {corpus.name} "
+            f"--assistant-only needs rows of `messages` in which an assistant speaks, and {name_of(corpora)} "
             "starts with none. Leave the flag out, or give conversations."
         )
-    characters = min(LARGEST_CHUNK, max(SMALLEST_CHUNK, CHUNK_CHARACTERS_A_TOKEN * plan.tokens))
-    packer: Packer | PairPacker = Packer(tokenizer, plan.seq_len, settings.assistant_only)
-    if corpus.target_field:
-        packer = PairPacker(tokenizer, plan.seq_len, plan.model.architecture)
-    chunks = partial(read_chunks, corpus, packer, characters)
-    stream = SequenceStream(corpus.name, chunks, held_out_sequences(plan), settings.seed)
+    packer: Packer | PairPacker = Packer(encoder, plan.seq_len, plan.settings.assistant_only, share)
+    if plan.model.architecture.family.encoder_decoder:
+        packer = PairPacker(encoder, plan.seq_len, plan.model.architecture, share)
+    streams = [
+        _open_stream(plan, packer, corpus, corpus.weight / sum(weights), omitted) for corpus in corpora
+    ]
+    for warning in omitted.warnings():
+        say(f"Warning: {warning}")
+    return Mixture(streams, weights, omitted)
+
+
+def _open_stream(
+    plan: TrainingPlan, packer: Packer | PairPacker, corpus: Corpus, share: float, omitted: Omissions
+) -> SequenceStream:
+    tokens, seed = int(share * plan.tokens), plan.settings.seed
+    characters = min(LARGEST_CHUNK, max(SMALLEST_CHUNK, CHUNK_CHARACTERS_A_TOKEN * tokens))
+    run = max(RUN_CHARACTERS, RUN_SEQUENCES * CHARACTERS_A_TOKEN * plan.seq_len)
+    tallies = iter([omitted])  # later epochs would count the same rows again
+
+    def chunks() -> Iterator[Chunk]:
+        tally = next(tallies, Omissions())
+        items = corpus.spread(tally, seed, max(characters, CHARACTERS_A_TOKEN * tokens), run)
+        return read_chunks(filter(None, items), partial(packer.pack, omitted=tally), characters)
+
+    stream = SequenceStream(corpus.data, chunks, math.ceil(share * held_out_sequences(plan)), seed)
     if stream.position.corpus_windows == 0 or not len(stream.held_out):
+        found = len(packer.encoder.joined(corpus.items(Omissions()), Omissions(), characters))
         raise SurgeryError(
-            f"{corpus.name} has {len(corpus.tokens(tokenizer, characters)):,} tokens, which do not fill two "
-            f"sequences of {plan.seq_len:,}: one to train on and one to hold out. "
-            "Give more text, or lower --seq-len."
+            f"{corpus.data} has {found:,} tokens, which do not fill two sequences of {plan.seq_len:,}: one "
+            "to train on and "
+            "one to hold out. Give more text, or lower --seq-len."
         )
     return stream
+
+
+def _has_reply(item: Item) -> bool:
+    if isinstance(item, Conversation):
+        return any(message["role"] == "assistant" for message in item.messages)
+    return isinstance(item, Pair) or item.learnt is not None

@@ -58,12 +58,12 @@ def test_held_out_text_follows_all_that_is_fitted_on(llama, text):
     assert max(fitted) < min(held_out)
 
 
-def test_bos_starts_every_other_sequence_where_the_tokenizer_adds_it(llama, text):
+def test_bos_starts_every_sequence_where_the_tokenizer_adds_it(llama, text):
     assert chosen(llama, data=text, tokens=1024).sequences("fit").all()
     tokenizer = load_tokenizer(Source.locate(llama))
     tokenizer.add_bos_token = True
     tokenizer.save_pretrained(llama)
-    assert (chosen(llama, data=text, tokens=1024).sequences("fit") == 0).sum(dim=1).tolist() == [1, 0] * 7
+    assert (chosen(llama, data=text, tokens=1024).sequences("fit") == 0).sum(dim=1).tolist() == [1] * 14
 
 
 @pytest.mark.families("llama")

@@ -61,7 +61,8 @@ def test_missing_config_keys_are_read_as_transformers_reads_them(family, source)
     optional += [key for key in (*row.defaults, *row.fixed, "tie_word_embeddings", row.bias_switch) if key]
     optional += [row.aliases.get(key, key) for key in optional] + ["qk_layernorm", "use_qk_norm"]
     sizes = {row.aliases.get(k, k): v for k, v in {"num_attention_heads": 32, "hidden_size": 256}.items()}
-    tiny.edit_config(source, remove=optional, **sizes)
+    needed = {"head_dim"} if family == "ministral" else set()  # transformers cannot build one without it
+    tiny.edit_config(source, remove=set(optional) - needed, **sizes)
     ours = Source.locate(source).architecture
     theirs = model_config(ours)
     assert ours.positions == theirs.max_position_embeddings

@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from transformers import AutoTokenizer
 
 import surgery
-from surgery.data.corpus import Corpus
+from surgery.checkpoint.source import Source
+from surgery.data.encoding import Encoder
 from surgery.evaluation.chat import ChatProbe, loops
 from tests import tiny
 
@@ -49,7 +50,7 @@ def test_ending_and_looping_are_counted_whatever_the_models_own_penalties(chatty
     model.generation_config.no_repeat_ngram_size = 2
     boost = 100 * F.one_hot(torch.tensor(favourite), len(tiny.VOCABULARY))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + boost)
-    chat, _ = ChatProbe.of(AutoTokenizer.from_pretrained(chatty), Corpus(None), 64).run(model)
+    chat, _ = ChatProbe.of(Encoder.of(Source.locate(chatty)), [], 64).run(model)
     assert (chat.ended, chat.looped, model.generation_config.no_repeat_ngram_size) == (ended, looped, 2)
 
 

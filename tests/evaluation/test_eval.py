@@ -66,7 +66,7 @@ def test_bad_options_are_refused(llama, text, options, message):
 
 def test_a_baseline_with_another_vocabulary_is_refused(llama, tmp_path):
     with pytest.raises(SurgeryError, match="different vocabularies"):
-        surgery.eval(llama, baseline=tiny.save(tiny.build("llama", vocab_size=300), tmp_path / "other"))
+        surgery.eval(llama, baseline=tiny.with_another_tokenizer(tmp_path / "other"))
 
 
 def test_a_missing_tokenizer_is_named(llama):

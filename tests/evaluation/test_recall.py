@@ -35,7 +35,7 @@ def test_probes_tell_a_model_that_recalls_from_one_that_forgets(llama, bos):
     tokenizer = load_tokenizer(Source.locate(llama))
     tokenizer.add_bos_token = bos
     text = torch.tensor(tokenizer(tiny.prose(), add_special_tokens=False).input_ids)
-    short, long = make_probes(tokenizer, text, [128, 2048], 64)
+    short, long = make_probes(tiny.encoder(tokenizer), text, [128, 2048], 64)
     assert {len(trial.tokens) for trial in long.passkeys + long.copies} == {2048}
     assert {trial.tokens[0].item() == 0 for trial in long.copies} == {bos}
     for probes, reach in ((short, 128), (long, 2048)):

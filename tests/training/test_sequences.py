@@ -12,8 +12,9 @@ from transformers import AutoTokenizer
 import surgery
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus, Piece
+from surgery.data.corpus import Corpus
 from surgery.data.packing import Packer
+from surgery.data.rows import Document, Omissions
 from surgery.data.sequences import Sequences
 from surgery.training.models import load_teacher
 from surgery.training.stream import SequenceStream, read_chunks
@@ -38,7 +39,9 @@ def tokenizer(llama):
 
 
 def packed(corpus, tokenizer, length=64, assistant_only=False):
-    return Packer(tokenizer, length, assistant_only).pack(list(corpus.pieces(tokenizer)))
+    return Packer(tiny.encoder(tokenizer), length, assistant_only).pack(
+        list(corpus.items(Omissions())), Omissions()
+    )
 
 
 def listed(sequences):
@@ -95,7 +98,9 @@ def test_uneven_conversations_are_weighted_by_token_however_the_batch_is_split(j
 
 @pytest.fixture(params=[3000, 10**6], ids=["several chunks", "one chunk"])
 def open_stream(request, text, tokenizer):
-    chunks = partial(read_chunks, Corpus(str(text)), Packer(tokenizer, 32, False), request.param)
+    pack = partial(Packer(tiny.encoder(tokenizer), 32, False).pack, omitted=Omissions())
+    lines = [Document(line, ends=False) for line in text.read_text("utf-8").splitlines(keepends=True)]
+    chunks = partial(read_chunks, lines, pack, request.param)
     return partial(SequenceStream, "text", chunks, 4)
 
 
@@ -123,11 +128,9 @@ def test_a_saved_position_rejoins_the_stream(open_stream, taken):
 def test_an_endless_corpus_is_read_only_as_far_as_it_is_needed(tokenizer):
     numbers = count()
 
-    class Endless:
-        def pieces(self, _):
-            return (Piece(f"{number:09}\n") for number in numbers)
-
-    stream = SequenceStream("", partial(read_chunks, Endless(), Packer(tokenizer, 10, False), 1000), 2, 0)
+    endless = (Document(f"{number:09}\n", ends=False) for number in numbers)
+    pack = partial(Packer(tiny.encoder(tokenizer), 10, False).pack, omitted=Omissions())
+    stream = SequenceStream("", partial(read_chunks, endless, pack, 1000), 2, 0)
     assert len(set(listed(stream.take(250)))) == 250
     assert next(numbers) == 301
 

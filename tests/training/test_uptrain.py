@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import surgery
 from surgery.training import loop
+from surgery.training.stream import Mixture
 from tests import tiny
 
 SLOW_LEARNERS = "mixtral", "olmo2", "gemma", "cohere"  # as tiny random models
@@ -173,13 +174,13 @@ def test_the_log_and_a_tracker_get_every_step(job, out):
 
 
 def test_max_time_hurries_the_schedule_and_ends_with_a_model(job, out, monkeypatch):
-    take, now = loop.SequenceStream.take, [0.0]
+    take, now = Mixture.take, [0.0]
 
     def take_a_minute(self, count):
         now[0] += 60
         return take(self, count)
 
-    monkeypatch.setattr(loop.SequenceStream, "take", take_a_minute)
+    monkeypatch.setattr(Mixture, "take", take_a_minute)
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
     result = surgery.uptrain(**job | {"tokens": "1M"}, max_time="10m")
     assert result.steps == 10
@@ -236,7 +237,7 @@ def test_bad_input_is_refused_by_name(job, out, changes, message, monkeypatch):
     monkeypatch.setattr("surgery.training.stage.find_spec", lambda _: None)
     Path("short.txt").write_text("x" * 40)
     Path("empty.txt").touch()
-    tiny.save(tiny.build("llama", vocab_size=300), "wider")
+    tiny.with_another_tokenizer("wider")
     with pytest.raises(surgery.SurgeryError, match=message):
         surgery.uptrain(**job | changes)
     assert not out.exists()
@@ -261,3 +262,10 @@ def test_a_gpu_agrees_with_the_cpu(job, dtype):
     on_cpu = surgery.uptrain(**job).training
     on_gpu = surgery.uptrain(**job | {"device": "cuda", "dtype": dtype}, overwrite=True).training
     assert on_gpu.after.kl == pytest.approx(on_cpu.after.kl, rel=0.05)
+
+
+def test_a_teacher_with_a_padded_vocabulary_teaches_the_same(job, llama):
+    model = tiny.load(llama)
+    model.resize_token_embeddings(320)
+    padded = surgery.uptrain(**job | {"output": "padded"}, teacher=tiny.save(model, "teacher")).training
+    assert padded.after.kl == pytest.approx(surgery.uptrain(**job).training.after.kl, rel=1e-3)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from surgery.architecture.model import Architecture
+from surgery.architecture.model import Architecture, rope_settings
 from surgery.checkpoint.reader import TensorReader
 from surgery.settings.choices import Engine
 
@@ -66,9 +66,7 @@ class ExportTarget(ABC):
 
     def kept_as_in_llama(self, *keys: str) -> dict[str, Any]:
         sizes = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
-        rope = dict(self.source_config.rope_parameters)
-        # Older readers look for theta at the top, and take a missing one to be 10,000.
-        rotary = {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+        rotary = {"rope_parameters": dict(self.source_config.rope_parameters)}
         return self.kept(*sizes, "hidden_act", "max_position_embeddings", *keys) | rotary
 
 
@@ -89,8 +87,7 @@ def fill_biases(tensors: Tensors, *modules: str) -> None:
 
 
 def rope_scaling(model: Architecture) -> str:
-    rope = model.config.get("rope_scaling") or model.config.get("rope_parameters")
-    return str(rope.get("rope_type", rope.get("type", "default"))) if isinstance(rope, dict) else "default"
+    return str(rope_settings(model.config)["rope_type"])
 
 
 def unlike_llama(model: Architecture, target: str, feature: str, titles: tuple[str, ...]) -> Iterator[str]:

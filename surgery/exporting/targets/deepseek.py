@@ -29,7 +29,7 @@ class DeepSeek(ExportTarget):
     @staticmethod
     def obstacles(model: Architecture) -> Iterator[str]:
         shape = _shape(model)
-        yield from unlike_llama(model, DEEPSEEK, "MLA", ("Llama", "Mistral"))
+        yield from unlike_llama(model, DEEPSEEK, "MLA", ("Llama", "Mistral", "Ministral"))
         if not shape.normed:
             yield f"{DEEPSEEK} always normalises its latent. Convert with --latent-norm."
         if model.head_dim % shape.rope_dim:

@@ -32,7 +32,9 @@ class Qwen(ExportTarget):
 
     @staticmethod
     def obstacles(model: Architecture) -> Iterator[str]:
-        yield from unlike_llama(model, QWEN, "linear layers", ("Llama", "Mistral", "Qwen2", "Qwen3"))
+        yield from unlike_llama(
+            model, QWEN, "linear layers", ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
+        )
         shape, *other_shapes = set(linear_shapes(model).values())
         if not shape.gated:
             yield f"The linear layers of {QWEN} are gated. Use --mixer gated-delta."
