@@ -21,7 +21,9 @@ def main(model: str, tokens: str, folder: Path) -> None:
     for method in ("mean", "fit"):
         output = folder / f"demo-{method}"
         surgery.convert(model, keep=0.34, method=method, tokens=tokens, output=output, overwrite=True)
-        results[method] = surgery.eval(output, baseline=model, windows=2, recall=False, prompt=PROMPT)
+        results[method] = surgery.eval(
+            output, baseline=model, windows=3, recall=False, rivals=False, prompt=PROMPT
+        )
     mean, fit = results.values()
     columns = {"source": fit.baseline, "mean": mean.model, "fit": fit.model}
 
@@ -32,6 +34,7 @@ def main(model: str, tokens: str, folder: Path) -> None:
     table.add_row("Top-1 agreement", "", f"{mean.top1_agreement:.0%}", f"{fit.top1_agreement:.0%}")
     table.add_row("Prefill, tokens/s", *(f"{m.prefill_tokens_per_second:,.0f}" for m in columns.values()))
     table.add_row("Decode, tokens/s", *(f"{m.decode_tokens_per_second:,.1f}" for m in columns.values()))
+    table.add_row("Verdict", "", mean.verdict.decision, fit.verdict.decision)
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"\n{model}, on {fit.windows} x {fit.seq_len:,} tokens of {fit.data}", table)
     console.print(f"{PROMPT}...")

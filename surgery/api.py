@@ -4,14 +4,14 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from surgery.checkpoint.source import Source
+from surgery.checkpoint.source import Checkpoint, Source
 from surgery.checkpoint.trust import trusting
 from surgery.common.progress import say
 from surgery.conversion.inspection import inspect_architecture
 from surgery.conversion.planning import plan_conversion
 from surgery.pipeline import plan_uptraining, run_recipe
 from surgery.results.conversion import Conversion
-from surgery.results.evaluation import Evaluation
+from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push
 from surgery.results.inspection import Inspection
 from surgery.results.recipes import RecipeList, Run, ShippedRecipe
@@ -42,7 +42,7 @@ Sources = str | Path | Sequence[str | Path] | Mapping[str, float]
 def inspect(
     model: str | Path,
     *,
-    context: int | None = None,
+    context: int | str | None = None,
     batch_size: int = 1,
     tensor_parallel: int = 1,
     dtype: StoredDtype | None = None,
@@ -153,6 +153,11 @@ def eval(
     model: str | Path,
     *,
     baseline: str | Path | None = None,
+    context: int | str | None = None,
+    max_kl: float | None = None,
+    min_recall: float | str | None = None,
+    quick: bool = False,
+    rivals: bool = True,
     data: Sources | None = None,
     text_field: str = "text",
     target_field: str | None = None,
@@ -175,19 +180,23 @@ def eval(
     dtype: Dtype = "auto",
     output: str | Path | None = None,
     overwrite: bool = False,
+    dry_run: bool = False,
     trust_remote_code: bool = False,
-) -> Evaluation:
-    """Measure quality, recall, cache and speed, beside `baseline` if there is one.
+) -> Evaluation | PlannedEvaluation:
+    """Measure quality, recall, cache and speed. With a `baseline`, say whether to ship at `context`.
 
+    `max_kl` and `min_recall` are the verdict's limits, and with either, the baseline defaults to the source.
+    Only `dry_run` gives a PlannedEvaluation.
     With `record`, a local output of this package gets the result in its card.
     `output` is a folder for a report.
     """
     settings = EvalSettings.from_arguments(locals())
-    source = Source.locate(model)
+    files = Checkpoint.locate(model)
+
     from surgery.evaluation.stage import evaluate
 
     with trusting(trust_remote_code):
-        return evaluate(source, settings, output, overwrite)
+        return evaluate(files, settings, output, overwrite, dry_run)
 
 
 def sweep(
@@ -195,8 +204,11 @@ def sweep(
     *,
     recipe: str | Path | None = None,
     max_kl: float | None = None,
+    min_recall: float | str | None = None,
     max_cache: float | str | None = None,
-    context: int | None = None,
+    quick: bool | None = None,
+    rivals: bool | None = None,
+    context: int | str | None = None,
     engine: Engine | None = None,
     fp8: bool = True,
     data: Sources | None = None,
@@ -230,7 +242,7 @@ def sweep(
 ) -> Sweep:
     """Make several conversions of `model`, score them all on one text, and write a report.
 
-    `max_kl` and `max_cache`, a share of the source's, choose the best. Points that an earlier run into the
+    `max_kl`, `min_recall` and `max_cache` choose the best. Points that an earlier run into the
     same `output` finished are reused, unless `overwrite`. Arguments that are given win over the recipe's.
     """
     plan = plan_sweep(dict(locals()))
@@ -250,6 +262,7 @@ def export(
     device: str = "auto",
     output: str | Path | None = None,
     overwrite: bool = False,
+    dry_run: bool = False,
     trust_remote_code: bool = False,
 ) -> Export:
     """Write a copy of `model` in a stock architecture, or with `gguf`, as a file for llama.cpp."""
@@ -257,7 +270,7 @@ def export(
     from surgery.exporting.stage import export_checkpoint
 
     with trusting(trust_remote_code):
-        return export_checkpoint(Source.locate(model), settings, output, overwrite)
+        return export_checkpoint(Source.locate(model), settings, output, overwrite, dry_run)
 
 
 def push(
@@ -315,6 +328,11 @@ def run(
     eval_every: int | None = None,
     tracker: Tracker | None = None,
     baseline: str | Path | None = None,
+    context: int | str | None = None,
+    max_kl: float | None = None,
+    min_recall: float | str | None = None,
+    quick: bool | None = None,
+    rivals: bool | None = None,
     eval_data: Sources | None = None,
     windows: int | None = None,
     speed: bool | None = None,

@@ -46,11 +46,14 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
 
     from surgery.conversion.stage import estimate_conversion
     from surgery.evaluation.preparation import prepare_evaluator
+    from surgery.evaluation.subject import Subject
     from surgery.training.stage import estimate_uptraining
 
     # Every output has the source's tokenizer and positions, so a bad later stage can be refused now.
     evaluators = {
-        index: prepare_evaluator(source, stage.eval.override(baseline=stage.eval.baseline or origin.name))
+        index: prepare_evaluator(
+            Subject(source), stage.eval.override(baseline=stage.eval.baseline or origin.name)
+        )
         for index, stage in enumerate(recipe.stages)
         if stage.eval
     }
@@ -65,6 +68,9 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
     run = _as_one_output(run, str(output))
     if not destination or dry_run:
         return run
+    if run.evaluations and run.evaluations[-1].misses_limits:
+        say(f"Warning: {output} misses its limits, so it was not pushed.")
+        return run
     try:
         return replace(run, push=push_folder(output, destination, dry_run=False))
     except SurgeryError as error:
@@ -75,12 +81,13 @@ def _run_stages(
     model: Source, plans: dict[int, Plan | TrainingPlan], evaluators: dict[int, "Evaluator"], resume: bool
 ) -> Run:
     from surgery.conversion.stage import convert_checkpoint
+    from surgery.evaluation.subject import Subject
     from surgery.training.stage import uptrain_checkpoint
 
     conversion, uptrainings, evaluations, widenings = None, [], [], []
     for index in sorted({*plans, *evaluators}):
         if index in evaluators:
-            evaluations.append(evaluators[index].run(model))
+            evaluations.append(evaluators[index].run(Subject(model)))
             continue
         plan = plans[index]
         if resume and index < max(plans) and _finished(plan):

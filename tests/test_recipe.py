@@ -66,7 +66,7 @@ def test_an_unknown_name_lists_the_shipped_ones():
 def test_text_that_a_recipe_calibrates_on_is_not_scored(llama, text):
     result = surgery.run("gqa-fit", llama, data=text, tokens="1k", windows=1)
     assert (result.conversion.calibration.data, result.conversion.calibration.tokens) == (str(text), 1024)
-    assert result.evaluations[0].data == "the Python manual"
+    assert result.evaluations[0].data == "the built-in texts"
     Path("other.txt").write_text(tiny.prose(seed=1))
     result = surgery.run("gqa-fit", llama, data=text, eval_data="other.txt", tokens="1k", overwrite=True)
     assert result.evaluations[0].data == "other.txt"
@@ -82,7 +82,7 @@ def test_the_papers_recipe_pools_trains_and_scores_other_text(llama, text):
         == scored.model.name
         == str(Path.cwd() / "llama-mqa-uptrained")
     )
-    assert (scored.baseline.name, scored.data) == (str(llama), "the Python manual")
+    assert (scored.baseline.name, scored.data) == (str(llama), "the built-in texts")
     assert not result.conversion.warnings
 
 

@@ -65,7 +65,7 @@ class Architecture:
                 f"{name}: config.json gives {query_heads} query heads and {kv_heads} K/V heads, "
                 "which do not divide. Correct num_key_value_heads."
             )
-        positions = _scaled_positions(config, positions) if family.rotary else positions
+        positions = scaled_positions(config, positions) if family.rotary else positions
         stock = SoftmaxShape(query_heads, kv_heads, head_dim)
         shapes: tuple[LayerShape, ...] = tuple(map(stock.with_window, _windows(family, config, layers)))
         if config["model_type"] == family.bundled_type:
@@ -192,13 +192,7 @@ class Architecture:
         return sum(shape.state_bytes(DTYPE_BYTES[dtype]) for shape in self.shapes)
 
     def fit_length(self, requested: int | None, default: int, flag: str = "--seq-len") -> int:
-        """A default length shrinks to fit the model's positions; an explicit excess is refused."""
-        if requested is not None and requested > self.positions:
-            raise SurgeryError(
-                f"{self.name} has {self.positions:,} positions, fewer than {flag} {requested}. "
-                f"Use {flag} {self.positions} or less."
-            )
-        return requested or min(default, self.positions)
+        return fit_length(self.name, self.positions, requested, default, flag)
 
     def with_shapes(self, changes: Mapping[int, LayerShape]) -> "Architecture":
         """The same model with these layers changed, in its stock architecture if that can hold them."""
@@ -254,6 +248,16 @@ class EncoderDecoder(Architecture):
         return super().cache_bytes(tokens, dtype) // 2
 
 
+def fit_length(name: str, positions: int, requested: int | None, default: int, flag: str) -> int:
+    """A default length shrinks to fit a model's positions; an explicit excess is refused."""
+    if requested is not None and requested > positions:
+        raise SurgeryError(
+            f"{name} has {positions:,} positions, fewer than {flag} {requested}. Use {flag} "
+            f"{positions} or less."
+        )
+    return requested or min(default, positions)
+
+
 def _windows(family: Family, config: dict[str, Any], layers: int) -> list[int | None]:
     """Each layer's sliding window, or None where it attends to everything."""
     feature = partial(family.feature, config)
@@ -266,7 +270,7 @@ def _windows(family: Family, config: dict[str, Any], layers: int) -> list[int | 
     return [window if layer >= first else None for layer in range(layers)]
 
 
-def _scaled_positions(config: dict[str, Any], positions: int) -> int:
+def scaled_positions(config: dict[str, Any], positions: int) -> int:
     """Some configs state the length before scaling. As in vLLM, linear and dynamic scaling multiply it."""
     rope = rope_settings(config)
     factor, original = (

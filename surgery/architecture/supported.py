@@ -8,6 +8,7 @@ from surgery.modeling.families import FAMILIES
 from surgery.modeling.family import BUNDLED_PREFIX, Family
 
 QUANTISED = "is quantised. Convert the unquantised model first, and quantise the result."
+NOT_GENERATIVE = re.compile(r"\w+(For(?!CausalLM|ConditionalGeneration)[A-Z]\w+|EncoderModel)")
 EXPORTED_TYPES = "qwen3_5_text", "deepseek_v3", "gpt_bigcode"
 
 
@@ -25,7 +26,7 @@ def family_of(name: str, config: dict[str, Any]) -> Family:
         )
     if model_type in EXPORTED_TYPES:
         raise SurgeryError(
-            f"{name} has model_type {model_type!r}, which surgery writes but does not read. "
+            f"{name} has model_type {model_type!r}, which surgery writes and evaluates but does not change. "
             "If it is an export, use the model that it was exported from."
         )
     if family is None:
@@ -53,7 +54,7 @@ def _fault(config: dict[str, Any], family: Family) -> str | None:
             f"{family.model_type}. If it does not, remove auto_map from a local copy and use that."
         )
     classes = str(config.get("architectures"))
-    if other := re.search(r"\w+(For(?!CausalLM|ConditionalGeneration)[A-Z]\w+|EncoderModel)", classes):
+    if other := NOT_GENERATIVE.search(classes):
         return f"is a {other[0]}, which generates nothing and so has no cache. Use a language model."
     if config.get("transformers_weights"):
         return "names its own weights file (transformers_weights in config.json). Use the usual names."

@@ -1,6 +1,6 @@
 """Load a whole model or its tokenizer. Our formats load from this package: no checkpoint's code ever runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.reader import STALE_BUFFERS, TensorReader
-from surgery.checkpoint.source import ADAPTER, TOKENIZER_CONFIG, VOCABULARIES, Source
+from surgery.checkpoint.source import ADAPTER, TOKENIZER_CONFIG, VOCABULARIES, Checkpoint, Source
 from surgery.checkpoint.trust import TRUSTED
 from surgery.common.json_yaml import read_json
 from surgery.common.runtime import Runtime
@@ -28,11 +28,10 @@ def model_class(architecture: Architecture) -> Any:
 
 
 def model_config(architecture: Architecture) -> PreTrainedConfig:
-    # These keys can name kernels on the Hub, which transformers would fetch and run.
-    stated = {key: value for key, value in architecture.config.items() if "_implementation" not in key}
+    stated = _without_kernels(architecture.config)
     stated["model_type"] = model_class(architecture).config_class.model_type
     try:
-        config = model_class(architecture).config_class.from_dict(deepcopy(stated))
+        config = model_class(architecture).config_class.from_dict(stated)
     except Exception as error:  # each of its validators has an error of its own
         reason = " ".join(str(error).split())[:300]
         raise SurgeryError(
@@ -54,27 +53,33 @@ def count_parameters(architecture: Architecture) -> tuple[int, int]:
     return in_blocks, model.num_parameters() - in_blocks
 
 
-def placement(architecture: Architecture, runtime: Runtime) -> Any:
+def placement(parameters: Callable[[], int], runtime: Runtime) -> Any:
     """The device, or "auto" for accelerate to spread a model that outgrows it: over GPUs, then the CPU."""
     if runtime.device.type != "cuda":
         return runtime.device
     torch.cuda.empty_cache()  # what an earlier model left would count as taken
-    weights = sum(count_parameters(architecture)) * runtime.dtype.itemsize
-    return "auto" if weights > MOST_OF_A_DEVICE * runtime.free_memory() else runtime.device
+    outgrows = parameters() * runtime.dtype.itemsize > MOST_OF_A_DEVICE * runtime.free_memory()
+    return "auto" if outgrows else runtime.device
 
 
 def load_model(source: Source, runtime: Runtime, spread: bool = False) -> PreTrainedModel:
     TensorReader(source)  # downloads the weights, and explains a damaged checkpoint
-    with _quiet_transformers(), _without_adapter(source) as folder:
-        model, report = model_class(source.architecture).from_pretrained(
-            folder,
-            config=model_config(source.architecture),
-            attn_implementation=source.architecture.attention_kernel,
-            weights_only=True,
-            dtype=runtime.dtype,
-            device_map=placement(source.architecture, runtime) if spread else runtime.device,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
+    model = source.architecture
+    return load_checked(
+        model_class(model),
+        source,
+        config=model_config(model),
+        attn_implementation=model.attention_kernel,
+        dtype=runtime.dtype,
+        device_map=placement(lambda: sum(count_parameters(model)), runtime) if spread else runtime.device,
+    )
+
+
+def load_checked(loader: Any, source: Checkpoint, **options: Any) -> PreTrainedModel:
+    """transformers would leave missing weights random."""
+    with quiet_transformers(), _without_adapter(source) as folder:
+        model, report = loader.from_pretrained(
+            folder, weights_only=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     faults = {
         "lacks": report["missing_keys"],
@@ -90,7 +95,43 @@ def load_model(source: Source, runtime: Runtime, spread: bool = False) -> PreTra
     return model.eval().requires_grad_(False)
 
 
-def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+def any_config(source: Checkpoint) -> PreTrainedConfig:
+    """Of a model of any family. Its own code runs only if transformers has none for it, and it is trusted."""
+    if isinstance(source, Source):
+        return model_config(source.architecture)
+    stated = _without_kernels(source.config)
+    model_type = str(stated.pop("model_type", None))
+    if (own_code := model_type not in transformers.CONFIG_MAPPING) and "auto_map" not in stated:
+        raise SurgeryError(
+            f"{source.name} has model_type {model_type!r}, which transformers {transformers.__version__} "
+            "does not know. Upgrade transformers."
+        )
+    if own_code and not TRUSTED.get():
+        raise SurgeryError(
+            f"{source.name} has modelling code of its own. Read it, and add --trust-remote-code to "
+            "let it run."
+        )
+    try:
+        if own_code:
+            source.fetch_code()
+            return AutoConfig.from_pretrained(source.folder, trust_remote_code=True)
+        return transformers.CONFIG_MAPPING[model_type].from_dict(stated)
+    except Exception as error:  # each of its validators has an error of its own
+        raise SurgeryError(
+            f"transformers refuses the config.json of {source.name}: {first_line(error)}"
+        ) from error
+
+
+def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
+    """These keys can name kernels on the Hub, which transformers would fetch and run."""
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else deepcopy(value)
+        for key, value in config.items()
+        if "_implementation" not in key
+    }
+
+
+def load_tokenizer(source: Checkpoint) -> PreTrainedTokenizerBase:
     # Given no vocabulary, transformers builds an empty tokenizer rather than fail.
     if not any(path.match(name) for path in source.side_files() for name in VOCABULARIES):
         raise SurgeryError(
@@ -104,9 +145,9 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
             f"The tokenizer of {source.name} has code of its own ({', '.join(code)}). "
             "Read it, and add --trust-remote-code to let it run."
         )
-    config = model_config(source.architecture)
+    config = any_config(source)
     try:
-        with _quiet_transformers():
+        with quiet_transformers():
             return AutoTokenizer.from_pretrained(
                 source.folder, config=config, trust_remote_code=trusted and bool(code)
             )
@@ -114,13 +155,13 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
         raise SurgeryError(f"The tokenizer of {source.name} does not load: {first_line(error)}") from error
 
 
-def same_vocabulary(first: Source, second: Source) -> bool:
+def same_vocabulary(first: Checkpoint, second: Checkpoint) -> bool:
     """Their embeddings may still be padded to different sizes."""
     return bool(load_tokenizer(first).get_vocab() == load_tokenizer(second).get_vocab())
 
 
 @contextmanager
-def _without_adapter(source: Source) -> Iterator[Path]:
+def _without_adapter(source: Checkpoint) -> Iterator[Path]:
     """Hide a LoRA adapter beside the weights, which transformers would apply."""
     if not source.has_adapter:
         yield source.folder
@@ -133,7 +174,7 @@ def _without_adapter(source: Source) -> Iterator[Path]:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Its load report would repeat our own errors."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from surgery.architecture.model import Architecture
 from surgery.architecture.supported import QUANTISED, has_own_code
@@ -45,16 +46,16 @@ SIDE_FILES = (
 
 
 @dataclass(frozen=True)
-class Source:
-    """A checkpoint whose config has been read. Nothing else is downloaded until it is asked for."""
+class Checkpoint:
+    """The files of any model. Only its config has been read, and the rest is downloaded when asked for."""
 
     name: str
     folder: Path
     revision: str | None  # the Hub commit; None for a local folder
-    architecture: Architecture
+    config: dict[str, Any]
 
     @classmethod
-    def locate(cls, model: str | Path, revision: str | None = None) -> "Source":
+    def locate(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
         name, path = str(model), Path(model).expanduser()
         if path.is_dir():
             folder, revision = path.resolve(), None
@@ -70,34 +71,18 @@ class Source:
             with _hub_errors(name):
                 folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
             revision = folder.name
-        return cls(name, folder, revision, Architecture.read(name, read_json(folder / CONFIG, CONFIG_BYTES)))
-
-    @property
-    def vocabulary_size(self) -> int:
-        """The rows of its embedding. transformers' defaults are at least as large as their tokenizers."""
-        return self.architecture.setting("vocab_size") or 2**31
+        return Checkpoint(name, folder, revision, read_json(folder / CONFIG, CONFIG_BYTES))
 
     def stop_tokens(self) -> set[int]:
         """Every EOS that its configs list."""
         self._download([GENERATION_CONFIG])
         path = self.folder / GENERATION_CONFIG
-        stated = (read_json(path) if path.is_file() else self.architecture.config).get("eos_token_id")
+        stated = (read_json(path) if path.is_file() else self.config).get("eos_token_id")
         return {token for token in (stated if isinstance(stated, list) else [stated]) if type(token) is int}
 
     @property
     def has_adapter(self) -> bool:
         return (self.folder / ADAPTER).is_file()
-
-    @property
-    def warnings(self) -> list[str]:
-        family, warnings = self.architecture.family, []
-        if has_own_code(self.architecture.config, family):
-            warnings.append(
-                f"{self.name} is read as stock {family.title}. Its own code is not run or copied."
-            )
-        if self.has_adapter:
-            warnings.append(f"The LoRA adapter in {self.name} is left out. Do you want it? {MERGE_FIRST}")
-        return warnings
 
     def tokenizer_code(self) -> list[str]:
         """The files of a tokenizer that has code of its own."""
@@ -121,6 +106,9 @@ class Source:
             first = {k: v[0] if isinstance(v, list) and v else v for k, v in stated.items() if k in keys}
             return {key: value for key, value in first.items() if isinstance(value, str)}
         return {}
+
+    def fetch_code(self) -> None:
+        self._download(["*.py"])
 
     def weight_files(self) -> list[Path]:
         """Those that transformers would read, and no others."""
@@ -190,6 +178,43 @@ class Source:
 
             with _hub_errors(self.name):
                 snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+
+
+@dataclass(frozen=True)
+class Source(Checkpoint):
+    """A checkpoint of a supported family."""
+
+    architecture: Architecture
+
+    @classmethod
+    def locate(cls, model: str | Path, revision: str | None = None) -> "Source":
+        return cls.of(Checkpoint.locate(model, revision))
+
+    @classmethod
+    def of(cls, files: Checkpoint) -> "Source":
+        return cls(
+            files.name,
+            files.folder,
+            files.revision,
+            files.config,
+            Architecture.read(files.name, files.config),
+        )
+
+    @property
+    def vocabulary_size(self) -> int:
+        """The rows of its embedding. transformers' defaults are at least as large as their tokenizers."""
+        return self.architecture.setting("vocab_size") or 2**31
+
+    @property
+    def warnings(self) -> list[str]:
+        family, warnings = self.architecture.family, []
+        if has_own_code(self.config, family):
+            warnings.append(
+                f"{self.name} is read as stock {family.title}. Its own code is not run or copied."
+            )
+        if self.has_adapter:
+            warnings.append(f"The LoRA adapter in {self.name} is left out. Do you want it? {MERGE_FIRST}")
+        return warnings
 
 
 def _require_config(name: str, folder: Path) -> None:

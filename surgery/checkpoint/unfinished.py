@@ -1,5 +1,7 @@
 """The state file of an unfinished run. It is replaced last, so it never names a partial save."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,3 +57,8 @@ def require_same(saved: dict[str, Any], current: dict[str, Any], folder: Path) -
             f"The unfinished run in {folder} differs in {'; '.join(differences)}. "
             "Repeat its settings, or leave out --resume to start again."
         )
+
+
+def fingerprint(*causes: Any) -> str:
+    """A hash of everything that decides a result."""
+    return hashlib.sha256(json.dumps(causes, sort_keys=True, default=str).encode()).hexdigest()[:24]

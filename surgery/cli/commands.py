@@ -12,11 +12,12 @@ import click
 import surgery
 from surgery.cli.process_setup import set_up_process
 
+LIMITS_MISSED = 3  # the exit code
 SUMMARIES = {
     "inspect": "Show heads, cache size and valid --groups values, from the config alone.",
     "convert": "Convert a model to GQA, MQA, MLA or linear attention. MODEL defaults to the current folder.",
     "uptrain": "Recover a converted model by training it.",
-    "eval": "Measure quality, recall, cache and speed, beside a baseline.",
+    "eval": "Measure quality, recall, cache and speed beside a baseline, and say whether to ship.",
     "sweep": "Try several conversions, and report quality against cache.",
     "export": "Rewrite a model as a stock architecture, or as GGUF.",
     "push": "Send an output to the Hugging Face Hub, in one commit.",
@@ -43,6 +44,7 @@ def main() -> None:
 def _call(verb: str, json_wanted: bool, **arguments: Any) -> None:
     from surgery.cli.tables import show
     from surgery.common.json_yaml import as_json
+    from surgery.common.progress import printable
     from surgery.settings.convert import ConvertSettings
 
     if not sys.stderr.isatty():
@@ -54,13 +56,15 @@ def _call(verb: str, json_wanted: bool, **arguments: Any) -> None:
         with set_up_process(streaming), redirect_stdout(sys.stderr):
             result = getattr(surgery, verb)(**given)
     except surgery.SurgeryError as error:
-        raise click.ClickException(str(error)) from error
+        raise click.ClickException(printable(str(error))) from error
     if verb == "uptrain" and os.environ.get("RANK", "0") != "0":
         return  # one process of a launch reports for all
     if json_wanted:
         click.echo(json.dumps(as_json(result), indent=2))
     else:
         show(result)
+    if any(getattr(each, "misses_limits", False) for each in getattr(result, "evaluations", [result])):
+        sys.exit(LIMITS_MISSED)
 
 
 for _verb, _summary in SUMMARIES.items():

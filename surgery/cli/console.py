@@ -4,12 +4,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from surgery.common.progress import printable
+
 # Names, paths and generated text are text, never markup.
 _console = Console(markup=False, highlight=False, emoji=False)
 
 
 def line(text: str) -> None:
-    _console.print(text.encode(errors="backslashreplace").decode(), soft_wrap=True)  # a path may not be UTF-8
+    _console.print(printable(text), soft_wrap=True)
 
 
 def table(headers: list[str], rows: list[list[str]]) -> None:
@@ -17,5 +19,5 @@ def table(headers: list[str], rows: list[list[str]]) -> None:
     for index, header in enumerate(headers):
         grid.add_column(header, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*row)
+        grid.add_row(*map(printable, row))
     _console.print(grid)

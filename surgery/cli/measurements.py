@@ -6,7 +6,7 @@ from typing import Any
 from surgery.cli.console import line, table
 from surgery.common.progress import say
 from surgery.common.units import format_bytes, format_duration
-from surgery.results.evaluation import Evaluation, Measurements
+from surgery.results.evaluation import CHAT, LONG_REPLIES, Evaluation, Measurements, Recall
 from surgery.results.sweep import SOURCE, Sweep
 
 LOAD_SPEEDS: dict[str, Any] = {
@@ -20,7 +20,18 @@ def show_break_even(tokens: int | None) -> None:
         line(f"With its fixed state, it saves memory past {tokens:,} tokens of context.")
 
 
+def _show_verdict(result: Evaluation) -> None:
+    if result.verdict:
+        line(f"Verdict at {result.context or result.seq_len:,} tokens: {result.verdict.decision}")
+        for reason in result.verdict.reasons:
+            line(f"- {reason}")
+    else:
+        line("No verdict, which needs --baseline.")
+    line("")
+
+
 def show_evaluation(result: Evaluation) -> None:
+    _show_verdict(result)
     models = {"Model": result.model} | ({"Baseline": result.baseline} if result.baseline else {})
     for role, measured in models.items():
         line(f"{role}: {measured.name}" + ", with an FP8 cache" * (result.fp8_cache and role == "Model"))
@@ -38,12 +49,10 @@ def show_evaluation(result: Evaluation) -> None:
     if result.baseline:
         rows.append(["KL, nats a token", f"{result.kl:.4f}"])
         rows.append(["KL, worst sequence", f"{result.worst_window_kl:.4f}"])
+        for name, kl in result.kl_intervals.items():
+            rows.append([f"KL, {name}", f"{kl.value:.4f}", "", f"{kl.low:.3f} to {kl.high:.3f}"])
         rows.append(["Top-1 agreement", f"{result.top1_agreement:.1%}"])
-    for place, probed in enumerate(result.model.recall or []):
-        for probe in ("passkey", "copy"):
-            if getattr(probed, probe) is not None:
-                found = [getattr((measured.recall or [])[place], probe) for measured in models.values()]
-                rows.append([f"{probe.title()} at {probed.length:,}", *map("{:.0%}".format, found)])
+    rows += _recall(result, list(models.values()))
     rows += _chat(result, list(models.values()))
     for task, scores in (result.model.tasks or {}).items():
         for metric in scores:
@@ -51,13 +60,16 @@ def show_evaluation(result: Evaluation) -> None:
                 [f"{task}, {metric}", *(f"{(m.tasks or {})[task][metric]:.3f}" for m in models.values())]
             )
     rows += row("Parameters", "parameters", "{:,}".format)
+    rows += row(f"Cache at {result.context:,}", "cache_bytes", format_bytes)
     rows += row("Cache a token", "cache_bytes_per_token", format_bytes)
     rows += row("Cache a source token", "cache_bytes_per_source_token", format_bytes)
     rows += row("Fixed state", "state_bytes", format_bytes)
     rows += row("Prefill, tokens/s", "prefill_tokens_per_second", "{:,.0f}".format)
     rows += row("Decode, tokens/s", "decode_tokens_per_second", "{:,.1f}".format)
     rows += _loads(list(models.values()))
-    table(["", *models, *["Ratio"] * bool(result.baseline)], rows)
+    table(["", *models, *["Ratio or 95% bar"] * bool(result.baseline)], rows)
+    if result.rivals:
+        _show_rivals(result)
     show_break_even(result.break_even_tokens)
     if result.prompt:
         line(f"Prompt: {result.prompt!r}")
@@ -69,12 +81,53 @@ def show_evaluation(result: Evaluation) -> None:
         say(f"Warning: {warning}")
 
 
+def _show_rivals(result: Evaluation) -> None:
+    def row(name: str, share: float | None, kl: float | None, recall: Recall | None) -> list[str]:
+        facts = [f"{recall.passkey:.0%}", f"{recall.log_probability:.2f}"] if recall and recall.facts else []
+        return [name, f"{share:.1%}", f"{kl:.4f}", *facts]
+
+    own = next((each for each in result.model.recall or [] if each.length == result.context), None)
+    rows = [row("model", result.cache_share, result.worst_kl, own)]
+    rows += [row(rival.name, rival.cache_share, rival.worst_kl, rival.recall) for rival in result.rivals]
+    table(
+        ["", "Share of a\n16-bit cache", "Worst KL", "Facts", "Their log-\nprobability"][: len(rows[0])], rows
+    )
+
+
+def _recall(result: Evaluation, models: list[Measurements]) -> Iterator[list[str]]:
+    for place, found in enumerate(zip(*(each.recall or [] for each in models), strict=True)):
+        kept, at = result.recall_kept[place] if result.recall_kept else None, f" at {found[0].length:,}"
+        notes = dict.fromkeys(kept.says_nothing if kept else [], "says nothing")
+        if kept and kept.share:
+            notes[kept.probe] = f"{kept.share.low:.2f}x to {kept.share.high:.2f}x"
+        if kept and (gain := kept.log_probability_change):
+            notes["answers"] = f"{gain.low:+.2f} to {gain.high:+.2f}"
+        rows = [("copying", "Copy" + at, [f"{each.copy:.0%}" for each in found])]
+        if found[0].facts:
+            rows[:0] = [
+                ("facts", f"Of {found[0].facts} facts{at}", [f"{each.passkey:.0%}" for each in found]),
+                *(
+                    (task, f"  {task}", [f"{each.by_task[task]:.0%}" for each in found])
+                    for task in found[0].by_task
+                ),
+                ("answers", "  log-probability", [f"{each.log_probability:.2f}" for each in found]),
+            ]
+        yield from (
+            [label, *cells, *([notes[probe]] if probe in notes else [])] for probe, label, cells in rows
+        )
+
+
 def _chat(result: Evaluation, models: list[Measurements]) -> Iterator[list[str]]:
-    if chats := [measured.chat for measured in models if measured.chat]:
-        if result.reply_kl is not None:
-            yield ["KL on replies", f"{result.reply_kl:.4f}"]
-        yield [f"Of {chats[0].turns} turns, ended", *(f"{chat.ended:.0%}" for chat in chats)]
-        yield [f"Of {chats[0].turns} turns, looped", *(f"{chat.looped:.0%}" for chat in chats)]
+    for name, key, turns in ((CHAT, "chat", "turns"), (LONG_REPLIES, "long_replies", LONG_REPLIES)):
+        chats = list(filter(None, (getattr(measured, key) for measured in models)))
+        for outcome in ("ended", "looped") if chats else ():
+            moved = result.reply_changes.get(name, {}).get(outcome)
+            bars = [f"{moved.low:+.0%} to {moved.high:+.0%}"] if moved else []
+            yield [
+                f"Of {chats[0].turns} {turns}, {outcome}",
+                *(f"{getattr(each, outcome):.0%}" for each in chats),
+                *bars,
+            ]
 
 
 def _loads(models: list[Measurements]) -> Iterator[list[str]]:
@@ -110,16 +163,17 @@ def show_sweep(result: Sweep) -> None:
         total = format_duration(sum(point.estimate.seconds for point in result.points if point.estimate))
         line(f"Would write {result.output}, after about {total} and the time to score them.")
         return
-    rows = [[SOURCE, "100.0%", *_figures(result.baseline, None), ""]]
+    rows = [[SOURCE, "100.0%", *_figures(result.baseline, None)]]
     for point in result.points:
-        figures = _figures(point.evaluation.model, point.kl) if point.evaluation else ["failed"]
+        figures = (
+            [*_figures(point.evaluation.model, point.worst_kl), str(point.decision)]
+            if point.evaluation
+            else ["failed"]
+        )
         made = [format_duration(point.seconds)] if point.seconds and not point.fp8_cache else []
         rows.append([point.name, f"{point.cache_share:.1%}", *figures, *made])
     # Headings on two lines leave room for the names in 80 columns.
-    table(
-        ["", cache.replace(" at ", " at\n"), "Perplexity", "KL", "Copy", "Decode,\ntokens/s", "Made\nin"],
-        rows,
-    )
+    table(["", cache.replace(" at ", " at\n"), "Worst\nKL", "Facts", "Verdict", "Made\nin"], rows)
     evaluation = next(point.evaluation for point in result.points if point.evaluation)
     line(f"On {evaluation.windows} sequences of {evaluation.data}, which no point learnt from.")
     line(f"Report: {result.report}")
@@ -132,13 +186,5 @@ def show_sweep(result: Sweep) -> None:
 
 
 def _figures(measured: Measurements, kl: float | None) -> list[str]:
-    """Recall and speed are at the longest length."""
-    decode = (
-        measured.loads[-1].decode_tokens_per_second if measured.loads else measured.decode_tokens_per_second
-    )
-    return [
-        f"{measured.perplexity:,.2f}",
-        "" if kl is None else f"{kl:.4f}",
-        f"{measured.recall[-1].copy:.0%}" if measured.recall else "",
-        f"{decode:,.1f}" if decode else "out of memory" * bool(measured.loads),
-    ]
+    facts = measured.recall[-1].passkey if measured.recall else None
+    return ["" if kl is None else f"{kl:.4f}", "" if facts is None else f"{facts:.0%}"]

@@ -50,7 +50,7 @@ BY_COMMAND = {
     "push": {"dry_run": Flag("Only list what would be sent and deleted.")},
     "run": {
         "data": data_flag("fit and train on, or to score if the recipe does neither", "each stage's"),
-        "eval_data": data_flag("score", "the Python manual"),
+        "eval_data": data_flag("score", "the built-in texts"),
         "tokens": Flag("Tokens to train on, or if the recipe does not train, to fit on.", "N"),
         "seq_len": seq_len_flag("each stage's"),
     },

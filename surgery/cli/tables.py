@@ -11,7 +11,7 @@ from surgery.common.units import format_bytes, format_duration
 from surgery.results.calibration import Calibration
 from surgery.results.conversion import Conversion
 from surgery.results.estimate import Estimate
-from surgery.results.evaluation import Evaluation
+from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push
 from surgery.results.inspection import Inspection
 from surgery.results.recipes import RecipeList, Run
@@ -53,6 +53,11 @@ def _inspection(result: Inspection) -> None:
     table(headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel, rows)
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
     line(f"Cache in {result.dtype}. A converted model {kind}.")
+    rivals = " and ".join(
+        f"{format_bytes(size)} as {'an' if name[0] == '8' else 'a'} {name}"
+        for name, size in result.rivals.items()
+    )
+    line(f"With no conversion, it takes {rivals}. Either also multiplies with a conversion.")
     for sentence in result.description:
         line(sentence)
     if result.state_bytes:
@@ -166,7 +171,21 @@ def _estimate(result: Estimate) -> None:
     table(["", "Estimate"], rows)
 
 
+def _planned_evaluation(result: PlannedEvaluation) -> None:
+    beside = f" beside {result.baseline}" if result.baseline else ""
+    line(
+        f"Would evaluate {result.model}{beside} at {result.context:,} tokens: {result.tokens:,} tokens "
+        "to read, "
+        f"and up to {result.decoding_steps:,} steps of decoding."
+    )
+    _estimate(result.estimate)
+
+
 def _export(result: Export) -> None:
+    if result.estimate:
+        line(f"Would write {result.gguf or result.output} ({result.model_type})")
+        _estimate(result.estimate)
+        return
     line(f"Wrote {result.gguf or result.output} ({result.model_type}, {format_duration(result.seconds)})")
     if result.gaps:
         table(
@@ -213,6 +232,7 @@ _RENDERERS: dict[type, Callable[[Any], None]] = {
     Conversion: _conversion,
     Uptraining: _uptraining,
     Evaluation: show_evaluation,
+    PlannedEvaluation: _planned_evaluation,
     Sweep: show_sweep,
     Export: _export,
     Push: _push,

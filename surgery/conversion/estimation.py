@@ -20,10 +20,8 @@ from surgery.data.format1 import open_corpora
 from surgery.data.lengths import text_shape
 from surgery.data.rows import Omissions
 from surgery.inference.generated_text import GenerationPlan, require_room
-from surgery.results.estimate import Estimate
+from surgery.results.estimate import DISK_BYTES_A_SECOND, INTERPRETER_BYTES, Estimate
 
-INTERPRETER_BYTES = 600 * 2**20
-DISK_BYTES_A_SECOND = 2**30
 # Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on CPUs.
 FIT_COST = 3
 SOLVING_COST = 1.5  # which 16-bit hardware does not speed up

@@ -1,14 +1,13 @@
 """What each choice of K/V heads would save, from the config alone. No torch."""
 
-from surgery.architecture.model import Architecture
+from surgery.architecture.cache_size import DEFAULT_CONTEXT, ROUNDED_SHARES
+from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.results.inspection import GroupOption, Inspection
 from surgery.settings.measuring import InspectSettings
 from surgery.transforms.group import grouped, valid_groups
 from surgery.transforms.latent import latent_shape
 from surgery.transforms.linear import linear_shapes
 from surgery.transforms.registry import describe_layers
-
-DEFAULT_CONTEXT = 8192
 
 
 def loads_in_parallel(architecture: Architecture, gpus: int) -> bool:
@@ -74,4 +73,8 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         state_bytes=architecture.state_bytes(dtype),
         kv_heads_by_layer=[shape.cached_heads for shape in architecture.shapes],
         description=describe_layers(architecture),
+        rivals={
+            f"{bits}-bit cache": round(current.cache_bytes * 2 / DTYPE_BYTES[dtype] * share)
+            for bits, share in ROUNDED_SHARES.items()
+        },
     )

@@ -1,7 +1,6 @@
 """How much text a run needs, and in sequences of what length. No torch."""
 
 from surgery.architecture.model import Architecture
-from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.measuring import EvalSettings
@@ -19,17 +18,15 @@ SHORTEST_SEQUENCE = 16
 DEFAULT_PAIR_LEN = 512  # of each side
 
 
-def check_text(model: Source, other: Source | None, settings: EvalSettings | UptrainSettings) -> None:
-    """Pairs are for an encoder-decoder, and text is for the rest. `other` is a teacher or a baseline."""
-    paired = model.architecture.family.encoder_decoder
-    if other and other.architecture.family.encoder_decoder != paired:
-        raise SurgeryError(
-            f"Only one of {model.name} and {other.name} is an encoder-decoder. Use its source."
-        )
-    if paired and (settings.data is None or getattr(settings, "assistant_only", False)):
-        raise SurgeryError(f"{model.name} reads no running text or conversations. {PAIRS_NEEDED}")
-    if settings.target_field and not paired:
-        raise SurgeryError(f"--target-field is for encoder-decoders, and {model.name} is not one.")
+def check_text(paired: dict[str, bool], settings: EvalSettings | UptrainSettings) -> None:
+    """`paired` says of the model, and of any teacher or baseline, whether it is an encoder-decoder."""
+    name = next(iter(paired))
+    if len(set(paired.values())) > 1:
+        raise SurgeryError(f"Only one of {' and '.join(paired)} is an encoder-decoder. Use its source.")
+    if paired[name] and (settings.data is None or getattr(settings, "assistant_only", False)):
+        raise SurgeryError(f"{name} reads no running text or conversations. {PAIRS_NEEDED}")
+    if settings.target_field and not paired[name]:
+        raise SurgeryError(f"--target-field is for encoder-decoders, and {name} is not one.")
 
 
 def default_sequence(tokens: int) -> int:

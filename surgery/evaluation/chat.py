@@ -12,8 +12,10 @@ from surgery.data.corpus import Corpus
 from surgery.data.encoding import Encoder
 from surgery.data.rows import Conversation, Omissions
 from surgery.data.templates import render
+from surgery.evaluation.spans import Scored
 from surgery.inference.decoding import greedy, stop_tokens
-from surgery.results.evaluation import Chat
+from surgery.inference.quality import mean
+from surgery.results.evaluation import CHAT, LONG_REPLIES, Chat
 
 LONGEST_REPLY = 192
 # A reply loops if most runs of this many tokens, in its second half, have come before.
@@ -39,67 +41,116 @@ QUESTIONS = (
 )
 
 
+LONG_REPLY, PAST_WINDOW, SCORED_LONG_REPLIES = 1000, 256, 2
+ASSIGNMENTS = (
+    "Write a long story about a night watchman who finds a door that was not there before.",
+    "Write a detailed guide to keeping bees, from the first hive to the first harvest.",
+    "Write a Python module for a bank account, with deposits, withdrawals, a history and unit tests.",
+    "Write an essay on how railways changed daily life, with an introduction, four parts and a conclusion.",
+    "Plan a seven-day walking holiday in detail, day by day.",
+    "Explain at length how a compiler turns source code into a program, stage by stage.",
+    "Write a long dialogue in which a teacher explains fractions to a doubtful pupil.",
+    "Compare renting and buying a home in depth, and end with advice for three kinds of people.",
+)
+
+
 @dataclass(frozen=True)
 class ChatProbe:
+    name: str  # the kind of text that its replies are
     tokenizer: PreTrainedTokenizerBase
     questions: list[str]
     prompts: list[list[int]]  # through the template, up to the assistant's turn
     room: int  # for a reply
 
     @classmethod
-    def of(cls, encoder: Encoder, corpora: list[Corpus], positions: int) -> "ChatProbe | None":
-        """From the data's own conversations, if it starts with some. None if no prompt leaves room."""
-        items = (item for corpus in corpora for item in islice(corpus.items(Omissions()), len(QUESTIONS)))
+    def short(
+        cls, encoder: Encoder, corpora: list[Corpus], context: int, quick: bool = False
+    ) -> "ChatProbe | None":
+        """From the data's own conversations, if it starts with some."""
+        count = len(QUESTIONS) // (2 if quick else 1)
+        items = (item for corpus in corpora for item in islice(corpus.items(Omissions()), count))
         cut = (
             replace(item, messages=list(takewhile(lambda m: m["role"] != "assistant", item.messages)))
             for item in items
             if isinstance(item, Conversation)
         )
-        asked = [each for each in cut if each.messages][: len(QUESTIONS)]
-        asked = asked or [
-            Conversation([{"role": "user", "content": q}], lambda: "a question (see --no-chat)")
-            for q in QUESTIONS
+        asked = [each for each in cut if each.messages] or list(map(_asked, QUESTIONS))
+        return cls._of(
+            CHAT, encoder, asked[:count], min(LONGEST_REPLY // (2 if quick else 1), context // 4), context
+        )
+
+    @classmethod
+    def long(cls, encoder: Encoder, context: int, windows: list[int]) -> "ChatProbe | None":
+        """Its replies have room to outgrow every window that is shorter than the context."""
+        room = max([LONG_REPLY, *(window + PAST_WINDOW for window in windows if window < context)])
+        if context < 4 * LONGEST_REPLY:
+            return None
+        return cls._of(
+            LONG_REPLIES, encoder, list(map(_asked, ASSIGNMENTS)), min(room, context - PAST_WINDOW), context
+        )
+
+    @classmethod
+    def _of(
+        cls, name: str, encoder: Encoder, asked: list[Conversation], room: int, context: int
+    ) -> "ChatProbe | None":
+        """None if no prompt leaves room."""
+        prompts = (encoder.ids(render(encoder.tokenizer, each, add_generation_prompt=True)) for each in asked)
+        fitting = [
+            (each, prompt)
+            for each, prompt in zip(asked, prompts, strict=True)
+            if len(prompt) + room <= context
         ]
-        room = min(LONGEST_REPLY, positions // 4)
-        prompts = [
-            (
-                each.messages[-1]["content"],
-                encoder.ids(render(encoder.tokenizer, each, add_generation_prompt=True)),
-            )
-            for each in asked
-        ]
-        fitting = [(question, prompt) for question, prompt in prompts if len(prompt) + room <= positions]
+        questions = [each.messages[-1]["content"] for each, _ in fitting]
         return (
-            cls(encoder.tokenizer, [q for q, _ in fitting], [p for _, p in fitting], room)
-            if fitting
+            cls(name, encoder.tokenizer, questions, [prompt for _, prompt in fitting], room)
+            if fitting and room
             else None
         )
 
-    def run(self, model: Any) -> tuple[Chat, list[list[int]]]:
+    def replies(self, model: Any, name: str) -> "Replies":
         stops = stop_tokens(model, self.tokenizer)
-        replies = greedy(model, self.prompts, self.room, stops)
-        ended, looped = sum(reply[-1] in stops for reply in replies), sum(map(loops, replies))
-        first = str(self.tokenizer.decode(replies[0], skip_special_tokens=True))
-        return Chat(
-            len(replies), ended / len(replies), looped / len(replies), self.questions[0], first
-        ), replies
+        return Replies(
+            self, greedy(model, self.prompts, self.room, stops, f"Generating {self.name} with {name}"), stops
+        )
 
-    def sequences(self, replies: list[list[int]]) -> list[Tensor]:
-        """Each reply, after its prompt's last token."""
+
+@dataclass(frozen=True)
+class Replies:
+    probe: ChatProbe
+    tokens: list[list[int]]
+    stops: list[int]
+
+    @property
+    def outcomes(self) -> dict[str, Tensor]:
+        """1 or 0 for each reply."""
+        return {
+            "ended": torch.tensor([float(reply[-1] in self.stops) for reply in self.tokens]),
+            "looped": torch.tensor([float(loops(reply)) for reply in self.tokens]),
+        }
+
+    def summary(self) -> Chat:
+        first = str(self.probe.tokenizer.decode(self.tokens[0], skip_special_tokens=True))
+        ended, looped = map(mean, self.outcomes.values())
+        return Chat(
+            len(self.tokens), ended, looped, self.probe.questions[0], first, max(map(len, self.tokens))
+        )
+
+    def scored(self) -> list[Scored]:
+        """Of long replies, only the longest few, and those that loop last: a loop is easy to predict."""
+        turns = list(zip(self.probe.prompts, self.tokens, strict=True))
+        if self.probe.name == LONG_REPLIES:
+            turns = sorted(turns, key=lambda turn: (loops(turn[1]), -len(turn[1])))[:SCORED_LONG_REPLIES]
         return [
-            torch.tensor(prompt[-1:] + reply) for prompt, reply in zip(self.prompts, replies, strict=True)
+            Scored.text(self.probe.name, torch.tensor(prompt + reply), len(prompt)) for prompt, reply in turns
         ]
 
-    def states(self, model: Any, replies: list[list[int]]) -> list[Tensor]:
-        """Over `sequences`, with the whole prompt before each."""
-        states = []
-        for prompt, reply in zip(self.prompts, replies, strict=True):
-            output = model.base_model(torch.tensor([prompt + reply], device=model.device), use_cache=False)
-            states.append(output.last_hidden_state[0, len(prompt) - 1 :].cpu())
-        return states
+
+def _asked(question: str) -> Conversation:
+    return Conversation([{"role": "user", "content": question}], lambda: "a question (see --no-chat)")
 
 
 def loops(reply: list[int]) -> bool:
     runs = [tuple(reply[start : start + LOOP_RUN]) for start in range(len(reply) - LOOP_RUN + 1)]
-    repeats = [runs[place] in runs[:place] for place in range(len(runs) // 2, len(runs))]
+    first = {run: place for place, run in reversed(list(enumerate(runs)))}
+    repeats = [first[runs[place]] < place for place in range(len(runs) // 2, len(runs))]
     return len(repeats) > LOOP_RUN and sum(repeats) > LOOP_SHARE * len(repeats)

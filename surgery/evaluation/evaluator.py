@@ -1,46 +1,43 @@
-"""Measure a model and its baseline. They are loaded one after the other, never together."""
+"""Run a model and its baseline. They are loaded one after the other, never together."""
 
 import gc
-from dataclasses import asdict, dataclass, replace
-from itertools import product
+import itertools
+import math
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surgery.checkpoint.loading import load_model
-from surgery.checkpoint.source import Source
+from surgery.architecture.cache_size import ROUNDED_SHARES, CacheSize
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
+from surgery.common.versions import versions
 from surgery.data.corpus import Corpus, name_of
-from surgery.data.encoding import Encoder
+from surgery.data.encoding import Encoder, digest
 from surgery.data.rows import Omissions
+from surgery.data.shipped import SHIPPED
 from surgery.errors import SurgeryError
-from surgery.evaluation.chat import ChatProbe
-from surgery.evaluation.fp8 import round_cache
+from surgery.evaluation.chat import ChatProbe, Replies
+from surgery.evaluation.figures import Baseline, ModelOutputs, ScoredModel, beside
 from surgery.evaluation.loads import LoadTimer
-from surgery.evaluation.recall import Probes
+from surgery.evaluation.spans import Scored, by_group, targets_of
+from surgery.evaluation.subject import Subject, head_inputs
 from surgery.evaluation.tasks import Tasks
-from surgery.inference.decoding import greedy, measure_cache, stop_tokens
-from surgery.inference.head import Head
-from surgery.inference.quality import FinalStates, Quality, score
+from surgery.evaluation.verdict import judged
+from surgery.inference.decoding import greedy, measure_size, stop_tokens
+from surgery.inference.quality import FinalStates, TokenScores, token_scores
+from surgery.inference.rounded_cache import caching_modules, rounded_cache
+from surgery.inference.stored import stored
 from surgery.provenance import record as provenance
-from surgery.results.evaluation import Evaluation, Measurements
+from surgery.results.evaluation import Evaluation
 from surgery.settings.measuring import EvalSettings
 
 SAMPLE_TOKENS = 40
-MANUAL = "the Python manual"
-ADVICE = "Lower --seq-len or --batch-size, or use --dtype bfloat16 or another --device."
-
-
-@dataclass(frozen=True)
-class ModelOutputs:
-    """What scoring needs from a model, held on the CPU so that the model can be freed."""
-
-    states: FinalStates
-    figures: dict[str, Any]  # of its Measurements
-    replies: list[list[int]]  # the baseline's, which both models are scored on
-    reply_states: list[Tensor]
+BATCHED_TOKENS = 2048  # of short sequences of one length
+ADVICE = "Lower --context, --seq-len or --batch-size, or use --dtype bfloat16 or another --device."
+# Part of the key of a baseline's stored results. Raise it when the same inputs would give others.
+STORED_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -49,113 +46,218 @@ class Evaluator:
 
     settings: EvalSettings
     runtime: Runtime
-    baseline: Source | None
+    baseline: Subject | None
     encoder: Encoder
     corpora: list[Corpus]
     omitted: Omissions
     seq_len: int
-    sequences: list[Tensor]
-    probes: list[Probes]
-    chat_probe: ChatProbe | None
+    context: int
     tasks: Tasks | None
+    texts: list[Scored] = field(default_factory=list, kw_only=True)  # each of `seq_len`
+    full_contexts: list[Scored] = field(default_factory=list, kw_only=True)
+    other_probes: list[Scored] = field(default_factory=list, kw_only=True)  # which rivals skip
+    chats: list[ChatProbe] = field(default_factory=list, kw_only=True)
 
-    def run(self, source: Source, baseline: ModelOutputs | None = None) -> Evaluation:
+    @property
+    def sequences(self) -> list[Tensor]:
+        return [each.tokens for each in self.texts]
+
+    @property
+    def rival_bits(self) -> list[int]:
+        return (
+            list(ROUNDED_SHARES) if self.baseline and self.settings.rivals and not self.settings.quick else []
+        )
+
+    @property
+    def timed(self) -> bool:
+        settings = self.settings
+        asked = settings.contexts or settings.batch_sizes or settings.largest_batch
+        return settings.speed and bool(asked or not settings.quick)
+
+    def run(self, subject: Subject, baseline: Baseline | None = None) -> Evaluation:
         """`baseline`, from `run_baseline`, saves running it again."""
-        baseline = baseline or self.run_baseline()
-        outputs = self._outputs(source, baseline, self.settings.fp8_cache)
-        both = [outputs, baseline] if baseline else [outputs]
-        quality = self._score(self.sequences, [each.states for each in both])
-        theirs = repaid = reply_kl = None
-        if baseline and quality.baseline_perplexity is not None:
-            theirs = Measurements(perplexity=quality.baseline_perplexity, **baseline.figures)
-            assert self.baseline is not None
-            ours, other = (
-                each.architecture.cache_size(self.runtime.dtype_name) for each in (source, self.baseline)
-            )
-            repaid = ours.scaled(
-                1 / self.runtime.dtype.itemsize if self.settings.fp8_cache else 1
-            ).break_even(other)
-        if baseline and self.chat_probe:
-            compared = [replace(each.states, hidden=each.reply_states) for each in both]
-            reply_kl = self._score(self.chat_probe.sequences(baseline.replies), compared).kl
+        baseline, settings = baseline or self.run_baseline(), self.settings
+        outputs = self._outputs(subject, baseline, 8 if settings.fp8_cache else None)
+        compared = [
+            *([baseline.outputs.states] if baseline else []),
+            outputs.states,
+            *outputs.rounded.values(),
+        ]
+        scores = [by_group(outputs.sequences, each) for each in self._score(outputs.sequences, compared)]
+        theirs = scores.pop(0) if baseline else None
+        kinds = {group for each in self.texts for group, _ in each.spans}
+        ours = ScoredModel(outputs, scores[0], kinds, dict(zip(outputs.rounded, scores[1:], strict=True)))
         result = Evaluation(
-            model=Measurements(perplexity=quality.perplexity, **outputs.figures),
-            baseline=theirs,
-            kl=quality.kl,
-            worst_window_kl=quality.worst_window_kl,
-            top1_agreement=quality.top1_agreement,
-            break_even_tokens=repaid,
-            data=name_of(self.corpora) or MANUAL,
+            model=ours.measurements(),
+            baseline=None,
+            kl=None,
+            worst_window_kl=None,
+            top1_agreement=None,
+            break_even_tokens=None,
+            data=name_of(self.corpora) or SHIPPED,
             seq_len=self.seq_len,
-            windows=len(self.sequences),
-            batch_size=self.settings.batch_size,
-            prompt=self.settings.prompt,
+            windows=len(self.texts),
+            batch_size=settings.batch_size,
+            prompt=settings.prompt,
             device=str(self.runtime.device),
             dtype=self.runtime.dtype_name,
-            reply_kl=reply_kl,
-            fp8_cache=self.settings.fp8_cache,
-            task_limit=self.settings.task_limit,
+            fp8_cache=settings.fp8_cache,
+            task_limit=settings.task_limit,
             warnings=self.omitted.warnings(),
             machine=self.runtime.described(),
+            context=self.context,
+            quick=settings.quick,
         )
-        if self.settings.record and not self.settings.fp8_cache:
+        if baseline and theirs:
+            result = beside(result, ours, ScoredModel(baseline.outputs, theirs, kinds, baseline.rivals))
+            result = judged(result, settings)
+        if settings.record and not settings.fp8_cache:
             try:
-                provenance.add_evaluation(source, self.baseline, asdict(result))
+                provenance.add_evaluation(
+                    subject.files, self.baseline.files if self.baseline else None, asdict(result)
+                )
             except (OSError, UnicodeError, SurgeryError) as error:  # the figures are still worth having
-                say(f"Warning: the result was not added to the card of {source.name}: {error}")
+                say(f"Warning: the result was not added to the card of {subject.name}: {error}")
         return result
-
-    def run_baseline(self) -> ModelOutputs | None:
-        return self._outputs(self.baseline, None, fp8_cache=False) if self.baseline else None
-
-    @memory_advice(ADVICE)
-    def _score(self, sequences: list[Tensor], compared: list[FinalStates]) -> Quality:
-        return score(sequences, *(replace(each, head=each.head.to(self.runtime.device)) for each in compared))
 
     @torch.no_grad()
     @memory_advice(ADVICE)
-    def _outputs(self, source: Source, baseline: ModelOutputs | None, fp8_cache: bool) -> ModelOutputs:
-        gc.collect()  # the previous model holds reference cycles
-        model, settings = load_model(source, self.runtime, spread=True), self.settings
-        figures: dict[str, Any] = {"name": source.name, "parameters": model.num_parameters()}
-        figures |= self._cache(model)
-        if fp8_cache:  # not timed: its speed depends on an engine's kernels
-            round_cache(model, source.architecture)
-            figures["cache_bytes_per_token"] //= self.runtime.dtype.itemsize
-        elif settings.speed:
-            figures |= self._speed(model, source)
-        head = Head.of(model, source.architecture).to("cpu")
-        states = FinalStates(source.name, self._states(model, source.name), head)
-        if self.probes:
-            figures["recall"] = [probes.score(model) for probes in track(self.probes, "Probing recall")]
+    def run_baseline(self) -> Baseline | None:
+        """All but its speed and its tasks is stored between runs."""
+        if (subject := self.baseline) is None:
+            return None
+        model, rivals = self._load(subject), {}
+        stops = stop_tokens(model, self.encoder.tokenizer)
+        identity = (
+            STORED_FORMAT,
+            subject.files.digest,
+            self.runtime.device.type,
+            self.runtime.dtype_name,
+            versions(),
+        )
+
+        def replies_to(probe: ChatProbe) -> Replies:
+            causes = identity, probe.prompts, probe.room, stops
+            rows = stored(
+                "baselines",
+                causes,
+                lambda: list(map(torch.tensor, probe.replies(model, subject.name).tokens)),
+            )
+            return Replies(probe, [row.tolist() for row in rows], stops)
+
+        replies = list(map(replies_to, self.chats))
+        sequences = self._with_replies(replies)
+        causes = identity, self._inputs_digest(sequences)
+        hidden = stored("baselines", causes, lambda: self._states(model, sequences, subject.name))
+        outputs = self._gathered(subject, model, None, replies, sequences, hidden, {})
+
+        def rival_scores() -> list[Tensor]:
+            rounded = self._rounded_states(model, sequences, subject.name)
+            states = [outputs.states, *(replace(outputs.states, hidden=each) for each in rounded.values())]
+            return [tensor for each in self._score(sequences, states)[1:] for tensor in vars(each).values()]
+
+        if self.rival_bits and caching_modules(model):
+            flat = iter(stored("baselines", (causes, self.rival_bits), rival_scores))
+            for bits in self.rival_bits:
+                rivals[bits] = by_group(sequences, TokenScores(*(next(flat) for _ in fields(TokenScores))))
+        return Baseline(outputs, rivals)
+
+    @torch.no_grad()
+    @memory_advice(ADVICE)
+    def _outputs(self, subject: Subject, baseline: Baseline | None, bits: int | None) -> ModelOutputs:
+        model = self._load(subject)
+        with rounded_cache(model, bits):
+            replies = [probe.replies(model, subject.name) for probe in self.chats]
+            sequences = baseline.outputs.sequences if baseline else self._with_replies([])
+            hidden = self._states(model, sequences, subject.name)
+            itself = self.baseline is not None and self.baseline.files.folder == subject.files.folder
+            rounded = {} if bits or itself else self._rounded_states(model, sequences, subject.name)
+            return self._gathered(subject, model, bits, replies, sequences, hidden, rounded)
+
+    def _gathered(
+        self,
+        subject: Subject,
+        model: Any,
+        bits: int | None,
+        replies: list[Replies],
+        sequences: list[Scored],
+        hidden: list[Tensor],
+        rounded: dict[int, list[Tensor]],
+    ) -> ModelOutputs:
+        settings, size = self.settings, self._cache_size(model)
+        served = subject.served_size(size, self.runtime).rounded(bits)
+        figures: dict[str, Any] = {"name": subject.name, "parameters": model.num_parameters()}
+        if bits:  # not timed: its speed depends on an engine's kernels
+            size = size.scaled(2 / self.runtime.dtype.itemsize).rounded(bits)
+        elif self.timed:
+            figures |= self._speed(model, size)
+        figures |= self._cache_figures(size)
         if settings.prompt:
-            figures["sample"] = self._continue(model, settings.prompt, source.architecture.positions)
-        replies: list[list[int]] = []
-        reply_states = []
-        if self.chat_probe:
-            say(f"Chatting with {source.name}...")
-            figures["chat"], replies = self.chat_probe.run(model)
-            replies = baseline.replies if baseline else replies
-            reply_states = self.chat_probe.states(model, replies) if self.baseline else []
+            figures["sample"] = self._continue(model, settings.prompt, subject.positions)
         if self.tasks:
             figures["tasks"] = self.tasks.score(model, self.encoder.tokenizer, settings.batch_size)
-        return ModelOutputs(states, figures, replies, reply_states)
+        states = FinalStates(subject.name, hidden, subject.head(model).to("cpu"))
+        others = {each: replace(states, hidden=rows) for each, rows in rounded.items()}
+        return ModelOutputs(figures, size, served, replies, sequences, states, others)
 
-    def _states(self, model: Any, name: str) -> list[Tensor]:
-        hidden: list[Tensor] = []
-        for batch in track(torch.stack(self.sequences).split(self.settings.batch_size), f"Running {name}"):
-            hidden += model.base_model(batch.to(model.device), use_cache=False).last_hidden_state.cpu()
+    def _load(self, subject: Subject) -> Any:
+        gc.collect()  # the previous model holds reference cycles
+        return subject.load(self.runtime)
+
+    def _with_replies(self, replies: list[Replies]) -> list[Scored]:
+        return [
+            *self.texts,
+            *(turn for each in replies for turn in each.scored()),
+            *self.full_contexts,
+            *self.other_probes,
+        ]
+
+    def _inputs_digest(self, sequences: list[Scored]) -> Any:
+        return [(digest(each.tokens), digest(each.places)) for each in sequences]
+
+    def _rounded_states(self, model: Any, sequences: list[Scored], name: str) -> dict[int, list[Tensor]]:
+        found, shared = {}, sequences[: len(sequences) - len(self.other_probes)]
+        for bits in self.rival_bits if caching_modules(model) else []:
+            with rounded_cache(model, bits):
+                found[bits] = self._states(model, shared, f"{name} with its cache in {bits} bits")
+        return found
+
+    @memory_advice(ADVICE)
+    def _score(self, sequences: list[Scored], compared: list[FinalStates]) -> list[TokenScores]:
+        heads = {id(each.head): each.head for each in compared}
+        moved = {key: head.to(self.runtime.device) for key, head in heads.items()}
+        return token_scores(
+            targets_of(sequences), [replace(each, head=moved[id(each.head)]) for each in compared]
+        )
+
+    def _states(self, model: Any, sequences: list[Scored], name: str) -> list[Tensor]:
+        batches: list[list[Scored]] = []
+        for length, same in itertools.groupby(sequences, lambda each: len(each.tokens)):
+            rows = self.settings.batch_size if length == self.seq_len else max(1, BATCHED_TOKENS // length)
+            alike = list(same)
+            batches += [alike[start : start + rows] for start in range(0, len(alike), rows)]
+        hidden = []
+        for batch in track(batches, f"Running {name}", lambda batch: len(batch) * len(batch[0].tokens)):
+            states = head_inputs(model, torch.stack([each.tokens for each in batch]))
+            hidden += [rows[each.places - 1].cpu() for rows, each in zip(states, batch, strict=True)]
         return hidden
 
-    def _cache(self, model: Any) -> dict[str, int]:
-        return dict(zip(("cache_bytes_per_token", "state_bytes"), measure_cache(model), strict=True))
+    def _cache_size(self, model: Any) -> CacheSize:
+        return measure_size(model)
 
-    def _speed(self, model: Any, source: Source) -> dict[str, Any]:
+    def _cache_figures(self, size: CacheSize) -> dict[str, int]:
+        return {
+            "cache_bytes_per_token": size.bytes_per_token,
+            "state_bytes": size.state_bytes,
+            "cache_bytes": size.at(self.context),
+        }
+
+    def _speed(self, model: Any, size: CacheSize) -> dict[str, Any]:
         settings, own = self.settings, (self.seq_len, self.settings.batch_size)
-        server = LoadTimer(model, source.architecture, self.runtime, self.sequences[0])
+        server = LoadTimer(model, size, self.runtime, self.sequences[0])
         contexts = settings.contexts or [self.seq_len]
-        shapes = sorted({own, *product(contexts, settings.batch_sizes or [settings.batch_size])})
-        loads = {shape: server.load(*shape) for shape in track(shapes, f"Timing {source.name}")}
+        shapes = sorted({own, *itertools.product(contexts, settings.batch_sizes or [settings.batch_size])})
+        loads = {shape: server.load(*shape) for shape in track(shapes, "Timing", math.prod)}
         return {
             "prefill_tokens_per_second": loads[own].prefill_tokens_per_second,
             "decode_tokens_per_second": loads[own].decode_tokens_per_second,
@@ -164,9 +266,7 @@ class Evaluator:
         }
 
     def _continue(self, model: Any, prompt: str, positions: int) -> str:
-        count = min(SAMPLE_TOKENS, positions // 2)
-        tokens = self.encoder.tokenizer(prompt, return_tensors="pt").input_ids[:, count - positions :]
-        (written,) = greedy(
-            model, tokens.tolist(), count, stops := stop_tokens(model, self.encoder.tokenizer)
-        )
-        return str(self.encoder.tokenizer.decode([token for token in written if token not in stops]))
+        count, tokenizer = min(SAMPLE_TOKENS, positions // 2), self.encoder.tokenizer
+        tokens = tokenizer(prompt, return_tensors="pt").input_ids[:, count - positions :]
+        (written,) = greedy(model, tokens.tolist(), count, stops := stop_tokens(model, tokenizer))
+        return str(tokenizer.decode([token for token in written if token not in stops]))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.architecture.model import Architecture
+from surgery.architecture.cache_size import CacheSize
 from surgery.common.runtime import Runtime, is_out_of_memory
 from surgery.evaluation.speed import measure_speed
 from surgery.inference.decoding import advance
@@ -19,14 +19,17 @@ from surgery.results.evaluation import Load
 @dataclass(frozen=True)
 class LoadTimer:
     model: Any
-    architecture: Architecture
+    size: CacheSize
     runtime: Runtime
     text: Tensor  # repeated to fill a context
 
     def empty_cache(self, context: int) -> Any:
-        """A cache that is written in place, like an engine's. None for transformers' own, which can slide."""
-        sliding = any(window and window < context for window in self.architecture.sliding_windows)
-        return None if sliding else reserved_cache(self.architecture.layers, context)
+        """A cache that is written in place, like an engine's.
+
+        None if it would have to slide or hold a state.
+        """
+        plain = all(growth and (window or context) >= context for growth, window in self.size.layers)
+        return reserved_cache(len(self.size.layers), context) if plain and not self.size.state_bytes else None
 
     def load(self, context: int, batch_size: int) -> Load:
         def step(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
@@ -36,7 +39,7 @@ class LoadTimer:
         # A CPU would swap or be killed rather than raise.
         if (
             self.runtime.device.type != "cuda"
-            and batch_size * self._held(context) > self.runtime.free_memory()
+            and batch_size * self.size.at(context) > self.runtime.free_memory()
         ):
             return Load(context, batch_size, out_of_memory=True)
         for device in self._gpus:
@@ -65,15 +68,11 @@ class LoadTimer:
             return True
 
         room = sum(torch.cuda.mem_get_info(device)[1] for device in self._gpus)
-        return largest(fits, room // self._held(context))
+        return largest(fits, room // self.size.at(context))
 
     @property
     def _gpus(self) -> set[torch.device]:
         return {weight.device for weight in self.model.parameters() if weight.is_cuda}
-
-    def _held(self, context: int) -> int:
-        dtype = self.runtime.dtype_name
-        return self.architecture.cache_bytes(context, dtype) + self.architecture.state_bytes(dtype)
 
     def _tokens(self, context: int) -> Tensor:
         return self.text[torch.arange(context) % len(self.text)][None]

@@ -1,111 +1,145 @@
 """Build an Evaluator, and refuse bad settings before a model is loaded."""
 
-from collections.abc import Callable
+import itertools
 from dataclasses import replace
+from functools import partial
 
-import torch
-from torch import Tensor
-
+from surgery.architecture.cache_size import DEFAULT_CONTEXT
 from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
-from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import Corpus, manual_tokens, name_of
+from surgery.data.corpus import Corpus, name_of
 from surgery.data.encoding import Encoder
 from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text
 from surgery.data.rows import Omissions
-from surgery.data.sampling import apportion
+from surgery.data.shipped import SHIPPED, TEXT_KINDS
 from surgery.errors import SurgeryError
 from surgery.evaluation.chat import ChatProbe
-from surgery.evaluation.evaluator import MANUAL, Evaluator
-from surgery.evaluation.recall import make_probes
+from surgery.evaluation.evaluator import Evaluator
+from surgery.evaluation.recall import DENSE, SHORTEST, SPARSE, long_text, probe_sequences
 from surgery.evaluation.seq2seq import Seq2SeqEvaluator
+from surgery.evaluation.spans import Scored
+from surgery.evaluation.subject import Subject
 from surgery.evaluation.tasks import Tasks
+from surgery.evaluation.texts import TextChoice, filler, kind_names, opening
+from surgery.provenance import record as provenance
 from surgery.settings.measuring import EvalSettings
 
-DEFAULT_SCORED_LEN = 1024
-DEFAULT_SEQUENCES = 8
+DEFAULT_SCORED_LEN, QUICK_SCORED_LEN = 1024, 512
+SEQUENCES_OF_DATA, SEQUENCES_OF_EACH_KIND = 8, 2
 REPORT_PROMPT = "The best way to learn a new language is"
-LONGEST_REPORT_CONTEXT = 8192  # on a GPU. A CPU stops at the scoring sequence
-
-# The sequences to score, given how many are wanted.
-TextChoice = Callable[[Evaluator, int], Tensor]
-
-
-def opening(evaluator: Evaluator, count: int) -> Tensor:
-    """One file's first sequences, a folder's from throughout, and of a mixture, each text's share."""
-    encoder, length, omitted = evaluator.encoder, evaluator.seq_len, evaluator.omitted
-    if not evaluator.corpora:
-        return encoder.cut(manual_tokens(encoder, count * length), length)[:count]
-    parts = []
-    for corpus, share in zip(
-        evaluator.corpora, apportion(count, [c.weight for c in evaluator.corpora]), strict=True
-    ):
-        if share and len(corpus.files(Omissions())) > 1:
-            found = encoder.cut(corpus.sample(encoder, omitted, 0, share, length), length)
-            parts.append(
-                found[torch.arange(min(share, len(found))) * len(found) // min(share, len(found) or 1)]
-            )
-        else:
-            parts.append(
-                encoder.cut(encoder.joined(corpus.items(omitted), omitted, share * length), length)[:share]
-            )
-    return torch.cat(parts)
 
 
 def prepare_evaluator(
-    source: Source, settings: EvalSettings, for_report: bool = False, choose: TextChoice = opening
+    subject: Subject, settings: EvalSettings, for_report: bool = False, choose: TextChoice = opening
 ) -> Evaluator:
-    runtime = Runtime.choose(settings.device, settings.dtype)
-    baseline = Source.locate(settings.baseline) if settings.baseline else None
-    check_text(source, baseline, settings)
-    sources, paired = [source, baseline] if baseline else [source], source.architecture.family.encoder_decoder
-    default = DEFAULT_PAIR_LEN if paired else DEFAULT_SCORED_LEN
-    length = min(each.architecture.fit_length(settings.seq_len, default) for each in sources)
-    for each in sources:
-        each.architecture.fit_length(max(settings.recall_lengths or [0]), length, "--recall-lengths")
-        each.architecture.fit_length(max(settings.contexts or [0]), length, "--contexts")
+    runtime, baseline = Runtime.choose(settings.device, settings.dtype), _baseline(subject, settings)
+    both, paired = [subject, baseline] if baseline else [subject], subject.encoder_decoder
+    check_text({each.name: each.encoder_decoder for each in both}, settings)
+
+    def fitted(requested: int | None, default: int, flag: str) -> int:
+        return min(each.fit_length(requested, default, flag) for each in both)
+
+    context = fitted(settings.context, max(DEFAULT_CONTEXT, settings.seq_len or 0), "--context")
+    default = DEFAULT_PAIR_LEN if paired else QUICK_SCORED_LEN if settings.quick else DEFAULT_SCORED_LEN
+    length = fitted(settings.seq_len, min(default, context), "--seq-len")
+    fitted(max(settings.recall_lengths or [0]), length, "--recall-lengths")
+    fitted(max(settings.contexts or [0]), length, "--contexts")
+    if settings.data and not settings.recall and not settings.context:
+        context = length  # nothing longer is measured
+    if (shortest := min(settings.recall_lengths or [SHORTEST])) < SHORTEST:
+        raise SurgeryError(
+            f"A probe of {shortest} tokens has no room. Give --recall-lengths of {SHORTEST} or more."
+        )
     if settings.largest_batch and runtime.device.type != "cuda":
         raise SurgeryError(
             f"--largest-batch fills a CUDA GPU's memory, and this would run on {runtime.device}."
         )
-    encoder = Encoder(load_tokenizer(source), min(each.vocabulary_size for each in sources))
-    if baseline and not same_vocabulary(source, baseline):
+
+    encoder = Encoder(load_tokenizer(subject.files), min(each.vocabulary_size for each in both))
+    if baseline and not same_vocabulary(subject.files, baseline.files):
         raise SurgeryError(
-            f"{source.name} and {baseline.name} have different vocabularies, so their predictions cannot "
-            "be compared. Use the model that it was converted from as --baseline."
+            f"{subject.name} and {baseline.name} have tokenizers with different vocabularies, so their "
+            "predictions cannot be compared. Use the model that it was converted from as --baseline."
         )
     corpora = Corpus.all_of(settings, encoder, paired)
     tasks = Tasks.load(settings.tasks, settings.task_limit) if settings.tasks else None
-    blank = Evaluator(settings, runtime, baseline, encoder, corpora, Omissions(), length, [], [], None, tasks)
+    blank = Evaluator(settings, runtime, baseline, encoder, corpora, Omissions(), length, context, tasks)
     if paired:
-        return Seq2SeqEvaluator.of(source, blank)
-    positions, evaluator = min(each.architecture.positions for each in sources), _with_text(blank, choose)
+        return Seq2SeqEvaluator.of(subject, blank)
+
+    evaluator = _with_probes(_with_text(blank, choose))
     if settings.chat and encoder.tokenizer.chat_template:
-        evaluator = replace(evaluator, chat_probe=ChatProbe.of(encoder, corpora, positions))
-    return _with_report_defaults(evaluator, positions) if for_report else evaluator
+        windows = [window for each in both for window in each.windows]
+        short = ChatProbe.short(
+            encoder, corpora, fitted(None, max(context, DEFAULT_CONTEXT), ""), settings.quick
+        )
+        long = None if settings.quick else ChatProbe.long(encoder, context, windows)
+        evaluator = replace(evaluator, chats=list(filter(None, (short, long))))
+    return _with_report_defaults(evaluator) if for_report else evaluator
+
+
+def _baseline(subject: Subject, settings: EvalSettings) -> Subject | None:
+    if settings.baseline or not settings.given:
+        return Subject.locate(settings.baseline) if settings.baseline else None
+    if not (stages := provenance.earlier_stages(subject.files)):
+        raise SurgeryError(
+            f"A verdict needs a baseline, and {subject.name} records no source. Give --baseline."
+        )
+    try:
+        return Subject.locate(stages[0]["source"]["model"], stages[0]["source"]["revision"])
+    except SurgeryError as error:
+        raise SurgeryError(
+            f"The recorded source of {subject.name} cannot be used, so give --baseline. {error}"
+        ) from error
 
 
 def _with_text(blank: Evaluator, choose: TextChoice) -> Evaluator:
     settings, length = blank.settings, blank.seq_len
-    sequences = choose(blank, settings.windows or DEFAULT_SEQUENCES)
-    if len(sequences) < (needed := settings.windows or 1):
+    default = SEQUENCES_OF_DATA if blank.corpora else SEQUENCES_OF_EACH_KIND * len(TEXT_KINDS)
+    default = max(default // (2 if settings.quick else 1), len(blank.corpora))
+    texts = [
+        Scored.text(name, row)
+        for name, rows in choose(blank, settings.windows or default).items()
+        for row in rows
+    ]
+    if len(texts) < (needed := settings.windows or 1):
         raise SurgeryError(
-            f"{name_of(blank.corpora) or MANUAL} has {sequences.numel():,} tokens, and {needed * length:,} "
-            "are needed "
+            f"{name_of(blank.corpora) or SHIPPED} has {len(texts) * length:,} tokens, and "
+            f"{needed * length:,} are needed "
             f"({needed} x {length:,}). Give more text, or lower --windows or --seq-len."
         )
-    filler = sequences[:, blank.encoder.bos is not None :].flatten()
-    probes = make_probes(blank.encoder, filler, settings.recall_lengths, length) if settings.recall else []
-    return replace(blank, sequences=list(sequences), probes=probes)
+    scored = {group.name for each in texts for group, _ in each.spans}
+    for name in kind_names(blank.corpora):
+        if name not in scored:
+            blank.omitted.add(
+                "Sources with no whole sequence in their share were not scored", partial(str, name)
+            )
+    return replace(blank, texts=texts)
 
 
-def _with_report_defaults(evaluator: Evaluator, positions: int) -> Evaluator:
-    settings = evaluator.settings
-    longest = (
-        min(positions, LONGEST_REPORT_CONTEXT)
-        if evaluator.runtime.device.type == "cuda"
-        else evaluator.seq_len
+def _with_probes(evaluator: Evaluator) -> Evaluator:
+    settings, encoder, context = evaluator.settings, evaluator.encoder, evaluator.context
+    default = [length for length in [context // 4, context][settings.quick :] if length >= SHORTEST]
+    lengths = set(settings.recall_lengths or default) if settings.recall else set()
+    text = filler(evaluator, max([context, *lengths]))
+    if context in lengths:
+        full = probe_sequences(encoder, text, context, DENSE if settings.quick else SPARSE, ends_context=True)
+    else:
+        full = (
+            [long_text(encoder, text, context)] if context > evaluator.seq_len and evaluator.baseline else []
+        )
+    others = (
+        probe_sequences(encoder, text, each, DENSE, ends_context=False)
+        for each in sorted(lengths - {context})
     )
+    return replace(evaluator, full_contexts=full, other_probes=list(itertools.chain(*others)))
+
+
+def _with_report_defaults(evaluator: Evaluator) -> Evaluator:
+    """A CPU is timed only up to --seq-len."""
+    settings = evaluator.settings
+    longest = evaluator.context if evaluator.runtime.device.type == "cuda" else evaluator.seq_len
     contexts = settings.contexts or [max(2, longest // share) for share in (8, 2, 1)]
-    changes = {"prompt": settings.prompt or REPORT_PROMPT, "contexts": contexts if settings.speed else None}
+    timed = evaluator.timed and not settings.fp8_cache
+    changes = {"prompt": settings.prompt or REPORT_PROMPT, "contexts": contexts if timed else None}
     return replace(evaluator, settings=settings.override(**changes))

@@ -1,77 +1,123 @@
-"""Recall probes: whether a model can retrieve something from far back in its context."""
+"""Recall probes: many facts spread through a long text, in the spirit of RULER (Hsieh et al., 2024)."""
 
 import random
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from surgery.data.encoding import Encoder
-from surgery.errors import SurgeryError
-from surgery.results.evaluation import Recall
+from surgery.data.haystack import Haystack, Needle
+from surgery.evaluation.spans import Group, Scored, Spans
+from surgery.inference.quality import TokenScores, mean
+from surgery.results.evaluation import LONG_CONTEXT, Recall
 
-DEPTHS = 0.0, 0.25, 0.5, 0.75  # one trial each: the share of the filler that comes before the thing to fetch
-DEFAULT_SHARES = 8, 2, 1  # of the scoring sequence
-SHORTEST = 16
-LONGEST_COPY, COPY_CUE = 32, 2  # the first tokens of the repeat only say what to copy
-STATEMENT, QUESTION = "\nThe secret code is {}. Remember it.\n", "\nThe secret code is"
-
-
-@dataclass(frozen=True)
-class Trial:
-    tokens: Tensor
-    answer: int  # how many of the last tokens
-
-    @torch.no_grad()
-    def right(self, model: PreTrainedModel) -> Tensor:
-        """Whether each token of the answer is the likeliest, given the true ones before it."""
-        tokens = self.tokens.to(model.device)
-        logits = model(tokens[None, :-1], use_cache=False, logits_to_keep=self.answer).logits[0]
-        return logits.argmax(dim=-1) == tokens[-self.answer :]
-
-
-@dataclass(frozen=True)
-class Probes:
-    length: int
-    passkeys: list[Trial]
-    copies: list[Trial]
-
-    def score(self, model: PreTrainedModel) -> Recall:
-        found = [bool(trial.right(model).all()) for trial in self.passkeys]
-        copied = torch.cat([trial.right(model) for trial in self.copies]).float().mean().item()
-        return Recall(self.length, sum(found) / len(found) if found else None, copied)
+FACTS = 64
+LOOKUP, DISTRACTOR, TWO_STEP, COPY = "lookup", "distractor", "two-step", "copy"
+TASKS = LOOKUP, DISTRACTOR, LOOKUP, TWO_STEP
+# Facts and questions take at most this share of a sequence, unless it holds only one.
+SPARSE, DENSE = 0.3, 0.6
+SHORTEST, TAIL = 16, 512
+COPIES, LONGEST_COPY, COPY_CUE = 4, 32, 2  # the first tokens of the repeat only say what to copy
+KEYS = """
+apple basket bridge butter camel candle carpet castle cherry circus cloud copper coral cotton desert
+dragon eagle engine feather forest garden ginger guitar hammer helmet honey island jacket jungle ladder
+lemon lizard magnet meadow mirror monkey needle ocean olive orange parrot pencil pepper piano pillow
+planet pocket rabbit ribbon river rocket salmon shadow silver spider summer temple tiger tomato tunnel
+turtle velvet wagon winter
+"""
+OWNERS = """
+Anna Boris Carla David Elena Felix Grace Hugo Irene James Karen Louis Maria Nathan Olga Peter
+"""
 
 
-def make_probes(encoder: Encoder, text: Tensor, lengths: list[int] | None, seq_len: int) -> list[Probes]:
-    """`text` is the filler, repeated if it must be. The same text gives every model the same probes."""
-    if lengths and min(lengths) < SHORTEST:
-        raise SurgeryError(
-            f"A probe of {min(lengths)} tokens has no room. Give --recall-lengths of {SHORTEST} or more."
-        )
-    lengths = lengths or [seq_len // share for share in DEFAULT_SHARES if seq_len // share >= SHORTEST]
-    return [_probes(encoder, text, length) for length in sorted(set(lengths))]
+def _fact(encoder: Encoder, index: int, key: str, draw: random.Random) -> Needle:
+    task, (code, other) = TASKS[index % len(TASKS)], map(str, draw.sample(range(10_000, 100_000), 2))
+    question = f"Locker {key} opens with"
+    statements = [f"{question} {code}."]
+    if task == DISTRACTOR:  # the same key, on either side
+        statements.insert(draw.randrange(2), f"Gate {key} opens with {other}.")
+    if task == TWO_STEP:
+        owner = OWNERS.split()[index // len(TASKS)]
+        statements.append(f"{owner} rents locker {key}.")
+        question = f"The locker that {owner} rents opens with"
+    return Needle.of(encoder, task, statements, question, code)
 
 
-def _probes(encoder: Encoder, text: Tensor, length: int) -> Probes:
+def probe_sequences(
+    encoder: Encoder, text: Tensor, length: int, density: float, ends_context: bool
+) -> list[Scored]:
+    """Enough sequences to hold every fact.
+
+    `text` is the filler. With `ends_context`, its end is scored too.
+    """
     draw, words = random.Random(length), text.unique().tolist()
-
-    def encoded(string: str) -> list[int]:
-        return encoder.ids(string)
-
-    def trial(planted: list[int], ending: list[int], answer: int, depth: float) -> Trial:
-        room = length - len(planted) - len(ending)
-        passage = text[(draw.randrange(len(text)) + torch.arange(room)) % len(text)]
-        filler = encoder.with_bos(passage[None])[0].tolist()
-        place = 1 + int(depth * (room - 1))  # the first token is the attention sink, or BOS
-        return Trial(torch.tensor([*filler[:place], *planted, *filler[place:], *ending]), answer)
-
-    passkeys, copies = [], []
-    for depth in DEPTHS:
-        code = draw.randrange(10_000, 100_000)
-        statement, ending = encoded(STATEMENT.format(code)), encoded(f"{QUESTION} {code}")
-        if len(statement) + len(ending) < length:
-            passkeys.append(trial(statement, ending, len(ending) - len(encoded(QUESTION)), depth))
+    facts = [_fact(encoder, index, key, draw) for index, key in enumerate(draw.sample(KEYS.split(), FACTS))]
+    needles = facts if max(map(len, facts)) < length - 2 else []
+    for place in range(COPIES):
         run = draw.choices(words, k=min(LONGEST_COPY, length // 4))
-        copies.append(trial(run, run, len(run) - COPY_CUE, depth))
-    return Probes(length, passkeys, copies)
+        needles.insert(place * len(needles) // COPIES, Needle(COPY, [run], run[:COPY_CUE], run[COPY_CUE:]))
+
+    def parts(count: int) -> list[list[Needle]]:
+        return [
+            needles[len(needles) * part // count : len(needles) * (part + 1) // count]
+            for part in range(count)
+        ]
+
+    fitting = next(
+        split
+        for split in map(parts, range(1, len(needles) + 1))
+        if all(len(part) == 1 or sum(map(len, part)) <= density * length for part in split)
+    )
+    sequences = []
+    for place, part in enumerate(fitting):
+        stack = Haystack.of(
+            text.roll(place * len(text) // len(fitting)), part, length, TAIL, encoder.bos, draw
+        )
+        spans = [(Group("text", LONG_CONTEXT), stack.tail)] * ends_context
+        spans += [
+            (Group("copy" if n.task == COPY else "fact", n.task, length), span) for n, span in stack.answers
+        ]
+        sequences.append(Scored(stack.tokens, spans))
+    return sequences
+
+
+def long_text(encoder: Encoder, text: Tensor, length: int) -> Scored:
+    """The end of a full context, without facts."""
+    stack = Haystack.of(text, [], length, TAIL, encoder.bos, random.Random(length))
+    return Scored.text(LONG_CONTEXT, stack.tokens, stack.tail.start)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One model's, at one length."""
+
+    tasks: list[str]
+    whole: Tensor  # [facts]: whether every token of the answer is the likeliest
+    log_probability: Tensor  # [facts]
+    copied: Tensor  # [tokens]
+
+    @classmethod
+    def of(cls, spans: Spans, length: int) -> "Answers":
+        probes = {group: found for group, found in spans.items() if group.length == length}
+        facts = [
+            (group.name, each) for group, found in probes.items() if group.role == "fact" for each in found
+        ]
+        return cls(
+            [task for task, _ in facts],
+            torch.tensor([float(each.right.all()) for _, each in facts]),
+            torch.tensor([-each.loss.sum().item() for _, each in facts]),
+            TokenScores.join(probes[Group("copy", COPY, length)]).right.float(),
+        )
+
+    def summary(self, length: int) -> Recall:
+        if not self.tasks:
+            return Recall(length, None, mean(self.copied))
+        by_task = {task: mean(self.whole[torch.tensor([t == task for t in self.tasks])]) for task in TASKS}
+        return Recall(
+            length, mean(self.whole), mean(self.copied), len(self.tasks), by_task, mean(self.log_probability)
+        )
+
+
+def recall_of(spans: Spans) -> list[Recall]:
+    return [Answers.of(spans, length).summary(length) for length in sorted({g.length for g in spans} - {0})]

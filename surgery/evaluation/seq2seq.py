@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.checkpoint.source import Source
+from surgery.architecture.cache_size import CacheSize
 from surgery.common.progress import track
 from surgery.data.corpus import name_of
+from surgery.data.encoding import digest
 from surgery.data.pairs import PairPacker, has_both_sides
 from surgery.data.sampling import apportion
 from surgery.data.sequences import Pairs
 from surgery.errors import SurgeryError
 from surgery.evaluation.evaluator import SAMPLE_TOKENS, Evaluator
+from surgery.evaluation.spans import Scored
 from surgery.evaluation.speed import measure_speed
+from surgery.evaluation.subject import Subject
 from surgery.inference.decoding import Advance, Seq2SeqDecoder, cache_bytes
 from surgery.settings.base import flag_name
 
@@ -30,9 +33,10 @@ class Seq2SeqEvaluator(Evaluator):
     pairs: list[Pairs]
 
     @classmethod
-    def of(cls, source: Source, blank: Evaluator) -> "Seq2SeqEvaluator":
+    def of(cls, source: Subject, blank: Evaluator) -> "Seq2SeqEvaluator":
+        assert source.architecture is not None
         settings, packer = blank.settings, PairPacker(blank.encoder, blank.seq_len, source.architecture)
-        for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache"):
+        for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache", "min_recall"):
             if getattr(settings, key):
                 raise SurgeryError(f"{source.name} does not continue text, so leave out {flag_name(key)}.")
         counts = apportion(settings.windows or DEFAULT_PAIRS, [corpus.weight for corpus in blank.corpora])
@@ -44,21 +48,38 @@ class Seq2SeqEvaluator(Evaluator):
                 "needed. "
                 "Give more, or lower --windows."
             )
-        return cls(**vars(replace(blank, sequences=[pair.tokens[0] for pair in pairs])), pairs=pairs)
+        texts = [Scored.text("the targets", pair.tokens[0]) for pair in pairs]
+        return cls(**vars(replace(blank, texts=texts, context=blank.seq_len)), pairs=pairs)
 
-    def _states(self, model: Any, name: str) -> list[Tensor]:
-        return [pair.to(model.device).states(model)[0].cpu() for pair in track(self.pairs, f"Running {name}")]
+    @property
+    def rival_bits(self) -> list[int]:
+        return []
 
-    def _cache(self, model: Any) -> dict[str, int]:
+    def _inputs_digest(self, sequences: list[Scored]) -> Any:
+        return [(digest(pair.source), digest(pair.tokens)) for pair in self.pairs]
+
+    def _states(self, model: Any, sequences: list[Scored], name: str) -> list[Tensor]:
+        return [
+            pair.to(model.device).states(model)[0, :-1].cpu() for pair in track(self.pairs, f"Running {name}")
+        ]
+
+    def _cache_size(self, model: Any) -> CacheSize:
+        """As two layers: for the target, and for a source of the same length."""
         token = self.pairs[0].tokens[:, :1]
         _, cache = Seq2SeqDecoder(model, token)(token, None)
-        return {
-            "cache_bytes_per_token": cache_bytes(cache.self_attention_cache),
-            "cache_bytes_per_source_token": cache_bytes(cache.cross_attention_cache),
-            "state_bytes": 0,
+        return CacheSize(
+            [(cache_bytes(each), None) for each in (cache.self_attention_cache, cache.cross_attention_cache)],
+            0,
+        )
+
+    def _cache_figures(self, size: CacheSize) -> dict[str, int]:
+        target, source = (int(growth) for growth, _ in size.layers)
+        return super()._cache_figures(size) | {
+            "cache_bytes_per_token": target,
+            "cache_bytes_per_source_token": source,
         }
 
-    def _speed(self, model: Any, source: Source) -> dict[str, Any]:
+    def _speed(self, model: Any, size: CacheSize) -> dict[str, Any]:
         """With a whole sequence on each side. Prefill includes the encoder."""
         filled = partial(_filled, (self.settings.batch_size, self.seq_len))
         sources, targets = filled([p.source for p in self.pairs]), filled([p.tokens for p in self.pairs])

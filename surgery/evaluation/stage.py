@@ -3,36 +3,53 @@
 from dataclasses import replace
 from pathlib import Path
 
+from surgery.architecture.cache_size import SERVED_IN, CacheSize
 from surgery.checkpoint.output import Output
-from surgery.checkpoint.source import Source
+from surgery.checkpoint.source import Checkpoint
+from surgery.evaluation.costs import plan_evaluation
+from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.preparation import prepare_evaluator
+from surgery.evaluation.subject import Subject
 from surgery.provenance import record as provenance
-from surgery.reporting.entries import DEFAULT_CONTEXT, Entry, Report, series_of
-from surgery.results.evaluation import Evaluation
+from surgery.reporting.entries import Entry, Report, series_of
+from surgery.results.evaluation import Evaluation, Measurements, PlannedEvaluation
 from surgery.settings.measuring import EvalSettings
 
 
 def evaluate(
-    source: Source, settings: EvalSettings, folder: str | Path | None, overwrite: bool
-) -> Evaluation:
-    if folder is None:
-        return prepare_evaluator(source, settings).run(source)
+    files: Checkpoint, settings: EvalSettings, folder: str | Path | None, overwrite: bool, dry_run: bool
+) -> Evaluation | PlannedEvaluation:
+    subject = Subject.of(files)
+    output = None if folder is None else Output.for_report(folder, files.folder, overwrite)
+    evaluator = prepare_evaluator(subject, settings, for_report=output is not None)
+    if dry_run:
+        return plan_evaluation(subject, evaluator)
+    if output is None:
+        return evaluator.run(subject)
+
     from surgery.reporting.files import PAGE, write_report
 
-    output = Output.for_report(folder, source.folder, overwrite)
-    evaluator = prepare_evaluator(source, settings, for_report=True)
     with output.writing() as staging:
-        result = replace(evaluator.run(source), report=str(output.path / PAGE))
-        write_report(staging, _report(result, source, evaluator.baseline), result, "eval")
+        result = replace(evaluator.run(subject), report=str(output.path / PAGE))
+        write_report(staging, _report(result, subject, evaluator), result, "eval")
     return result
 
 
-def _report(result: Evaluation, source: Source, baseline: Source | None) -> Report:
-    model, errors = source.architecture, provenance.layer_errors(source)
-    name, series = "model + FP8" if result.fp8_cache else "model", series_of(model, "fit" if errors else None)
-    entries, title = [Entry(name, series, model, result.model, result, errors)], source.name
-    if baseline and result.baseline:
-        entries.insert(0, Entry("baseline", "source", baseline.architecture, result.baseline, None))
-        title += f", beside {baseline.name}"
-    longest = max([DEFAULT_CONTEXT, *(load.context for load in result.model.loads or [])])
-    return Report(title, result, entries, min(longest, model.positions))
+def _report(result: Evaluation, subject: Subject, evaluator: Evaluator) -> Report:
+    def size(model: Subject, measured: Measurements, itemsize: int) -> CacheSize:
+        """Of another family, as the figures imply it: only the whole at the context is exact."""
+        if model.architecture:
+            return model.architecture.cache_size(SERVED_IN)
+        growth = ((measured.cache_bytes or 0) - measured.state_bytes) / evaluator.context
+        return CacheSize([(growth * 2 / itemsize, None)], measured.state_bytes)
+
+    errors, itemsize = provenance.layer_errors(subject.files), evaluator.runtime.dtype.itemsize
+    name = "model + FP8" if result.fp8_cache else "model"
+    series = series_of(subject.architecture, "fit" if errors else None) if subject.architecture else "model"
+    ours = size(subject, result.model, 1 if result.fp8_cache else itemsize)
+    entries, title = [Entry(name, series, ours, result.model, result, errors)], subject.name
+    if evaluator.baseline and result.baseline:
+        theirs = size(evaluator.baseline, result.baseline, itemsize)
+        entries.insert(0, Entry("baseline", "source", theirs, result.baseline, None))
+        title += f", beside {evaluator.baseline.name}"
+    return Report(title, result, entries, evaluator.context, result.verdict)

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from surgery.checkpoint.loading import load_model, load_tokenizer, placement
+from surgery.architecture.model import Architecture
+from surgery.checkpoint.loading import count_parameters, load_model, load_tokenizer, placement
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import TRUSTED
 from surgery.common.progress import say
@@ -31,9 +32,15 @@ NOISE_MULTIPLE, KL_FLOOR = 5, 1e-5
 KL_CEILING = 0.02  # in float32. Without it, a model that rounding ruins would pass any export
 
 
+def checked_length(model: Architecture) -> int:
+    """Well past any window, since an export that drops one agrees until then."""
+    windows = [window for window in model.sliding_windows if window and window < model.positions]
+    return min(model.positions, CHECKED_TOKENS + max(windows, default=0))
+
+
 def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime) -> list[Gap]:
     """In float32, and in the saved dtype. Only one model is loaded at a time."""
-    length = min(CHECKED_TOKENS, source.architecture.positions)
+    length = checked_length(source.architecture)
     tokens = manual_tokens(Encoder(_same_tokenizer(source, exported), source.vocabulary_size), length)[None]
     runtimes = [replace(runtime, dtype=dtype) for dtype in dict.fromkeys([torch.float32, saved])]
     pairs = []
@@ -83,7 +90,7 @@ def _load_stock(folder: Path, source: Source, runtime: Runtime) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=runtime.dtype,
-        device_map=placement(source.architecture, runtime),
+        device_map=placement(lambda: sum(count_parameters(source.architecture)), runtime),
         trust_remote_code=False,
         output_loading_info=True,
     )

@@ -20,7 +20,7 @@ from surgery.settings.publishing import ExportSettings
 
 
 def export_checkpoint(
-    source: Source, settings: ExportSettings, path: str | Path | None, overwrite: bool
+    source: Source, settings: ExportSettings, path: str | Path | None, overwrite: bool, dry_run: bool
 ) -> Export:
     started, model, name = time.perf_counter(), source.architecture, Path(source.name).name
     route, quant = find_route(model), (settings.quant or UNQUANTISED[model.dtype]).upper()
@@ -35,10 +35,19 @@ def export_checkpoint(
     output = Output.choose(path, source.folder, overwrite)
     gguf = f"{name}-{quant}.gguf" if llama_cpp else None
 
+    file = str(output.path / gguf) if gguf else None
+
+    from surgery.exporting.costs import estimate_export
     from surgery.exporting.stock import write_stock
 
     runtime = Runtime.choose(settings.device)
-    output.require_space(TensorReader(source).total_bytes * (2 + model.bundled if gguf else 1))
+    copies = 2 + model.bundled if gguf else 1
+    if dry_run:
+        cost = estimate_export(source, copies, runtime)
+        return Export(
+            source.name, str(output.path), route.model_type, file, [], time.perf_counter() - started, cost
+        )
+    output.require_space(TensorReader(source).total_bytes * copies)
     with output.writing() as folder, TemporaryDirectory(dir=folder) as scratch:
         stock = Path(scratch) if gguf else folder
         gaps = write_stock(source, route.model_type, stock, runtime) if model.bundled else []
@@ -54,7 +63,6 @@ def export_checkpoint(
         recorded = settings.model_dump(include={"gguf", "quant"}, exclude_defaults=True)
         stage = provenance.describe_stage("export", source, recorded, **details)
         provenance.write_record(folder, source, stage, None, unwritten=[])
-    file = str(output.path / gguf) if gguf else None
     return Export(source.name, str(output.path), route.model_type, file, gaps, time.perf_counter() - started)
 
 

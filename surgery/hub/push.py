@@ -1,5 +1,7 @@
 """The push stage: one commit to the Hub, with the user's own login. No torch."""
 
+import json
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +18,11 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import validate_repo_id
 
+from surgery.checkpoint.source import RECORD
 from surgery.common.progress import say
 from surgery.errors import SurgeryError, first_line
 from surgery.hub.upload_files import UploadFiles, pack, shadowing
+from surgery.results.evaluation import SHIP
 from surgery.results.export import Push
 from surgery.settings.publishing import PushSettings
 
@@ -29,6 +33,8 @@ Answer = TypeVar("Answer")
 
 def push_folder(folder: Path, settings: PushSettings, dry_run: bool) -> Push:
     upload = pack(folder.expanduser().resolve())
+    for warning in (warnings := list(_verdict_warnings(folder, upload))):
+        say(f"Warning: {warning}")
     if dry_run and settings.repo_id and not get_token():
         say("You are not logged in, so the repo was not looked at. A push needs `hf auth login`.")
         repo_id, exists = settings.repo_id, False
@@ -45,7 +51,21 @@ def push_folder(folder: Path, settings: PushSettings, dry_run: bool) -> Push:
         if not dry_run:
             url = _commit(repo_id, revision, upload, deleted)
     sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in upload.items()}
-    return Push(str(folder), repo_id, revision, sizes, deleted, url)
+    return Push(str(folder), repo_id, revision, sizes, deleted, url, warnings)
+
+
+def _verdict_warnings(folder: Path, upload: UploadFiles) -> Iterator[str]:
+    record = upload[RECORD]
+    assert isinstance(record, bytes)
+    verdicts = [each["verdict"] for each in json.loads(record).get("evaluations", []) if each.get("verdict")]
+    if not verdicts:
+        yield (
+            f"These weights have no verdict. For one, run `surgery eval {shlex.quote(str(folder))} "
+            "--baseline SOURCE`."
+        )
+    for verdict in verdicts:
+        if verdict["decision"] != SHIP:
+            yield f"A verdict on these weights is: {verdict['decision']}. {verdict['reasons'][0]}"
 
 
 def check_repo(settings: PushSettings) -> tuple[str, bool]:

@@ -3,7 +3,16 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from surgery.checkpoint.source import CARD, CONFIG, INDEX, LICENCES, RECORD, SIDE_FILES, SINGLE_FILE, Source
+from surgery.checkpoint.source import (
+    CARD,
+    CONFIG,
+    INDEX,
+    LICENCES,
+    RECORD,
+    SIDE_FILES,
+    SINGLE_FILE,
+    Checkpoint,
+)
 from surgery.common.json_yaml import json_text, read_json
 from surgery.errors import SurgeryError
 from surgery.provenance import card
@@ -22,7 +31,7 @@ def pack(folder: Path) -> UploadFiles:
     if "stages" not in record:
         raise SurgeryError(f"{folder} has no {RECORD} of a model. Give a local model that surgery wrote.")
     if record.get("evaluations"):
-        record = provenance.measured_on(record, Source.locate(folder).digest)
+        record = provenance.measured_on(record, Checkpoint.locate(folder).digest)
     text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).exists() else card.render_card(record)
     text = card.with_evaluations(text, record)
 

@@ -2,11 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from surgery.architecture.cache_size import CacheSize
+from surgery.common.progress import progress
 
 Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
 
@@ -36,22 +40,39 @@ class Seq2SeqDecoder:
 
 
 def cache_argument(model: PreTrainedModel) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    taken = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in taken), "past_key_values")
+
+
+def layer_bytes(layer: Any) -> int:
+    """Every floating-point tensor that a cache's layer holds, whatever it is called."""
+    held = [
+        each
+        for value in vars(layer).values()
+        for each in (value.values() if isinstance(value, dict) else [value])
+    ]
+    return sum(value.nbytes for value in held if isinstance(value, Tensor) and value.is_floating_point())
 
 
 def cache_bytes(cache: Any) -> int:
-    """Every floating-point tensor that the cache's layers hold, whatever it is called."""
-    held = [value for layer in cache.layers for value in vars(layer).values()]
-    return sum(value.nbytes for value in held if isinstance(value, Tensor) and value.is_floating_point())
+    return sum(map(layer_bytes, cache.layers))
+
+
+def measure_size(model: PreTrainedModel) -> CacheSize:
+    """Of one sequence, from the live cache."""
+    token = torch.zeros(1, 1, dtype=torch.long)
+    _, cache = advance(model, token)
+    first = list(map(layer_bytes, cache.layers))
+    layers = advance(model, token, cache)[1].layers
+    growth = [layer_bytes(layer) - held for layer, held in zip(layers, first, strict=True)]
+    windows = (getattr(layer, "sliding_window", None) for layer in layers)
+    return CacheSize(list(zip(growth, windows, strict=True)), sum(first) - sum(growth))
 
 
 def measure_cache(model: PreTrainedModel) -> tuple[int, int]:
     """One sequence's growth for each token, below any sliding window, and its fixed part."""
-    token = torch.zeros(1, 1, dtype=torch.long)
-    _, cache = advance(model, token)
-    first = cache_bytes(cache)
-    growth = cache_bytes(advance(model, token, cache)[1]) - first
-    return growth, first - growth
+    size = measure_size(model)
+    return size.bytes_per_token, size.state_bytes
 
 
 def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -60,7 +81,9 @@ def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> l
     return sorted({*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id} - {None})
 
 
-def greedy(model: Any, prompts: list[list[int]], count: int, stops: list[int]) -> list[list[int]]:
+def greedy(
+    model: Any, prompts: list[list[int]], count: int, stops: list[int], description: str = "Generating"
+) -> list[list[int]]:
     """Each prompt's continuation, with the token that stopped it.
 
     The model's own generation settings are ignored, since a repetition penalty would hide loops.
@@ -70,9 +93,15 @@ def greedy(model: Any, prompts: list[list[int]], count: int, stops: list[int]) -
     mask = torch.arange(width) >= width - torch.tensor(list(map(len, prompts)))[:, None]
     model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=pad)
     try:
-        written = model.generate(
-            input_ids=tokens, attention_mask=mask.to(tokens), max_new_tokens=count, use_cache=True
-        )
+        with progress(count, description) as done:
+            steps = SimpleNamespace(put=lambda new: done(new.ndim == 1), end=lambda: None)
+            written = model.generate(
+                input_ids=tokens,
+                attention_mask=mask.to(tokens),
+                max_new_tokens=count,
+                use_cache=True,
+                streamer=steps,
+            )
     finally:
         model.generation_config = own
     rows = written[:, width:].tolist()

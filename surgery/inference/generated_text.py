@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 import random
 import time
 from contextlib import suppress
@@ -17,11 +16,9 @@ from transformers import PreTrainedModel
 
 from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.checkpoint.loading import count_parameters, load_model
-from surgery.checkpoint.output import sync
 from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.unfinished import TEXT_FORMAT
-from surgery.checkpoint.writer import save_tensors
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_bytes
@@ -31,6 +28,7 @@ from surgery.errors import SurgeryError
 from surgery.inference.decoding import advance
 from surgery.inference.forced_tokens import ForcedTokens, Sample
 from surgery.inference.reserved_cache import reserved_cache
+from surgery.inference.stored import cache_folder, store
 from surgery.settings.convert import ConvertSettings
 
 # Part of the cache key. Raise it when the same seed would write other text.
@@ -98,7 +96,7 @@ def generate_sequences(
     sequences, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
     sequences = with_quotes(sequences, templated, settings.seed)
     if whole == count:
-        _keep(sequences, path)
+        store({"windows": sequences}, path)
     return sequences
 
 
@@ -130,22 +128,10 @@ def require_room(source: Source, work: GenerationPlan, runtime: Runtime) -> None
 
 
 def _cache_path(source: Source, chat_format: str, settings: ConvertSettings) -> Path:
-    root = os.environ.get("SURGERY_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "surgery")
     model = hashlib.sha256(f"{source.digest}{chat_format}".encode()).hexdigest()[:24]
     count, length = text_shape(source.architecture, settings)
     name = f"v{FORMAT_VERSION}-{model}-seed{settings.seed}-{count}x{length}.safetensors"
-    return Path(root).expanduser() / "text" / name
-
-
-def _keep(sequences: Tensor, path: Path) -> None:
-    draft = path.with_suffix(f".{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_tensors({"windows": sequences}, draft)
-        sync(draft)
-        draft.replace(path)
-    except OSError as error:
-        say(f"Warning: the text could not be kept for reuse ({error}). Set SURGERY_CACHE to another folder.")
+    return cache_folder() / "text" / name
 
 
 def _write_samples(

@@ -1,8 +1,8 @@
 """Perplexity, KL and top-1 agreement, without ever holding a whole sequence's logits."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,9 +22,6 @@ class FinalStates:
     hidden: Sequence[Tensor]  # after the final norm; [tokens, hidden] for each sequence
     head: Head
 
-    def log_probabilities(self, sequence: int, positions: slice) -> Tensor:
-        return self.head.log_probabilities(self.hidden[sequence][positions])
-
 
 @dataclass(frozen=True)
 class Quality:
@@ -35,46 +32,81 @@ class Quality:
     top1_agreement: float | None = None
 
 
+@dataclass(frozen=True)
+class TokenScores:
+    """Each is [tokens]. With no baseline, the last two compare the model with itself."""
+
+    loss: Tensor
+    right: Tensor  # whether the true token is the likeliest
+    kl: Tensor
+    agrees: Tensor  # with the baseline, on the likeliest token
+
+    def __getitem__(self, tokens: slice) -> "TokenScores":
+        return TokenScores(*(each[tokens] for each in vars(self).values()))
+
+    @staticmethod
+    def join(parts: Iterable["TokenScores"]) -> "TokenScores":
+        return TokenScores(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
 @torch.no_grad()
+def token_scores(targets: Tensor, models: Sequence[FinalStates]) -> list[TokenScores]:
+    """Each model's, with the first as the baseline. Row i of a model's joined states predicts targets[i].
+
+    A model with fewer states is scored on that many.
+    """
+    step = max(1, LOGITS_PER_CHUNK // len(models[0].head.weight))
+    states = [torch.cat(list(model.hidden)) for model in models]
+    scores: list[list[TokenScores]] = [[] for _ in models]
+    theirs = weights = their_likeliest = torch.empty(0)
+    for start in track(range(0, len(targets), step), "Scoring"):
+        for place, (model, hidden) in enumerate(zip(models, states, strict=True)):
+            if not len(rows := hidden[start : start + step]):
+                continue
+            ours = model.head.log_probabilities(rows)
+            wanted, likeliest = targets[start : start + len(rows)].to(ours.device), ours.argmax(dim=-1)
+            loss = -ours.gather(1, wanted[:, None])[:, 0]
+            if not loss.isfinite().all():
+                raise SurgeryError(
+                    f"{model.name} gives non-finite logits. Try --dtype float32; if they stay, its weights "
+                    "are broken."
+                )
+            if place:
+                kl = _kl(theirs[: len(rows)], weights[: len(rows)], ours)
+            else:
+                theirs, weights, their_likeliest, kl = ours, ours.exp(), likeliest, torch.zeros_like(loss)
+            found = loss, likeliest == wanted, kl, likeliest == their_likeliest[: len(rows)]
+            scores[place].append(TokenScores(*(each.cpu() for each in found)))
+    return list(map(TokenScores.join, scores))
+
+
+def _kl(theirs: Tensor, weights: Tensor, ours: Tensor) -> Tensor:
+    """`weights` is exp(theirs). Overwrites `ours`. Either embedding may be padded."""
+    if theirs.shape[1] > ours.shape[1]:
+        theirs = theirs[:, : ours.shape[1]].log_softmax(dim=-1)
+        weights = theirs.exp()
+    return ours[:, : theirs.shape[1]].sub_(theirs).mul_(weights).sum(dim=-1).neg_()
+
+
+def mean(values: Tensor) -> float:
+    return values.double().mean().item() + 0.0  # never -0.0
+
+
 def score(
     sequences: Tensor | Sequence[Tensor], model: FinalStates, baseline: FinalStates | None = None
 ) -> Quality:
     """Average over every position that has a next token in its sequence."""
-    step = max(1, LOGITS_PER_CHUNK // len(model.head.weight))
-    loss = baseline_loss = agreed = 0.0
-    sizes, sequence_kl = [len(sequence) - 1 for sequence in sequences], [0.0] * len(sequences)
-    for sequence, predictions in track(list(enumerate(sizes)), "Scoring"):
-        for start in range(0, predictions, step):
-            positions = slice(start, min(start + step, predictions))
-            targets = sequences[sequence][1:][positions, None].to(model.head.weight.device)
-            ours = model.log_probabilities(sequence, positions)
-            loss += _summed_loss(ours, targets, model.name)
-            if baseline is not None:
-                theirs = baseline.log_probabilities(sequence, positions)
-                baseline_loss += _summed_loss(theirs, targets, baseline.name)
-                if theirs.shape[1] > ours.shape[1]:  # a padded embedding
-                    theirs = theirs[:, : ours.shape[1]].log_softmax(dim=-1)
-                sequence_kl[sequence] += (theirs.exp() * (theirs - ours[:, : theirs.shape[1]])).sum().item()
-                agreed += (ours.argmax(dim=-1) == theirs.argmax(dim=-1)).sum().item()
-    total = sum(sizes)
-    if baseline is None:
-        return Quality(perplexity(loss / total))
+    models = [replace(each, hidden=[rows[:-1] for rows in each.hidden]) for each in (baseline, model) if each]
+    *theirs, ours = token_scores(torch.cat([sequence[1:] for sequence in sequences]), models)
+    if not theirs:
+        return Quality(perplexity(mean(ours.loss)))
     return Quality(
-        perplexity=perplexity(loss / total),
-        baseline_perplexity=perplexity(baseline_loss / total),
-        kl=sum(sequence_kl) / total,
-        worst_window_kl=max(kl / size for kl, size in zip(sequence_kl, sizes, strict=True)),
-        top1_agreement=agreed / total,
+        perplexity=perplexity(mean(ours.loss)),
+        baseline_perplexity=perplexity(mean(theirs[0].loss)),
+        kl=mean(ours.kl),
+        worst_window_kl=max(map(mean, ours.kl.split([len(sequence) - 1 for sequence in sequences]))),
+        top1_agreement=mean(ours.agrees),
     )
-
-
-def _summed_loss(log_probabilities: Tensor, targets: Tensor, name: str) -> float:
-    loss = -log_probabilities.gather(1, targets).sum().item()
-    if not math.isfinite(loss):
-        raise SurgeryError(
-            f"{name} gives non-finite logits. Try --dtype float32; if they stay, its weights are broken."
-        )
-    return loss
 
 
 def perplexity(loss: float) -> float:

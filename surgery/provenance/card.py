@@ -27,12 +27,12 @@ def render_card(record: dict[str, Any]) -> str:
         f"---\n{yaml.safe_dump(_metadata(record), sort_keys=False, allow_unicode=True)}---",
         f"# {code(stages[0]['source']['model'].removeprefix('./'))}, with a smaller KV cache",
         "Made with `surgery`. Its base model's licence applies.",
-        *_cache(stages),
-        "## Method",
-        "\n".join(f"{number}. {_stage(stage)}" for number, stage in enumerate(stages, start=1)),
-        *[f"![Loss and gradients in training]({PLOT})"] * (PLOT in record["files"]),
         "## Evaluation",
         _evaluations(record),
+        "## Method",
+        *_cache(stages),
+        "\n".join(f"{number}. {_stage(stage)}" for number, stage in enumerate(stages, start=1)),
+        *[f"![Loss and gradients in training]({PLOT})"] * (PLOT in record["files"]),
         "## Loading it",
         _loading(record),
         "## Making it again",
@@ -85,7 +85,9 @@ def _stage(stage: dict[str, Any]) -> str:
 
 
 def _evaluations(record: dict[str, Any]) -> str:
-    parts = [part for evaluation in record.get("evaluations", []) for part in _evaluation(evaluation)]
+    parts = [
+        part for evaluation in reversed(record.get("evaluations", [])) for part in _evaluation(evaluation)
+    ]
     stages = record["stages"]
     if not any("training" in s for s in stages) and any(
         s["settings"].get("method", "fit") != "fit" for s in stages
@@ -96,7 +98,14 @@ def _evaluations(record: dict[str, Any]) -> str:
     return "\n\n".join([OPENING, *warning, *(parts or ["These weights are not evaluated."]), CLOSING])
 
 
+def verdict_markdown(verdict: dict[str, Any]) -> Iterator[str]:
+    yield f"**Verdict: {markdown.text(verdict['decision'])}.**"
+    yield "\n".join(f"- {markdown.text(reason)}" for reason in verdict["reasons"])
+
+
 def _evaluation(result: dict[str, Any]) -> Iterator[str]:
+    """A record from the first release lacks the keys that are read with `get`."""
+    yield from verdict_markdown(result["verdict"]) if result.get("verdict") else []
     models = [each for each in (result["measured"], result["baseline_measured"]) if each]
     beside = f", beside {code(result['baseline'])}" if result["baseline"] else ""
     yield (
@@ -106,6 +115,13 @@ def _evaluation(result: dict[str, Any]) -> Iterator[str]:
     rows = [["Perplexity", *(f"{each['perplexity']:,.2f}" for each in models)]]
     if result["baseline"]:
         rows.append(["KL, nats a token", f"{result['kl']:.4f}", ""])
+    for name, kl in result.get("kl_by_kind", {}).items():
+        rows.append([markdown.text(f"KL, {name}"), f"{kl:.3f}", ""])
+    if context := result.get("context"):
+        rows.append([f"Cache at {context:,} tokens", *(format_bytes(each["cache_bytes"]) for each in models)])
+    for key, replies in (("chat", "Chat replies"), ("long_replies", "Long replies")):
+        for outcome in ("ended", "looped") if models[0].get(key) else ():
+            rows.append([f"{replies} that {outcome}", *(f"{each[key][outcome]:.0%}" for each in models)])
     for probed in zip(*(each["recall"] or [] for each in models), strict=True):
         for probe in ("passkey", "copy"):
             if probed[0][probe] is not None:
@@ -118,6 +134,12 @@ def _evaluation(result: dict[str, Any]) -> Iterator[str]:
             )
             rows.append([label, *(f"{each['tasks'][task][metric]:.3f}" for each in models)])
     yield markdown.table(["", *["This model", "Baseline"][: len(models)]], rows)
+    if rivals := result.get("rivals"):
+        rows = [["This model", f"{result['cache_share']:.0%}", f"{result['worst_kl']:.3f}"]]
+        for rival in rivals:
+            name = f"The {rival['of']}, with its cache in {rival['bits']} bits"
+            rows.append([name, f"{rival['cache_share']:.0%}", f"{rival['worst_kl']:.3f}"])
+        yield markdown.table(["", "Share of a 16-bit cache", "Worst KL"], rows)
 
 
 def _loading(record: dict[str, Any]) -> str:

@@ -7,7 +7,12 @@ from surgery.settings.fields import MIXTURE_SEPARATOR
 
 PLACES = "model", "teacher", "baseline", "data"  # keys that hold a Hub id or a local path
 # Texts that have a name and no path.
-DESCRIPTIONS = "text that the source wrote", "text that the teacher wrote", "the Python manual"
+DESCRIPTIONS = (
+    "text that the source wrote",
+    "text that the teacher wrote",
+    "the Python manual",
+    "the built-in texts",
+)
 
 
 def without_paths(record: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.output import list_files
-from surgery.checkpoint.source import CARD, RECORD, Source
+from surgery.checkpoint.source import CARD, RECORD, Checkpoint, Source
 from surgery.common.json_yaml import json_text, read_json, write_json
 from surgery.common.versions import versions
 from surgery.errors import SurgeryError
@@ -25,12 +25,12 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def earlier_stages(source: Source) -> list[dict[str, Any]]:
+def earlier_stages(source: Checkpoint) -> list[dict[str, Any]]:
     source.side_files()
     return list(read_record(source.folder).get("stages", []))
 
 
-def layer_errors(model: Source) -> list[float]:
+def layer_errors(model: Checkpoint) -> list[float]:
     """Held out, after its last fit. Empty if it has had none."""
     return [layer["error"] for layer in _last_calibration(model).get("layers", [])]
 
@@ -40,11 +40,11 @@ def layer_ranking(model: Source) -> list[int]:
     return [rank["layer"] for rank in _last_calibration(model).get("ranking") or []]
 
 
-def _last_calibration(model: Source) -> dict[str, Any]:
+def _last_calibration(model: Checkpoint) -> dict[str, Any]:
     return next((s["calibration"] for s in reversed(earlier_stages(model)) if "calibration" in s), {})
 
 
-def describe_source(source: Source) -> dict[str, str | None]:
+def describe_source(source: Checkpoint) -> dict[str, str | None]:
     return {"model": source.name if source.revision else str(source.folder), "revision": source.revision}
 
 
@@ -85,21 +85,17 @@ def measured_on(record: dict[str, Any], digest: str) -> dict[str, Any]:
     }
 
 
-def add_evaluation(source: Source, baseline: Source | None, result: dict[str, Any]) -> None:
-    """To a local output of ours. It replaces an earlier one on the same text and baseline."""
+def add_evaluation(source: Checkpoint, baseline: Checkpoint | None, result: dict[str, Any]) -> None:
+    """To a local output of ours. It replaces an earlier one on the same text, context and baseline."""
     if source.revision or not (record := read_record(source.folder)) or (source.folder / RECORD).is_symlink():
         return
-    conditions = {key: result[key] for key in ("data", "seq_len", "windows", "dtype")}
+    conditions = {key: result[key] for key in ("data", "seq_len", "windows", "dtype", "context")}
     conditions["baseline"] = baseline and describe_source(baseline)["model"]
-    measured, baseline_measured = (
-        result[role] and {key: result[role][key] for key in ("perplexity", "recall", "tasks")}
-        for role in ("model", "baseline")
-    )
-    figures = {
-        "task_limit": result["task_limit"],
-        "kl": result["kl"],
-        "measured": measured,
-        "baseline_measured": baseline_measured,
+    kept = "verdict", "task_limit", "kl", "kl_by_kind", "worst_kl", "cache_share", "rivals"
+    figures = {key: result[key] for key in kept}
+    figures |= {
+        "measured": _measured(result["model"]),
+        "baseline_measured": result["baseline"] and _measured(result["baseline"]),
     }
     others = [e for e in measured_on(record, source.digest)["evaluations"] if e | conditions != e]
     record["evaluations"] = [*others, conditions | figures | {"weights_sha256": source.digest}]
@@ -108,6 +104,16 @@ def add_evaluation(source: Source, baseline: Source | None, result: dict[str, An
     _replace(source.folder / RECORD, json_text(record))
     if (path := source.folder / CARD).is_file():
         _replace(path, card.with_evaluations(path.read_text("utf-8"), record))
+
+
+def _measured(model: dict[str, Any]) -> dict[str, Any]:
+    """Without its name or any prompt, which may be private."""
+    figures = {key: model[key] for key in ("perplexity", "recall", "tasks", "cache_bytes")}
+    for key in ("chat", "long_replies"):
+        figures[key] = model[key] and {
+            outcome: model[key][outcome] for outcome in ("turns", "ended", "looped")
+        }
+    return figures
 
 
 def _replace(path: Path, text: str) -> None:

@@ -2,24 +2,18 @@
 
 from dataclasses import dataclass, field
 
+from surgery.architecture.cache_size import CacheSize
 from surgery.architecture.model import Architecture
-from surgery.results.evaluation import Evaluation, Measurements
+from surgery.results.evaluation import Evaluation, Measurements, Rival, Verdict
+from surgery.results.sweep import FP8_SUFFIX
 from surgery.transforms.registry import other_kind
-
-SERVED_IN = "bfloat16"  # whatever the run computed in, so that FP8 is always a halving
-DEFAULT_CONTEXT = 8192
-
-
-def served_bytes(model: Architecture, context: int, fp8_cache: bool = False) -> int:
-    """One sequence's cache and state."""
-    return model.cache_bytes(context, SERVED_IN) // (2 if fp8_cache else 1) + model.state_bytes(SERVED_IN)
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str  # in our own words
     series: str  # entries of one series share a colour
-    architecture: Architecture
+    size: CacheSize  # in 16 bits
     measured: Measurements
     compared: Evaluation | None  # with the baseline, unless this is it
     layer_errors: list[float] = field(default_factory=list)
@@ -30,7 +24,7 @@ class Entry:
         return bool(self.compared and self.compared.fp8_cache)
 
     def bytes_at(self, context: int) -> int:
-        return served_bytes(self.architecture, context, self.fp8_cache)
+        return self.size.rounded(8 if self.fp8_cache else None).at(context)
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,8 @@ class Report:
     evaluation: Evaluation  # any one: all share their text and machine
     entries: list[Entry]  # any baseline first
     context: int
-    verdict: str | None = None
+    verdict: Verdict | None = None
+    choice: str | None = None  # a sweep's, as a sentence
     best: str | None = None  # an entry's name
     command: str | None = None  # that makes it
     failures: dict[str, str] = field(default_factory=dict)
@@ -48,12 +43,24 @@ class Report:
         return entry.bytes_at(self.context) / self.entries[0].bytes_at(self.context)
 
     @property
+    def rivals(self) -> dict[str, Rival]:
+        """By name, but for those that are entries too."""
+        baseline, found = self.entries[0].name, {}
+        for entry in self.entries:
+            for rival in entry.compared.rivals if entry.compared else []:
+                owner = baseline if rival.of == "baseline" else entry.name
+                if rival.bits != 8 or all(each.name != owner + FP8_SUFFIX for each in self.entries):
+                    found[f"{owner} + {rival.bits}-bit cache"] = rival
+        return found
+
+    @property
     def method(self) -> str:
         run = self.evaluation
         return (
             f"Scored on {run.windows} sequences of up to {run.seq_len:,} tokens of {run.data}, "
-            f"on {run.device} in {run.dtype}. KL is from the first row, in nats a token. Cache is one "
-            f"sequence's at {self.context:,} tokens, in 16 bits unless it is FP8, with any fixed state."
+            f"on {run.device} in {run.dtype}. KL is from the first row, in nats a token, and its error bars "
+            f"hold 95% of a paired bootstrap. Cache is one sequence's at {self.context:,} tokens, with any "
+            "fixed state, in 16 bits unless it is rounded. Rounding is simulated."
         )
 
 

@@ -3,6 +3,7 @@
 import csv
 from base64 import b64encode
 from collections.abc import Iterator
+from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from surgery.checkpoint.source import RECORD
 from surgery.common import markdown
 from surgery.common.json_yaml import as_json, write_json
 from surgery.provenance import record as provenance
+from surgery.provenance.card import verdict_markdown
 from surgery.reporting.entries import Report
 from surgery.reporting.plots import Plot, plots
 from surgery.reporting.tables import Table, tables
@@ -65,14 +67,15 @@ def _page(report: Report, pictures: list[Plot], figures: list[Table]) -> str:
 def _markdown(report: Report, pictures: list[Plot], figures: list[Table]) -> Iterator[str]:
     text = markdown.text
     yield f"# {text(report.title)}"
-    yield from [text(report.verdict)] if report.verdict else []
+    yield from [text(report.choice)] if report.choice else []
+    yield from verdict_markdown(asdict(report.verdict)) if report.verdict else []
     yield from [markdown.block("sh", [report.command])] if report.command else []
     yield text(report.method)
     yield from (f"**{text(name)} failed.** {text(error)}" for name, error in report.failures.items())
-    yield from (f"![{plot.title}]({plot.file})" for plot in pictures)
     for table in figures:
         yield f"## {table.title}"
         yield markdown.table(["", *map(text, table.columns)], [list(map(text, row)) for row in table.rows])
+    yield from (f"![{plot.title}]({plot.file})" for plot in pictures)
     for title, prompt, texts in _samples(report):
         yield f"## {title}"
         for name, written in {"Prompt": prompt, **texts}.items():

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from surgery.reporting.entries import Entry, Report
+from surgery.settings.measuring import DEFAULT_MAX_KL
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 COLOURS = {"source": "#333333", "fit": "#0072b2", "MLA": "#009e73", "linear": "#cc79a7", "mean": "#d55e00"}
@@ -55,8 +56,8 @@ def _styled(report: Report) -> Iterator[tuple[Entry, dict[str, Any]]]:
 
 def _quality(axes: Any, report: Report) -> None:
     for entry, style in _styled(report):
-        if entry.compared and entry.compared.kl is not None:
-            point = report.cache_share(entry), max(entry.compared.kl, LEAST_KL)
+        if entry.compared and entry.compared.worst_kl is not None:
+            point = report.cache_share(entry), max(entry.compared.worst_kl, LEAST_KL)
             label = None if entry.fp8_cache and entry.series != "source" else entry.name
             axes.plot(
                 *point, **style | {"linestyle": "none"}, markersize=8, label=label or _unlisted(report, entry)
@@ -65,11 +66,30 @@ def _quality(axes: Any, report: Report) -> None:
                 axes.plot(
                     *point, "o", color="black", markerfacecolor="none", markersize=16, label="the choice"
                 )
+    marks = {("baseline", 8): "P", ("baseline", 4): "X", ("model", 8): "+", ("model", 4): "x"}
+    for (of, bits), mark in marks.items():
+        if alike := [rival for rival in report.rivals.values() if (rival.of, rival.bits) == (of, bits)]:
+            places = (
+                [rival.cache_share for rival in alike],
+                [max(rival.worst_kl, LEAST_KL) for rival in alike],
+            )
+            axes.plot(*places, mark, color=COLOURS["source"], markersize=8, label=alike[0].name)
+    if len(axes.lines) < 2:
+        axes.clear()
+        return
+    limit = DEFAULT_MAX_KL if report.evaluation.max_kl is None else report.evaluation.max_kl
+    axes.axhline(max(limit, LEAST_KL), color="grey", linestyle=":", label="the limit")
     hollow = " Hollow marks have an FP8 cache." * any(entry.fp8_cache for entry in report.entries)
-    axes.set(xlabel=f"Cache at {report.context:,} tokens.{hollow}", ylabel="KL, nats a token", yscale="log")
+    axes.set(
+        xlabel=f"Cache at {report.context:,} tokens.{hollow}",
+        ylabel="KL on the worst kind of text",
+        yscale="log",
+    )
     axes.set_xlim(0, max(1, *map(report.cache_share, report.entries)) * 1.03)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
+    )
 
 
 def _unlisted(report: Report, entry: Entry) -> str | None:
@@ -80,7 +100,7 @@ def _unlisted(report: Report, entry: Entry) -> str | None:
 def _lines(axes: Any, report: Report, series: Callable[[Entry], Series], **style: Any) -> None:
     for entry, own in _styled(report):
         hidden = entry.fp8_cache and entry.series != "source" and not _unlisted(report, entry)
-        if not hidden and (points := series(entry)):
+        if not hidden and len(points := series(entry)) > 1:
             axes.plot(*zip(*points, strict=True), **own | style, label=entry.name)
 
 
@@ -91,6 +111,9 @@ def _by_doublings(axes: Any) -> None:
 
 
 def _memory(axes: Any, report: Report) -> None:
+    """Only if a window or a state makes the saving depend on the context."""
+    if all(entry.size.at(report.context) == report.context * entry.size.at(1) for entry in report.entries):
+        return
     contexts = [report.context * step // 32 for step in range(33)]
     _lines(axes, report, lambda entry: [(n, entry.bytes_at(n) / 2**20) for n in contexts], markevery=[-1])
     axes.set(xlabel="Context, tokens", ylabel="Cache and state of a sequence, MiB", ylim=(0, None))
@@ -109,13 +132,6 @@ def _decoding(axes: Any, report: Report) -> None:
     _by_doublings(axes)
 
 
-def _recall(axes: Any, report: Report) -> None:
-    _lines(axes, report, lambda entry: [(found.length, found.copy) for found in entry.measured.recall or []])
-    axes.set(xlabel="Length, tokens", ylabel="Tokens copied from far back", ylim=(0, 1.05))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _by_doublings(axes)
-
-
 def _errors(axes: Any, report: Report) -> None:
     _lines(axes, report, lambda entry: list(enumerate(entry.layer_errors)), markersize=3)
     axes.set(xlabel="Layer", ylabel="Relative error after the fit, held out", ylim=(0, None))
@@ -126,6 +142,5 @@ _PLOTS: dict[str, tuple[str, Callable[[Any, Report], None]]] = {
     "quality": ("Quality against cache", _quality),
     "memory": ("Memory against context", _memory),
     "decoding": ("Decode speed against context", _decoding),
-    "recall": ("Recall against length", _recall),
     "layers": ("Error by layer", _errors),
 }

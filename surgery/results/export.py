@@ -1,6 +1,8 @@
 """What `export` and `push` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from surgery.results.estimate import Estimate
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Export:
     gguf: str | None  # the file's path
     gaps: list[Gap]  # of the stock model from the unexported one. Empty if it was stock already
     seconds: float
+    estimate: Estimate | None = None  # of a dry run, which writes nothing
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,4 @@ class Push:
     files: dict[str, int]  # their bytes
     deleted: list[str]  # from the repo, since they would shadow the new ones
     url: str | None  # of the commit. A dry run has none
+    warnings: list[str] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """What `inspect` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
@@ -40,3 +40,4 @@ class Inspection:
     state_bytes: int  # of one sequence, beside its cache
     kv_heads_by_layer: list[int]  # `kv_heads` is the largest
     description: list[str]  # of the layers that are not ordinary attention
+    rivals: dict[str, int] = field(default_factory=dict)  # `current.cache_bytes`, were the cache rounded

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from surgery.results.estimate import Estimate
-from surgery.results.evaluation import Evaluation, Measurements
+from surgery.results.evaluation import Decision, Evaluation, Measurements
 
 SOURCE, FP8_SUFFIX = "source", " + FP8"
 
@@ -21,6 +21,8 @@ class Point:
     seconds: float | None = None  # to make it
     error: str | None = None
     estimate: Estimate | None = None  # of making it, in a dry run
+    worst_kl: float | None = None
+    decision: Decision | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from surgery.common.units import parse_count, parse_duration
+from surgery.common.units import parse_count, parse_duration, parse_share
 from surgery.modeling.layer_shape import Part
 from surgery.settings.base import Flag
 
@@ -95,4 +95,11 @@ def seq_len_flag(default: str) -> Flag:
     return Flag("Tokens in a sequence.", "L", default)
 
 
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share)]
+Context = Annotated[
+    Annotated[Tokens, Field(gt=1)] | None,
+    Flag(
+        "The length that you serve, as 8192 or 32k.", "L", "8192, or the model's positions", added_later=True
+    ),
+]
 MIXTURE_SEPARATOR = " + "

@@ -10,40 +10,74 @@ from surgery.settings.choices import Dtype, StoredDtype
 from surgery.settings.fields import (
     DTYPE_FLAG,
     Amount,
+    Context,
     Count,
     Counts,
     Data,
     Device,
     Length,
+    Share,
     TargetField,
     TextField,
+    Tokens,
     data_flag,
     seq_len_flag,
     split_commas,
 )
 
+DEFAULT_MAX_KL, DEFAULT_MIN_RECALL = 0.1, 0.8
+
 
 class InspectSettings(Settings):
-    context: Annotated[Count | None, Flag("Tokens in a sequence.", "L", "up to 8192", ("--seq-len",))] = None
+    context: Annotated[
+        Tokens | None, Flag("The length that you serve.", "L", "up to 8192", ("--seq-len",))
+    ] = None
     batch_size: Annotated[Count, Flag("Sequences served at once.", "B", aliases=("--batch",))] = 1
     tensor_parallel: Annotated[Count, Flag("Show the cache on each of N GPUs, and what loads.", "N")] = 1
     dtype: Annotated[StoredDtype | None, Flag("Of the cache.", default="the model's")] = None
 
 
-class EvalSettings(Settings):
+class Limits(Settings):
+    """They decide the verdict, and nothing that is measured."""
+
+    max_kl: Annotated[
+        Amount | None,
+        Flag("The most KL on the worst kind of text.", "KL", str(DEFAULT_MAX_KL), added_later=True),
+    ] = None
+    min_recall: Annotated[
+        Share | None,
+        Flag(
+            "The least recall, as a share of the baseline's.",
+            "SHARE",
+            f"{DEFAULT_MIN_RECALL:.0%}",
+            added_later=True,
+        ),
+    ] = None
+
+    @property
+    def given(self) -> bool:
+        return self.max_kl is not None or self.min_recall is not None
+
+
+class EvalSettings(Limits):
     baseline: Annotated[str | None, Flag("The model to compare with, usually the source.", "MODEL")] = None
-    data: Annotated[Data | None, data_flag("score", "the Python manual")] = None
+    context: Context = None
+    quick: Annotated[bool, Flag("Less text, and no long replies, rivals or timing.", added_later=True)] = (
+        False
+    )
+    rivals: Annotated[bool, Flag("Score 8-bit and 4-bit caches too.", added_later=True)] = True
+    data: Annotated[Data | None, data_flag("score", "built-in prose, technical text and code")] = None
     text_field: TextField = "text"
     target_field: TargetField = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 1024")] = None
-    windows: Annotated[Count | None, Flag("Sequences to score, or T5's pairs.", "N", "up to 8, or 128")] = (
-        None
-    )
+    windows: Annotated[
+        Count | None, Flag("Sequences to score, or T5's pairs.", "N", "6, 8 of --data, or 128")
+    ] = None
     batch_size: Annotated[Count, Flag("Sequences at once, in scoring and timing.", "B")] = 1
     speed: Annotated[bool, Flag("Time prefill and decoding.")] = True
     recall: Annotated[bool, Flag("Run the recall probes.")] = True
     recall_lengths: Annotated[
-        Counts | None, Flag("Of the probes, as 1k,4k.", "L,L", "1/8, 1/2 and all of --seq-len")
+        Counts | None, Flag("Of the probes, as 1k,4k.", "L,L", "a quarter and all of --context")
     ] = None
     contexts: Annotated[Counts | None, Flag("Time at these too, as 1k,8k.", "L,L", "three in a report")] = (
         None
@@ -71,19 +105,21 @@ class EvalSettings(Settings):
             )
         if 1 in (self.contexts or []):
             raise ValueError("a context of 1 leaves nothing to decode. Give --contexts of 2 or more.")
+        if self.min_recall is not None and not self.recall:
+            raise ValueError("--min-recall needs the probes that --no-recall skips.")
         if self.task_limit and not self.tasks:
             raise ValueError("--task-limit needs --tasks.")
         return self
 
 
-class SweepSettings(Settings):
-    max_kl: Annotated[Amount | None, Flag("Choose the smallest cache within this KL.", "KL")] = None
+class SweepSettings(Limits):
+    max_kl: Annotated[
+        Amount | None, Flag("Choose the smallest cache within this KL on every kind of text.", "KL")
+    ] = None
     max_cache: Annotated[
         Annotated[float, Field(gt=0, le=1), BeforeValidator(parse_share)] | None,
         Flag("Choose the least KL within this share of the cache, as 25%.", "SHARE"),
     ] = None
-    context: Annotated[Count | None, Flag("The length at which caches are compared.", "L", "up to 8192")] = (
-        None
-    )
+    context: Context = None
     fp8: Annotated[bool, Flag("Score each point with an FP8 cache too.")] = True
     keep_models: Annotated[str | None, Flag("Keep each point here.", "DIR", "delete it once scored")] = None

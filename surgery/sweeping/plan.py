@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from surgery.architecture.cache_size import DEFAULT_CONTEXT
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
 from surgery.conversion.planning import plan_for_engine
 from surgery.errors import SurgeryError
 from surgery.provenance.commands import command
-from surgery.reporting.entries import DEFAULT_CONTEXT
 from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
 from surgery.settings.measuring import EvalSettings, SweepSettings
 from surgery.settings.uptrain import UptrainSettings
@@ -82,7 +82,8 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
     )
     if scoring.fp8_cache:
         raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out fp8_cache.")
-    context = source.architecture.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
+    context = source.architecture.fit_length(scoring.context, DEFAULT_CONTEXT, "--context")
+    scoring = scoring.override(context=context)
     plan = SweepPlan(source, _candidates(source, recipe, flags), training, scoring, settings, context, output)
     for candidate in plan.candidates:
         if training:

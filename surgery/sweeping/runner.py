@@ -5,25 +5,29 @@ import time
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
+from surgery.checkpoint.unfinished import fingerprint
 from surgery.common.progress import say
 from surgery.conversion.planning import plan_conversion
 from surgery.conversion.stage import convert_checkpoint
 from surgery.data.encoding import digest
 from surgery.errors import SurgeryError, first_line
-from surgery.evaluation.evaluator import ModelOutputs
+from surgery.evaluation.figures import Baseline
+from surgery.evaluation.subject import Subject
 from surgery.pipeline import plan_uptraining
 from surgery.provenance import record as provenance
 from surgery.reporting.files import PAGE, write_report
 from surgery.results.evaluation import Evaluation
 from surgery.results.sweep import Sweep
+from surgery.settings.measuring import Limits
 from surgery.settings.recipe import Recipe
 from surgery.sweeping.plan import Candidate, SweepPlan
-from surgery.sweeping.state import Finished, SweepState, fingerprint
+from surgery.sweeping.state import Finished, SweepState
 from surgery.sweeping.summary import Outcome, summarise
 from surgery.sweeping.text import Texts
 from surgery.training.stage import uptrain_checkpoint
@@ -59,12 +63,23 @@ class _Runner:
         scored = digest(torch.cat(evaluator.sequences))
         # Saved keys hash this exact text.
         runtime = f"Runtime(device={evaluator.runtime.device!r}, dtype={evaluator.runtime.dtype})"
-        self._identity = (plan.source.digest, scored, evaluator.settings.identity(), runtime, rounds)
+        settings = evaluator.settings.identity(exclude=Limits.model_fields)
+        self._identity = plan.source.digest, scored, settings, runtime, rounds
+        # The first release scored nothing at the context, so its keys do not name it.
+        scored = digest(self._texts.scored_by_first_release(evaluator))
+        settings = {key: value for key, value in settings.items() if key != "context"}
+        self._released_identity = plan.source.digest, scored, settings, runtime, rounds
+
+    def _key(self, *causes: Any) -> str:
+        released = fingerprint(self._released_identity, *causes)
+        return released if released in self._state.points else fingerprint(self._identity, *causes)
 
     def control(self) -> list[Evaluation]:
         """The source with an FP8 cache, if that is wanted."""
-        if (key := fingerprint(self._identity)) not in self._state.points:
-            evaluations = [evaluator.run(self._plan.source, self._baseline) for evaluator in self._rounded]
+        if (key := self._key()) not in self._state.points:
+            evaluations = [
+                evaluator.run(Subject(self._plan.source), self._baseline) for evaluator in self._rounded
+            ]
             self._state.add(key, Finished(evaluations, [], [], None))
         return self._state.points[key].evaluations
 
@@ -74,7 +89,7 @@ class _Runner:
         try:
             text = self._texts.to_fit_on(settings) if settings.data else None
             causes = settings.recorded(), text and text.digest, training and training.identity()
-            key, kept = fingerprint(self._identity, *causes), self._plan.kept(candidate)
+            key, kept = self._key(*causes), self._plan.kept(candidate)
             if key in self._state.points and (kept is None or kept.exists()):
                 say("It had finished.")
                 return self._state.points[key]
@@ -95,7 +110,7 @@ class _Runner:
         return self._state.points[key]
 
     @cached_property
-    def _baseline(self) -> ModelOutputs | None:
+    def _baseline(self) -> Baseline | None:
         return self._evaluator.run_baseline()
 
     def _measure(self, candidate: Candidate, scratch: Path) -> tuple[Path, Finished]:
@@ -111,7 +126,7 @@ class _Runner:
             uptrain_checkpoint(plan_uptraining(recipe, True, self._resume), time.perf_counter())
         seconds, model = time.perf_counter() - started, Source.locate(final)
         evaluations = [
-            evaluator.run(model, self._baseline) for evaluator in (self._evaluator, *self._rounded)
+            evaluator.run(Subject(model), self._baseline) for evaluator in (self._evaluator, *self._rounded)
         ]
         chosen = candidate.shapes.ranked(provenance.layer_ranking(model)).chosen_layers or []
         errors = provenance.layer_errors(model) if candidate.settings.calibrates else []

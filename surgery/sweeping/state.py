@@ -1,10 +1,8 @@
 """Save a sweep's finished points, during the run and then beside the report. No torch."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -25,11 +23,6 @@ class Finished:
 
 
 _FINISHED = TypeAdapter(dict[str, Finished])
-
-
-def fingerprint(*causes: Any) -> str:
-    """A hash of everything that decides a point's figures."""
-    return hashlib.sha256(json.dumps(causes, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
 class SweepState:

@@ -12,11 +12,13 @@ from surgery.calibration.batches import CalibrationText
 from surgery.calibration.text import POOL_FACTOR, choose_text
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
-from surgery.data.corpus import name_of
-from surgery.data.sequences import interleaved_order
+from surgery.data.corpus import manual_tokens, name_of
+from surgery.data.sampling import apportion
 from surgery.errors import SurgeryError
 from surgery.evaluation.evaluator import Evaluator
-from surgery.evaluation.preparation import opening, prepare_evaluator
+from surgery.evaluation.preparation import SEQUENCES_OF_DATA, prepare_evaluator
+from surgery.evaluation.subject import Subject
+from surgery.evaluation.texts import kind_names, opening
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.fields import weighted_sources
 from surgery.sweeping.plan import SweepPlan
@@ -41,7 +43,7 @@ class Texts:
         return self._made[key]
 
     def evaluator(self) -> Evaluator:
-        """On --eval-data, or else on what the fits leave of --data, or else on the Python manual."""
+        """On --eval-data, or else on what the fits leave of --data, or else on the built-in texts."""
         plan, settings = self._plan, self._plan.scoring
         trained_on = plan.training.data if plan.training else None
         if trained_on and settings.data and _overlap(trained_on, settings.data):
@@ -50,39 +52,57 @@ class Texts:
             first = self._readers[0]
             spare = settings.override(data=first.data, text_field=first.text_field)
             return prepare_evaluator(
-                plan.source,
+                Subject(plan.source),
                 spare,
                 True,
                 lambda evaluator, wanted: self._unseen(evaluator, wanted, spare=True),
             )
         if settings.data is None and trained_on:
-            say("Scoring on the Python manual, since training may read all of --data. See --eval-data.")
-        return prepare_evaluator(plan.source, settings, True, self._unseen)
+            say("Scoring on the built-in texts, since training may read all of --data. See --eval-data.")
+        return prepare_evaluator(Subject(plan.source), settings, True, self._unseen)
 
-    def _unseen(self, evaluator: Evaluator, count: int, spare: bool = False) -> Tensor:
+    def scored_by_first_release(self, evaluator: Evaluator) -> Tensor:
+        """With no data, that was the manual that ships in Python."""
+        if evaluator.corpora:
+            return torch.cat(evaluator.sequences)
+        length, count = evaluator.seq_len, evaluator.settings.windows or SEQUENCES_OF_DATA
+        return evaluator.encoder.cut(manual_tokens(evaluator.encoder, count * length), length)[:count]
+
+    def _unseen(self, evaluator: Evaluator, count: int, spare: bool = False) -> dict[str, Tensor]:
         """The first sequences, or with `spare` the last, that share no passage with a fit's text."""
         texts = [text for settings in self._readers if (text := self.to_fit_on(settings))]
-        length, encoder = evaluator.seq_len, evaluator.encoder
-        more = sum(text.tokens for text in texts) // length
+        length, encoder, corpora = evaluator.seq_len, evaluator.encoder, evaluator.corpora
+        more = POOL_FACTOR * (sum(text.tokens for text in texts) // length)
         if spare:
-            corpora = [replace(corpus, default_split="train") for corpus in evaluator.corpora]
+            wanted = more + POOL_FACTOR * count
             samples = (
-                c.sample(encoder, evaluator.omitted, SPARE_SEED, POOL_FACTOR * (more + count), length)
+                replace(c, default_split="train").sample(
+                    encoder, evaluator.omitted, SPARE_SEED, wanted, length
+                )
                 for c in corpora
             )
-            found = [encoder.cut(tokens, length) for tokens in samples]
-            sequences = torch.cat(found)[interleaved_order(map(len, found))]
+            pools = {
+                name: encoder.cut(tokens, length)
+                for name, tokens in zip(kind_names(corpora), samples, strict=True)
+            }
         else:
-            sequences = opening(evaluator, count)
-            if any(_seen(sequences, texts)):
-                sequences = opening(evaluator, count + POOL_FACTOR * more)
-        free = sequences[~torch.tensor(_seen(sequences, texts), dtype=torch.bool)]
-        if len(free) < min(len(sequences), evaluator.settings.windows or 1):
+            pools = opening(evaluator, count)
+            if not any(_seen(torch.cat(list(pools.values())), texts)):
+                return pools
+            pools = opening(evaluator, count + more)
+
+        free, shares = {}, apportion(count, [corpus.weight for corpus in corpora] or [1.0] * len(pools))
+        for (name, pool), share in zip(pools.items(), shares, strict=True):
+            unseen = pool[~torch.tensor(_seen(pool, texts), dtype=torch.bool)]
+            free[name] = unseen[max(0, len(unseen) - share) :] if spare else unseen[:share]
+        if (left := sum(map(len, free.values()))) < min(
+            sum(map(len, pools.values())), evaluator.settings.windows or 1
+        ):
             raise SurgeryError(
-                f"After the fits, only {len(free)} sequences are left in {name_of(evaluator.corpora)}. "
+                f"After the fits, only {left} sequences are left in {name_of(corpora)}. "
                 "Give other text as --eval-data, or lower --tokens."
             )
-        return free[-count:] if spare else free[:count]
+        return free
 
 
 def _seen(sequences: Tensor, texts: list[CalibrationText]) -> list[bool]:

@@ -85,7 +85,9 @@ def plan_training(
             f"{model.name} does not record a model that it was converted from. "
             "Name the one to match with --teacher, or use --objective lm."
         )
-    check_text(model, teacher, settings)
+    check_text(
+        {each.name: each.architecture.family.encoder_decoder for each in (model, teacher) if each}, settings
+    )
     if settings.data is None and (settings.objective == "lm" or settings.assistant_only):
         needing = "--objective lm" if settings.objective == "lm" else "--assistant-only"
         raise SurgeryError(f"{needing} needs text to train on. Give --data.")

@@ -50,7 +50,7 @@ def test_ending_and_looping_are_counted_whatever_the_models_own_penalties(chatty
     model.generation_config.no_repeat_ngram_size = 2
     boost = 100 * F.one_hot(torch.tensor(favourite), len(tiny.VOCABULARY))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + boost)
-    chat, _ = ChatProbe.of(Encoder.of(Source.locate(chatty)), [], 64).run(model)
+    chat = ChatProbe.short(Encoder.of(Source.locate(chatty)), [], 64).replies(model, "it").summary()
     assert (chat.ended, chat.looped, model.generation_config.no_repeat_ngram_size) == (ended, looped, 2)
 
 
@@ -58,3 +58,9 @@ def test_a_list_with_a_refrain_is_no_loop():
     assert loops([*range(40), *[1, 2, 3, 4, 5, 6, 7] * 10])
     assert not loops([token for item in range(20) for token in (1, 2, 3, 4, 5, 100 + item)])
     assert not loops([5, 5, 5, 5, 5])
+
+
+def test_long_replies_have_room_to_outgrow_every_window_within_the_context():
+    encoder = tiny.encoder(chat=tiny.CHAT_TEMPLATE)
+    rooms = [ChatProbe.long(encoder, 8192, windows).room for windows in ([], [256], [256, 4096], [8192])]
+    assert rooms == [1000, 1000, 4352, 1000]

@@ -45,7 +45,7 @@ def test_the_cache_is_measured_in_the_dtype_of_the_run(llama, text):
 
 def test_defaults_need_no_data_and_fit_the_models_positions(gpt2):
     result = surgery.eval(gpt2, prompt="a" * 100)
-    assert (result.seq_len, result.windows, result.data) == (tiny.POSITIONS, 8, "the Python manual")
+    assert (result.seq_len, result.windows, result.data) == (tiny.POSITIONS, 6, "the built-in texts")
     assert result.model.sample
 
 

@@ -38,9 +38,11 @@ def test_the_report_stands_alone_and_any_text_in_it_stays_text(text, out):
 
     page = Page((out / "report.html").read_text("utf-8"))
     markdown = Page(MarkdownIt().enable("table").render((out / "report.md").read_text("utf-8")))
-    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 5
-    assert [(out / link).is_file() for link in markdown.links] == [True] * 5
+    assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 3
+    assert [(out / link).is_file() for link in markdown.links] == [True] * 3
     for shown in (page, markdown):
+        assert shown.text.index(printed["verdict"]["reasons"][0]) < shown.text.index("Worst KL")
+        assert "baseline + 4-bit cache" in shown.text and "model + 8-bit cache" in shown.text
         assert shown.text.count(HOSTILE) >= 2
         assert not shown.tags & {"script", "b", "a", "em"}
         assert all(part in shown.text for part in (f"{printed['kl']:.4f}", "Turns that loop", "transformers"))

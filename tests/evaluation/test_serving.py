@@ -9,8 +9,9 @@ from surgery import SurgeryError
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.evaluation import fp8, loads
-from surgery.inference.decoding import advance
+from surgery.evaluation import loads
+from surgery.inference.decoding import advance, measure_size
+from surgery.inference.rounded_cache import rounded_cache, to_fp8, to_q4, to_rotated_q4
 from tests import tiny
 
 QUICK = {"seq_len": 32, "windows": 2, "recall": False, "dtype": "float32"}
@@ -42,20 +43,35 @@ def test_an_fp8_cache_costs_a_little_in_every_family(source):
 def test_what_is_cached_is_what_fp8_can_hold(converted):
     model = tiny.load(converted)
     exact, _ = decoded(model)
-    fp8.round_cache(model, Source.locate(converted).architecture)
-    _, cache = advance(model, tiny.tokens(8, 60))
+    with rounded_cache(model, 8):
+        cache, rounded = advance(model, tiny.tokens(8, 60))[1], decoded(model)[0]
+    assert torch.equal(decoded(model)[0], exact)
     assert all(len(held.unique()) < 256 for held in (cache.layers[1].keys, cache.layers[1].values))
-    assert 0 < (decoded(model)[0] - exact).abs().max() < exact.abs().max() / 4
+    assert 0 < (rounded - exact).abs().max() < exact.abs().max() / 4
 
 
 def test_rounding_keeps_values_beyond_the_range_of_fp8():
     values = torch.tensor([-5000.0, 3.0, 0.0])
-    assert_close(fp8.rounded(values), values, rtol=1 / 16, atol=0)
+    assert_close(to_fp8(values), values, rtol=1 / 16, atol=0)
+
+
+def test_four_bits_give_sixteen_steps_a_block_and_a_rotation_spreads_an_outlier():
+    keys = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
+    assert max(len(block.unique()) for block in to_q4(keys).view(-1, 32)) == 16
+    assert to_q4(torch.tensor([8.0, -7.9, 0.4, 3.3] * 8 + [0.0] * 32))[[0, 1, 2, 3, 40]].tolist() == [
+        8,
+        -7,
+        0,
+        3,
+        0,
+    ]
+    keys[:, ::32] += 20
+    assert (to_rotated_q4(keys) - keys).norm() < 0.6 * (to_q4(keys) - keys).norm()
 
 
 def test_the_timed_cache_gives_the_logits_of_the_usual_one(converted):
     model, runtime = tiny.load(converted), Runtime.choose("cpu", "float32")
-    server = loads.LoadTimer(model, Source.locate(converted).architecture, runtime, tiny.tokens()[0])
+    server = loads.LoadTimer(model, measure_size(model), runtime, tiny.tokens()[0])
     assert_close(decoded(model, server.empty_cache(20))[0], decoded(model)[0])
 
 

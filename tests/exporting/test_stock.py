@@ -185,4 +185,4 @@ def test_special_tokens_that_a_class_implied_are_stated_and_the_export_is_refuse
     surgery.export(surgery.convert(gpt2, groups=1).output, output=out)
     assert AutoTokenizer.from_pretrained(out).eos_token == tiny.END
     with pytest.raises(SurgeryError, match="model that it was exported from"):
-        surgery.eval(out)
+        surgery.uptrain(out)

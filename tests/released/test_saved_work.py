@@ -51,4 +51,5 @@ def test_unfinished_training_ends_as_it_would_have(name):
 def test_a_sweeps_points_are_neither_made_nor_scored_again(name, capsys):
     points = run_again(name).points
     assert {point.name: [point.kl, point.cache_bytes] for point in points} == RUNS[name]["points"]
+    assert all("earlier version" in " ".join(point.evaluation.verdict.reasons) for point in points)
     assert "Running" not in capsys.readouterr().err

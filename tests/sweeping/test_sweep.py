@@ -65,7 +65,7 @@ def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_tha
     ]
     assert (len(baselines), len(texts)) == (1, 1)
     assert [point.cache_share for point in result.points[:5]] == [0.5, 0.5, 0.25, 0.25, 0.125]
-    assert result.best.kl == min(point.kl for point in result.points if point.cache_share <= 0.15)
+    assert result.best.worst_kl == min(point.worst_kl for point in result.points if point.cache_share <= 0.15)
 
     command = shlex.split(result.best.command)
     assert CliRunner().invoke(main, command[1:]).exit_code == 0
@@ -153,7 +153,7 @@ def test_every_point_can_be_uptrained_on_the_same_tokens(llama, text):
     records = [json.loads(path.read_text()) for path in Path("kept").glob("*/surgery.json")]
     first, second = (record["stages"][-1]["training"] for record in records)
     assert (first["tokens"], first["data_sha256"]) == (256, second["data_sha256"])
-    assert result.points[0].evaluation.data == "the Python manual"
+    assert result.points[0].evaluation.data == "the built-in texts"
     assert "&& surgery uptrain" in result.points[0].command
 
 
@@ -206,7 +206,13 @@ def test_t5_is_swept_on_pairs(tmp_path):
 )
 def test_the_choice_is_the_best_within_the_budget(budget, best):
     figures = {"a": (0.5, 0.1), "b": (0.25, 0.2), "c": (0.25, 0.3), "d": (0.1, 2.0), "failed": (0.1, None)}
-    points = [Point(name, "", False, 0, share, kl) for name, (share, kl) in figures.items()]
+    decisions = {True: "ship", False: "do not ship"}
+    points = [
+        Point(
+            name, "", False, 0, share, worst_kl=kl, decision=kl and decisions[kl <= budget.get("max_kl", 0.1)]
+        )
+        for name, (share, kl) in figures.items()
+    ]
     chosen, verdict = choose(points, SweepSettings.build(budget))
     assert (chosen and chosen.name, bool(verdict)) == (best, bool(budget))
 
