@@ -1,57 +1,79 @@
-"""Quality after `surgery convert MODEL FLAGS`, for each set of flags, beside the source with an FP8 cache.
+"""The default evaluation after `surgery convert MODEL FLAGS`, for each set of flags, beside rounded caches.
 
 python benchmarks/quality.py openai-community/gpt2 "--groups 4" "--groups 4 --method fit" "--latent-dim 512"
 
-Conversions are kept in --folder and reused, so delete it after a change to a method.
+Conversions and their results are kept in --folder and reused, so delete it after a change to a method.
 """
 
-import argparse
 import re
 import shlex
 import subprocess
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 import records
 from processes import SURGERY
+from pydantic import TypeAdapter
 
 import surgery
+from surgery.common.json_yaml import write_json
+from surgery.results.evaluation import Evaluation, Recall
 
-TEXTS = {"KL, manual": None, "KL, code": argparse.__file__}
+
+def _row(name: str, share: float, kls: dict[str, float], recall: Recall | None) -> dict[str, Any]:
+    row: dict[str, Any] = {"Conversion": name, "Cache, %": 100 * share}
+    row |= {f"KL, {text}": kl for text, kl in kls.items()}
+    if recall and recall.passkey is not None:
+        row |= {
+            f"Facts of {recall.facts}": round(recall.passkey * recall.facts),
+            "Log-probability": recall.log_probability,
+        }
+    return row
 
 
-def rows(model: str, conversions: tuple[str, ...], folder: Path) -> Iterator[dict[str, Any]]:
-    models = {"FP8 cache, no conversion": model}
+def model_row(name: str, result: Evaluation) -> dict[str, Any]:
+    row = _row(name, result.cache_share, result.kl_by_kind, result.model.recall[-1])
+    return row | {"Verdict": result.verdict.decision}
+
+
+def reference_rows(result: Evaluation) -> Iterator[dict[str, Any]]:
+    yield _row("The source", 1.0, dict.fromkeys(result.kl_by_kind), result.baseline.recall[-1])
+    for rival in result.rivals:
+        if rival.of == "baseline":
+            yield _row(f"Its cache in {rival.bits} bits", rival.cache_share, rival.kl_by_kind, rival.recall)
+
+
+def evaluated(path: Path | str, kept: Path, **settings: Any) -> Evaluation:
+    if not kept.exists():
+        write_json(kept, asdict(surgery.eval(path, speed=False, **settings)))
+    return TypeAdapter(Evaluation).validate_json(kept.read_bytes())
+
+
+def rows(model: str, conversions: tuple[str, ...], context: int, folder: Path) -> Iterator[dict[str, Any]]:
+    folder = folder / f"{Path(model).name}-{context}"
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {"baseline": model, "context": context, "recall_lengths": [context]}
+    yield from reference_rows(evaluated(model, folder / "source.json", **settings))
     for flags in conversions:
-        output = models[f"`{flags}`"] = str(folder / re.sub(r"\W+", "-", f"{Path(model).name} {flags}"))
-        if not Path(output).exists():
-            subprocess.run(
-                [SURGERY, "convert", model, *shlex.split(flags), "-o", output, "--resume"], check=True
-            )
-    for name, path in models.items():
-        row: dict[str, Any] = {"Conversion": name}
-        for column, data in TEXTS.items():
-            options: dict[str, Any] = {
-                "windows": 2,
-                "speed": False,
-                "recall": False,
-                "chat": False,
-                "dtype": "float32",
-            }
-            result = surgery.eval(path, baseline=model, data=data, fp8_cache=path == model, **options)
-            share = result.model.cache_bytes_per_token / result.baseline.cache_bytes_per_token
-            row |= {"Cache, %": 50 if path == model else 100 * share, column: result.kl}
-        yield row
+        output = folder / re.sub(r"\W+", "-", flags).strip("-")
+        if not output.exists():
+            command = SURGERY, "convert", model, *shlex.split(flags), "--context", str(context), "--resume"
+            subprocess.run([*command, "-o", output], check=True)
+        yield model_row(
+            f"`{flags}`", evaluated(output, output.with_suffix(".json"), rivals=False, **settings)
+        )
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.argument("conversions", nargs=-1, required=True)
+@click.option("--context", default=4096)
 @click.option("--folder", default="out/quality", type=click.Path(path_type=Path))
-def main(model: str, conversions: tuple[str, ...], folder: Path) -> None:
-    records.save(rows(model, conversions, folder), model)
+def main(model: str, conversions: tuple[str, ...], context: int, folder: Path) -> None:
+    records.save(rows(model, conversions, context, folder), model)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from surgery.common.json_yaml import write_json
 FOLDER = Path(__file__).with_name("results")
 
 
-def save(rows: Iterable[dict[str, Any]], model: str = "") -> list[dict[str, Any]]:
-    """Prints each row as it comes. The file is named after the script and `model`, and written at the end."""
+def save(rows: Iterable[dict[str, Any]], model: str = "", name: str = "") -> list[dict[str, Any]]:
+    """Prints each row as it comes, and at the end writes a file named after `name` or the script, and `model`."""
     kept = []
     for row in rows:
         kept.append(row)
@@ -27,5 +27,7 @@ def save(rows: Iterable[dict[str, Any]], model: str = "") -> list[dict[str, Any]
         "rows": kept,
     }
     FOLDER.mkdir(exist_ok=True)
-    write_json(FOLDER / f"{'-'.join(filter(None, [script.stem, Path(model).name.lower()]))}.json", record)
+    write_json(
+        FOLDER / f"{'-'.join(filter(None, [name or script.stem, Path(model).name.lower()]))}.json", record
+    )
     return kept

@@ -17,7 +17,7 @@ import records
 from processes import measure
 
 SMALL, LARGE = 2 * 10**6, 2 * 10**9
-# Only the choice of text, so that the fit itself does not hide it.
+# Only the choice of text, so that a fit does not hide it.
 CHOOSE = """
 import sys, time
 from surgery.calibration.text import choose_text
@@ -44,13 +44,15 @@ def rows(model: str, folder: Path, repeats: int) -> Iterator[dict[str, Any]]:
                 while file.tell() < size:
                     file.write(content)
             runs = [measure(sys.executable, "-c", CHOOSE, model, path) for _ in range(repeats)]
-            costs.append((median(float(run.stdout) for run in runs), max(run.peak_gib for run in runs)))
+            choosing, whole = median(float(run.stdout) for run in runs), median(run.seconds for run in runs)
+            costs.append((whole, choosing, max(run.peak_gib for run in runs)))
         path.unlink()
-        seconds, memory = (large / small for small, large in zip(*costs, strict=True))
+        seconds, choosing, memory = (large / small for small, large in zip(*costs, strict=True))
         yield {
             "File": f"`{name}`",
             "2 MB, s": costs[0][0],
             "2 GB, times as long": seconds,
+            "Without imports": choosing,
             "Times the memory": memory,
         }
 
