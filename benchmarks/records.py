@@ -13,7 +13,7 @@ FOLDER = Path(__file__).with_name("results")
 
 
 def save(rows: Iterable[dict[str, Any]], model: str = "", name: str = "") -> list[dict[str, Any]]:
-    """Prints each row as it comes, and at the end writes a file named after `name` or the script, and `model`."""
+    """Prints each row as it comes. The file is named after `name`, or the script, and `model`."""
     kept = []
     for row in rows:
         kept.append(row)

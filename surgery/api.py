@@ -23,6 +23,7 @@ from surgery.settings.choices import (
     Method,
     Mixer,
     Objective,
+    Sink,
     StoredDtype,
     Tracker,
     Trained,
@@ -69,9 +70,15 @@ def convert(
     latent_dim: int | None = None,
     rope_dim: int | None = None,
     latent_norm: bool | None = None,
+    window_layers: str | Sequence[int] | None = None,
+    window: int | str | None = None,
+    sink: Sink | None = None,
+    context: int | str | None = None,
     engine: Engine | None = None,
     seed: int = 0,
     data: Sources | None = None,
+    default_text: float | str | None = None,
+    max_time: float | str | None = None,
     text_field: str = "text",
     tokens: int | str | None = None,
     seq_len: int | None = None,
@@ -90,6 +97,7 @@ def convert(
     "fit" calibrate on `data`, or on text that the model writes. The default method is "fit" beside linear
     layers, and otherwise "mean". `value_heads` or `value_ratio` alone widens a model's linear layers.
     `latent_dim` converts to multi-head latent attention instead, and calibrates too.
+    `window_layers` keep only their last `window` tokens and a `sink`. `sink` alone refits a model's windows.
     `engine` refuses a shape that it would not load. `dry_run` only estimates.
     """
     settings = ConvertSettings.from_arguments(locals())
@@ -113,6 +121,7 @@ def uptrain(
     tokens: int | str | None = None,
     pretraining_tokens: int | str | None = None,
     seq_len: int | None = None,
+    context: int | str | None = None,
     batch_size: int | None = None,
     train: Trained = "attention",
     lora_rank: int | None = None,
@@ -301,7 +310,11 @@ def run(
     latent_dim: int | None = None,
     rope_dim: int | None = None,
     latent_norm: bool | None = None,
+    window_layers: str | Sequence[int] | None = None,
+    window: int | str | None = None,
+    sink: Sink | None = None,
     engine: Engine | None = None,
+    default_text: float | str | None = None,
     tune: bool | None = None,
     seed: int | None = None,
     data: Sources | None = None,

@@ -199,7 +199,7 @@ class Architecture:
         shapes = [changes.get(layer, shape) for layer, shape in enumerate(self.shapes)]
         # Code that came with the source is not copied, so nothing may point to it.
         config = {key: value for key, value in self.config.items() if key != "auto_map" or self.bundled}
-        counts = {shape.cached_heads for shape in shapes if layout_of([shape], self) is None}
+        counts = {heads for shape in shapes if (heads := shape.stated_heads(self))}
         if len(counts) > 1:
             raise SurgeryError(f"{self.family.title} needs the same number of K/V heads in every layer.")
         if counts - {self.stock_shape.kv_heads}:

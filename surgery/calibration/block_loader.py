@@ -1,7 +1,8 @@
 """Build one block of a model at a time, from tensors that the caller has read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from surgery.checkpoint.experts import stacked
 from surgery.checkpoint.loading import model_class, model_config
 from surgery.checkpoint.reader import TensorReader
 from surgery.common.runtime import Runtime
+from surgery.data.marked import Positions
 from surgery.errors import SurgeryError
 
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
@@ -33,9 +35,9 @@ class BlockLoader:
             model = model_class(architecture)(model_config(architecture))
         self._base = model.get_submodule(architecture.family.base).eval().requires_grad_(False)
         self._blocks = getattr(self._base, architecture.family.blocks)
-        self._arguments: list[dict[int, Arguments]] = [{} for _ in self._blocks]
+        self._arguments: list[dict[Positions, Arguments]] = [{} for _ in self._blocks]
 
-    def embed(self, reader: TensorReader, batches: list[Tensor]) -> Iterator[Tensor]:
+    def embed(self, reader: TensorReader, batches: Iterable[tuple[Tensor, Positions]]) -> Iterator[Tensor]:
         """Yield the first block's input for each batch, and record each block's mask and positions."""
         family, recorders = self.architecture.family, nn.ModuleList(_Recorder() for _ in self._blocks)
         with (
@@ -45,12 +47,21 @@ class BlockLoader:
             shell = deepcopy(self._base)
         shell.load_state_dict(self._read(reader, shell, f"{family.base}."), assign=True)
         shell.to(self._runtime.device, torch.float32)
-        for batch in batches:
-            batch = batch.to(self._runtime.device)
-            shell(batch[:1], use_cache=False)  # one row's arguments broadcast over any batch
+        for tokens, positions in batches:
+            tokens = tokens.to(self._runtime.device)
+            # Without a mask, transformers would take each gap for the start of a packed sequence.
+            gaps = {
+                "position_ids": positions.ids[None].to(tokens),
+                "attention_mask": torch.ones_like(tokens[:1]),
+            }
+            run = partial(shell, use_cache=False, **gaps if positions.gaps else {})
+            hidden = run(tokens[:1]).last_hidden_state  # one row's arguments broadcast over any batch
             for arguments, recorder in zip(self._arguments, getattr(shell, family.blocks), strict=True):
-                arguments.setdefault(batch.shape[1], recorder.arguments)
-            yield shell(batch, use_cache=False).last_hidden_state
+                arguments.setdefault(positions, recorder.arguments)
+            if positions.gaps:
+                yield torch.cat([hidden, *(run(row).last_hidden_state for row in tokens[1:, None])])
+            else:
+                yield hidden if len(tokens) == 1 else run(tokens).last_hidden_state
 
     def converted(self, architecture: Architecture) -> "BlockLoader":
         loader = BlockLoader(architecture, self._runtime)
@@ -82,11 +93,15 @@ class BlockLoader:
             module.to(self._runtime.device), self.architecture, layer, self._arguments[layer], self._runtime
         )
 
-    def needs_fp32(self, layer: int, tensors: Mapping[str, Tensor], sequence: Tensor) -> bool:
+    def needs_fp32(
+        self, layer: int, tensors: Mapping[str, Tensor], sequence: Tensor, positions: Positions
+    ) -> bool:
         """Some models have attention logits too large for 16 bits to resolve."""
         if self._runtime.dtype == torch.float32:
             return False
-        rough, exact = (self.block(layer, tensors, p).attend(sequence)[0].float() for p in (False, True))
+        rough, exact = (
+            self.block(layer, tensors, p).at(positions).attend(sequence)[0].float() for p in (False, True)
+        )
         return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
 
     def finite(self, hidden: Tensor, layer: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Run a model's own code one block at a time, with only that block's weights in memory."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,20 +10,25 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from surgery.architecture.model import Architecture
-from surgery.calibration.call import AttentionCall
+from surgery.calibration.call import Attend, AttentionCall, Heads, frequencies_of
 from surgery.checkpoint.qkv_layout import pairs_as_halves
 from surgery.common.runtime import Runtime
+from surgery.data.marked import Positions
+from surgery.modeling.window_kernel import Reach
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what a block is called with, after its hidden states
 INTERCEPT = "surgery_intercept"
+# Past this, an eager kernel or a masked window is too costly, and attention runs a block of queries at a
+# time.
+LONGEST_DENSE = 2048
 
 
 class _Reached(Exception):
     """Ends a forward pass early, and carries the tensors that were captured."""
 
 
-def _intercept(_: nn.Module, *tensors: Tensor | None, scaling: float, **options: Any) -> None:
-    raise _Reached(*tensors, scaling, options.get("softcap"))
+def _intercept(module: Any, *tensors: Any, scaling: float, **options: Any) -> tuple[Tensor, None]:
+    return module.intercepted(*tensors[:3], scaling, options.get("softcap")), None
 
 
 AttentionInterface.register(INTERCEPT, _intercept)
@@ -70,18 +76,30 @@ class Block:
     alone in a family that normalises it.
     """
 
+    _positions: Positions | None
+
     def __init__(
         self,
         module: nn.Module,
         architecture: Architecture,
         layer: int,
-        arguments: dict[int, Arguments],
+        arguments: dict[Positions, Arguments],
         runtime: Runtime,
     ) -> None:
         self._module, self._family, self._arguments = module, architecture.family, arguments
-        self._runtime = runtime
+        self._runtime, self._positions = runtime, None
+        shape = architecture.shapes[layer]
+        window = shape.sliding_window
+        self._reach = Reach(window, getattr(shape, "first_tokens", 0)) if window else None
+        self._dense = not shape.own_masks and (window or architecture.attention_kernel == "eager")
         self._attention: Any = module.get_submodule(self._family.attention)
         self._attention_output = self._attention.get_submodule(architecture.output_module(layer))
+
+    def at(self, positions: Positions) -> "Block":
+        """The same block, for hidden states at these positions. Otherwise they count from 0."""
+        block = copy.copy(self)
+        block._positions = positions
+        return block
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The attended states, and the block's output."""
@@ -114,45 +132,64 @@ class Block:
         inputs = [tensor.requires_grad_() for tensor in inputs]
         return torch.autograd.grad(self._run(inputs[0]), inputs, by_result)
 
-    def attention_output(self, heads: Tensor) -> Tensor:
-        with self._runtime.autocast():
-            return self._attention_output(heads)
-
     def attention_inputs(self, hidden: Tensor) -> Tensor:
         norm = self._family.attention_norm
         return self._module.get_submodule(norm)(hidden) if norm else hidden
 
-    def attention_call(self, sequence: Tensor) -> AttentionCall:
+    def with_attention(self, hidden: Tensor, attend: Attend) -> Tensor:
+        """The block's output, with `attend` in place of its attention kernel."""
+        module, tables = self._attention, self._rotary_tables(self._positions or Positions(hidden.shape[1]))
+
+        def intercepted(
+            query: Tensor, key: Tensor, value: Tensor, scaling: float, cap: float | None
+        ) -> Tensor:
+            if scaling != module.scaling:  # OPT has scaled its queries already
+                query = query * (scaling / module.scaling)
+            if self._family.interleaved_rotary:
+                query, key = (each[..., pairs_as_halves(each.shape[-1])] for each in (query, key))
+            return attend(Heads(query, key, value, module.scaling, cap, self._reach, tables))
+
+        module.intercepted = intercepted
         try:
-            with swapped(self._attention.config, "_attn_implementation", INTERCEPT):
-                self._run(sequence[None])
+            with swapped(module.config, "_attn_implementation", INTERCEPT):
+                return self._forward(hidden)
+        finally:
+            del module.intercepted
+
+    def attention_call(self, sequence: Tensor) -> AttentionCall:
+        def stop(heads: Heads) -> Tensor:
+            raise _Reached(heads)
+
+        try:
+            self.with_attention(sequence[None], stop)
         except _Reached as reached:
-            query, key, value, mask, passed_scaling, cap = reached.args
-        if mask is not None:
-            mask = mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0
-        scaling = self._attention.scaling
-        if passed_scaling != scaling:  # OPT has scaled its queries already
-            query = query * (passed_scaling / scaling)
-        inputs, tables = self.attention_inputs(sequence), self._rotary_tables(len(sequence))
-        return AttentionCall(inputs, query[0], key[0], value[0], mask, scaling, cap, tables)
+            (heads,) = reached.args
+        positions = (self._positions or Positions(len(sequence))).ids.to(sequence.device)
+        return AttentionCall(heads, self.attention_inputs(sequence), positions)
 
     def rotary_frequencies(self) -> Tensor:
         """The rotation per token of each pair of dimensions. Empty without RoPE."""
-        embeddings = self._rotary_tables(max(self._arguments))
+        embeddings = self._rotary_tables(
+            max(self._arguments, key=lambda each: (each.length > 1, each.ids[0] == 0, each.span))
+        )
         if embeddings is None:
             return torch.zeros(0, device=self._runtime.device)
-        cos, sin = (table[0, 1].chunk(2)[0] for table in embeddings)
-        return torch.atan2(sin, cos)
+        return frequencies_of(embeddings)
 
-    def _rotary_tables(self, length: int) -> tuple[Tensor, Tensor] | None:
+    def _rotary_tables(self, positions: Positions) -> tuple[Tensor, Tensor] | None:
         """Cos and sin, in the order of dimensions that AttentionWeights uses."""
-        tables = self._arguments[length][1].get("position_embeddings")
+        tables = self._arguments[positions][1].get("position_embeddings")
         if not self._family.interleaved_rotary:
             return tables
         cos, sin = (table[..., pairs_as_halves(table.shape[-1])] for table in tables)  # type: ignore[union-attr]
         return cos, sin
 
     def _run(self, hidden: Tensor) -> Tensor:
-        args, kwargs = self._arguments[hidden.shape[1]]
+        if self._dense and hidden.shape[1] > LONGEST_DENSE and hasattr(self._attention, "config"):
+            return self.with_attention(hidden, Heads.attended)
+        return self._forward(hidden)
+
+    def _forward(self, hidden: Tensor) -> Tensor:
+        args, kwargs = self._arguments[self._positions or Positions(hidden.shape[1])]
         with self._runtime.autocast():
             return self._module(hidden, *args, **kwargs)

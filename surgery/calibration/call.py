@@ -1,26 +1,66 @@
-"""The inputs of a model's attention kernel, and the attention weights that follow from them."""
+"""The inputs of a model's attention kernel, and the attention that follows from them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from surgery.modeling import window_kernel
+from surgery.modeling.window_kernel import Reach
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What an attention kernel is given, after RoPE. The queries are those of the last keys."""
+
+    query: Tensor  # [batch, query_heads, queries, head_dim]
+    key: Tensor  # [batch, kv_heads, tokens, head_dim]
+    value: Tensor
+    scaling: float
+    cap: float | None  # logits approach this, by a tanh
+    reach: Reach | None  # the layer's own window
+    position_embeddings: tuple[Tensor, Tensor] | None  # cos and sin, [1, tokens, rotated dimensions]
+
+    def attended(self, reach: Reach | None = None) -> Tensor:
+        """[batch, queries, query_heads, head_dim], within `reach` or else the layer's own."""
+        reach, tokens = reach or self.reach, self.key.shape[2]
+        if reach is None and self.cap is None and self.query.shape[2] == tokens:
+            query, key = self.query.to(self.value), self.key.to(self.value)
+            return F.scaled_dot_product_attention(
+                query, key, self.value, is_causal=True, scale=self.scaling, enable_gqa=True
+            ).transpose(1, 2)
+        return window_kernel.attend(
+            self.query, self.key, self.value, self.scaling, reach or Reach(tokens), self.cap
+        )
+
+    def visible(self, rows: Tensor) -> Tensor:
+        """[rows, tokens]: what the queries at those places see."""
+        places = torch.arange(self.key.shape[2], device=rows.device)
+        distance, reach = rows[:, None] - places, self.reach or Reach(len(places))
+        return (distance >= 0) & ((distance < reach.window) | (places < reach.first_tokens))
+
+
+Attend = Callable[[Heads], Tensor]  # as Heads.attended
 
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """For one sequence: after RoPE, with the layer's own mask."""
+    """For one sequence."""
 
-    inputs: Tensor  # [tokens, hidden], which the three were projected from
-    query: Tensor  # [query_heads, tokens, head_dim]
-    key: Tensor  # [kv_heads, tokens, head_dim]
-    value: Tensor  # [kv_heads, tokens, head_dim]
-    visible: Tensor | None  # [tokens, tokens]; None is plain causal
-    scaling: float
-    cap: float | None  # logits approach this, by a tanh
-    position_embeddings: tuple[Tensor, Tensor] | None  # cos and sin, [1, tokens, rotated dimensions]
+    heads: Heads
+    inputs: Tensor  # [tokens, hidden], which the heads were projected from
+    positions: Tensor  # [tokens]
 
 
 def attention_from(logits: Tensor, visible: Tensor, cap: float | None) -> Tensor:
     """Overwrites `logits`."""
     logits = logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
     return logits.masked_fill_(~visible, -torch.inf).softmax(dim=-1)
+
+
+def frequencies_of(position_embeddings: tuple[Tensor, Tensor]) -> Tensor:
+    """The rotation per token of each pair of dimensions, from tables that start at positions 0 and 1."""
+    cos, sin = (table[0, 1].chunk(2)[0].float() for table in position_embeddings)
+    return torch.atan2(sin, cos)

@@ -1,5 +1,7 @@
 """Run the calibration pass from the first layer or the last saved one, and score the result."""
 
+import math
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -14,21 +16,23 @@ from surgery.architecture.model import Architecture
 from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
 from surgery.calibration.block_loader import BlockLoader
+from surgery.calibration.held_out import HeldOutScores
 from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
-from surgery.calibration.ranking import StandIn, rank_layers
+from surgery.calibration.search import Choice, search_layers
 from surgery.calibration.state import FIT_STATE, FitState
-from surgery.calibration.text import choose_text
-from surgery.calibration.tuning import FittedModel, GainTuner, tuning_cost
+from surgery.calibration.text import choose_text, search_text
+from surgery.calibration.tuning import FittedModel, Tuner, tuning_cost
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.unfinished import text_format
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_duration
+from surgery.data.lengths import context_of
 from surgery.inference.head import Head
-from surgery.inference.quality import FinalStates, Quality, score
-from surgery.results.calibration import Calibration, LayerRank, LayerReport, Tuning
+from surgery.inference.quality import mean
+from surgery.results.calibration import Calibration, LayerRank, LayerReport, SearchPoint, Tuning
 from surgery.settings.convert import ConvertSettings
 
 # The tensors that differ from the source's in a block, or with None, outside the blocks.
@@ -45,7 +49,7 @@ class LayerPlan(Protocol):
     @property
     def converted(self) -> Architecture: ...
     @property
-    def stand_in(self) -> StandIn | None:
+    def choice(self) -> Choice | None:
         """Set while the layers have yet to be chosen by measurement."""
 
     @property
@@ -65,14 +69,23 @@ def calibrate(
 ) -> tuple[NewTensors, Calibration]:
     """Finished layers go to `saves`, and activations that outgrow memory to `scratch`."""
     settings, layers = plan.settings, plan.converted.layers
+    deadline, searched = time.perf_counter() + (settings.max_time or math.inf), None
     runtime = Runtime.choose(settings.device, settings.dtype)
     text = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
     reader = TensorReader(source)
     state = _open_state(source, plan, text, saves, resume)
     activations = Activations(scratch, activation_budget(), runtime.device)
-    if plan.stand_in and state.ranking is None:
-        ranks = rank_layers(reader, text, activations, runtime, settings.seed, plan.stand_in)
-        state.ranking = list(map(asdict, ranks))
+    if (choice := plan.choice) and state.ranking is None:
+        started = runtime.clock()
+        ranks, curve = search_layers(
+            reader, search_text(source, settings, text), activations, runtime, choice
+        )
+        state.ranking, state.curve, searched = (
+            list(map(asdict, ranks)),
+            list(map(asdict, curve)),
+            runtime.clock() - started,
+        )
+        state.write()
     ranking = [LayerRank(**rank) for rank in state.ranking or []]
     if ranking:
         plan = plan.ranked([rank.layer for rank in ranking])
@@ -83,7 +96,10 @@ def calibrate(
         state.restore(activations, streams)
 
     started = time.perf_counter()
-    for layer in track(range(first, layers), f"Fitting on {text.tokens:,} tokens of {text.name}"):
+    for layer in track(
+        range(first, layers),
+        f"{'Fitting' if text.indices('fit') else 'Checking'} on {text.tokens:,} tokens of {text.name}",
+    ):
         tensors, report = layerwise.convert_layer(layer, plan.replace)
         state.record(tensors, asdict(report), activations, streams)
         seconds_a_layer = (time.perf_counter() - started) / (layer + 1 - first)
@@ -92,25 +108,24 @@ def calibrate(
                 report,
                 layers,
                 seconds_a_layer,
-                settings.tune * layers * tuning_cost(text.tokens, text.seq_len),
+                settings.tune * settings.changes_weights * layers * tuning_cost(text.seq_len),
             )
         )
 
-    new_tensors, quality, tuning = _finish(plan, state, layerwise, reader, text, runtime)
-    assert quality.kl is not None and quality.worst_window_kl is not None and quality.baseline_perplexity
+    new_tensors, scores, tuning = _finish(plan, state, layerwise, reader, text, runtime, deadline)
     return new_tensors, Calibration(
         data=text.name,
         data_sha256=text.digest,
         tokens=text.tokens,
-        held_out_tokens=text.sequences("held_out").numel(),
+        held_out_tokens=sum(map(len, text.sequences("held_out"))),
         seq_len=text.seq_len,
         device=str(runtime.device),
         dtype=runtime.dtype_name,
         resumed_from_layer=first,
-        kl=quality.kl,
-        worst_window_kl=quality.worst_window_kl,
-        perplexity=quality.perplexity,
-        source_perplexity=quality.baseline_perplexity,
+        **scores.figures(),
+        context=text.span,
+        curve=[SearchPoint(**point) for point in state.curve],
+        search_seconds=searched,
         layers=[LayerReport.from_json(report) for report in state.reports],
         tuning=tuning,
         ranking=ranking or None,
@@ -130,7 +145,9 @@ def _open_state(
         "seq_len": text.seq_len,
         "text": text.digest[:16],
     }
-    state = FitState(saves, identity, text.text_format)
+    if text.text_format > 1:
+        identity["context"] = context_of(source.architecture, plan.settings)
+    state = FitState(saves, identity, {"text_format": text.text_format, "asked_tokens": plan.settings.tokens})
     if state.has_saved_layers and resume:
         state.resume()
         say(f"Resuming with {len(state.reports)} of {plan.converted.layers} layers done.")
@@ -154,37 +171,35 @@ def _finish(
     reader: TensorReader,
     text: CalibrationText,
     runtime: Runtime,
-) -> tuple[NewTensors, Quality, Tuning | None]:
-    """Score the fit on held-out text, then tune its gains, and keep them if that score improves."""
+    deadline: float,
+) -> tuple[NewTensors, HeldOutScores, Tuning | None]:
+    """Score the fit on held-out text, then distil it, and keep that if the scores improve."""
     norm, activations = layerwise.source.final_norm(reader), layerwise.activations
-    head = Head.read(reader).to(runtime.device, torch.float32)
-    held_out = text.indices("held_out")
-    theirs, ours = (
-        [sequence for index in held_out for sequence in norm(activations[stream, index])]
-        for stream in (SOURCE, CONVERTED)
-    )
-
-    def scored(states: list[Tensor]) -> tuple[Quality, float]:
-        compared = (
-            FinalStates("The converted model", states, head),
-            FinalStates("The source model", theirs, head),
-        )
-        quality = score(text.sequences("held_out"), *compared)
-        assert quality.kl is not None
-        return quality, quality.kl
+    head, indices = Head.read(reader).to(runtime.device, torch.float32), text.indices("held_out")
+    held_out = [text.batches[index] for index in indices]
+    theirs, ours = ([norm(activations[stream, index]) for index in indices] for stream in (SOURCE, CONVERTED))
 
     def untuned(layer: int | None) -> dict[str, Tensor]:
         return {} if layer is None else state.tensors(layer)
 
-    quality, kl = scored(ours)
-    if not plan.settings.tune:
-        return untuned, quality, None
+    before = HeldOutScores.of(held_out, ours, theirs, head)
+    if not (plan.settings.tune and text.indices("fit")):
+        return untuned, before, None
+
     precise = [report["attention_in_fp32"] for report in state.reports]
-    model = FittedModel(reader, BlockLoader(plan.converted, runtime), state.tensors, precise)
-    tuner = GainTuner(model, norm, head, activations, runtime)
-    steps = tuner.tune(text, kl)
-    tuned_quality, tuned_kl = scored(tuner.final_states([text.batches[index].tokens for index in held_out]))
-    tuning = Tuning(steps, kl, tuned_kl, kept=tuned_kl < kl)
+    changed = [n for n, shape in enumerate(plan.converted.shapes) if shape != reader.architecture.shapes[n]]
+    model = FittedModel(reader, BlockLoader(plan.converted, runtime), state.tensors, precise, changed)
+    # The few answers of recall can have a far higher KL than the rest, which would overstate the damage.
+    kl = statistics.median(before.kl_by_kind.values() or [before.weighted_kl])
+    tuner = Tuner(model, norm, head, activations, runtime, kl)
+    steps = tuner.tune(text, deadline)
+    after = HeldOutScores.of(held_out, tuner.final_states(held_out), theirs, head)
+    tuning = Tuning(steps, mean(before.ours.kl), mean(after.ours.kl), kept=after.improves_on(before))
+    changes = "".join(
+        f"; {name} {kl:.3f} to {after.kl_by_kind[name]:.3f}" for name, kl in before.kl_by_kind.items()
+    )
     verdict = "" if tuning.kept else ", so it is dropped"
-    say(f"Tuning the gains took held-out KL from {kl:.3f} to {tuned_kl:.3f}{verdict}.")
-    return (tuner.tensors, tuned_quality, tuning) if tuning.kept else (untuned, quality, tuning)
+    say(
+        f"Distilling took held-out KL from {tuning.kl_before:.3f} to {tuning.kl_after:.3f}{changes}{verdict}."
+    )
+    return (tuner.tensors, after, tuning) if tuning.kept else (untuned, before, tuning)

@@ -17,6 +17,7 @@ from surgery.results.calibration import Step
 
 if TYPE_CHECKING:
     from surgery.calibration.batches import CalibrationText, Role
+    from surgery.calibration.call import AttentionCall
     from surgery.calibration.statistics import AttentionStatistics
 
 
@@ -51,6 +52,7 @@ class Observations:
     gather: Callable[[AttentionWeights], "AttentionStatistics"]  # costs a pass, so it runs on demand
     examples: Examples
     runtime: Runtime
+    calls: Callable[[], Iterator["AttentionCall"]]  # of a few sequences
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Replacement:
     )  # softmax weights, or tensors by their names in the module
     head_groups: list[list[int]] = field(default_factory=list)  # the source's K/V heads behind each new one
     steps: list[Step] = field(default_factory=list)
+    beside: dict[str, Tensor] = field(default_factory=dict)  # other tensors, by their names in the module
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,12 @@ class Layer:
 
     def to_store(self, new: Replacement, converted: Architecture) -> dict[str, Tensor]:
         """The replacement's tensors by their full names, in the checkpoint's dtype."""
+        named, tensors = new.beside, {}
         if isinstance(new.attention, AttentionWeights):
             tensors = pack(new.attention.to("cpu"), converted, self.index)
         else:
-            tensors = {
-                converted.attention_prefix(self.index) + name: t.cpu() for name, t in new.attention.items()
-            }
+            named = named | new.attention
+        tensors |= {converted.attention_prefix(self.index) + name: t.cpu() for name, t in named.items()}
         dtype = next(iter(self.tensors.values())).dtype
         return {name: rounded(name, tensor, dtype) for name, tensor in tensors.items()}
 

@@ -19,15 +19,17 @@ from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
 from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
+from surgery.calibration.call import AttentionCall
 from surgery.calibration.layer import Example, Examples, Layer, Observations, Replace, Replacement
 from surgery.calibration.refit import Projection, Refitter, RunBatch, error_scale, rms
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
 from surgery.checkpoint.reader import TensorReader
 from surgery.common.runtime import Runtime
+from surgery.modeling.window_kernel import Reach
 from surgery.results.calibration import LayerReport
 
 SOURCE, CONVERTED = "source", "converted"
-OBSERVED_SEQUENCES = 8
+OBSERVED_SEQUENCES = 12
 
 
 class LayerwisePass:
@@ -44,7 +46,9 @@ class LayerwisePass:
         self.activations = activations
         self._refitter = Refitter(activations, text, runtime)
         self.source = BlockLoader(reader.architecture, runtime)
-        for index, hidden in enumerate(self.source.embed(reader, [batch.tokens for batch in text.batches])):
+        for index, hidden in enumerate(
+            self.source.embed(reader, ((b.tokens, b.positions) for b in text.batches))
+        ):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
         self._converted = self.source.converted(converted)
         same = map(eq, reader.architecture.shapes, converted.shapes)
@@ -54,10 +58,11 @@ class LayerwisePass:
         """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""
         architecture, streams = self._reader.architecture, self.activations
         tensors = self._reader.read_all(self._reader.names(layer))
-        precise = self.source.needs_fp32(layer, tensors, streams[SOURCE, 0][:1])
+        at = [batch.positions for batch in self._text.batches]
+        precise = self.source.needs_fp32(layer, tensors, streams[SOURCE, 0][:1], at[0])
         block = self.source.block(layer, tensors, precise)
         for index in range(len(self._text.batches)):
-            streams["source_attended", index], result = block(streams[SOURCE, index])
+            streams["source_attended", index], result = block.at(at[index])(streams[SOURCE, index])
             streams[SOURCE, index] = self.source.finite(result, layer)
 
         new, replacement = self._replace_attention(block, tensors, method, layer)
@@ -72,11 +77,13 @@ class LayerwisePass:
         block = self._converted.block(layer, tensors, precise)
 
         def attend(index: int) -> tuple[Tensor, Tensor]:
-            heads, attended = block.attend(streams[CONVERTED, index])
+            heads, attended = block.at(at[index]).attend(streams[CONVERTED, index])
             return heads, self.source.finite(attended, layer)
 
         def finish(index: int) -> tuple[Tensor, Tensor]:
-            neurons, result = block.finish(streams[CONVERTED, index], streams.pop(("attended", index)))
+            neurons, result = block.at(at[index]).finish(
+                streams[CONVERTED, index], streams.pop(("attended", index))
+            )
             return neurons, self.source.finite(result, layer)
 
         def refit(name: str, projection: Projection, run: RunBatch, goal: str, stream: str) -> None:
@@ -85,13 +92,19 @@ class LayerwisePass:
             new.update(refitted)
 
         output = architecture.attention_prefix(layer) + self._converted.architecture.output_module(layer)
-        refit("attention_output", Projection(output, tensors, False), attend, "source_attended", "attended")
-        if mlp := architecture.family.mlp_output:
+        mlp, fits = architecture.family.mlp_output, bool(self._text.indices("fit"))
+        if fits:
+            refit(
+                "attention_output", Projection(output, tensors, False), attend, "source_attended", "attended"
+            )
+        if fits and mlp:
             mlp, transposed = architecture.block_prefix(layer) + mlp, architecture.family.packing.transposed
             refit("mlp_output", Projection(mlp, tensors, transposed), finish, SOURCE, CONVERTED)
         else:
-            for index in range(len(self._text.batches)):
-                streams[CONVERTED, index] = finish(index)[1]
+            for index, positions in enumerate(at):
+                streams[CONVERTED, index] = (
+                    finish(index) if fits else block.at(positions)(streams[CONVERTED, index])
+                )[1]
         errors = self._refitter.held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
         return new, LayerReport(
             layer, rms(errors), rms(errors.max()), steps, replacement.head_groups, precise
@@ -105,10 +118,14 @@ class LayerwisePass:
         def example(batch: int) -> Example:
             hidden, goal = self.activations[CONVERTED, batch], self.activations["source_attended", batch]
             bypass = block.bypass(hidden)
-            return Example(block.attention_inputs(hidden), goal - bypass, error_scale(bypass, goal))
+            scale = error_scale(bypass, goal) * self._text.batches[batch].weights.to(goal).sqrt()
+            return Example(block.attention_inputs(hidden), goal - bypass, scale)
+
+        def calls() -> Iterator[AttentionCall]:
+            return (call for call, _, _ in self._calls(block, index))
 
         observed = Observations(
-            partial(self._observe, block, index), Examples(self._text, example), self._runtime
+            partial(self._observe, block, index), Examples(self._text, example), self._runtime, calls
         )
         layer = Layer(self._reader.architecture, index, tensors, self._generator(index), observed)
         new = method(layer)
@@ -129,13 +146,27 @@ class LayerwisePass:
 
         later = Moments.of(inputs(fitted, slice(1, None)))
         first = Moments.of(inputs(text.indices("prefix"), slice(1)))
-        observer = Observer(weights, later, first, block.rotary_frequencies())
-        generator = self._generator(layer)
-        sequences = (
-            pair
-            for index in fitted
-            for pair in zip(streams[CONVERTED, index], streams["source_attended", index], strict=True)
+        observer, generator = (
+            Observer(weights, later, first, block.rotary_frequencies(), text.span),
+            self._generator(layer),
         )
-        for sequence, goal in islice(sequences, OBSERVED_SEQUENCES):
-            observer.add(block.attention_call(sequence), error_scale(block.bypass(sequence), goal), generator)
+        for call, scale, importance in self._calls(block, layer):
+            observer.add(call, scale, importance, generator)
         return observer.statistics()
+
+    def _calls(self, block: Block, layer: int) -> Iterator[tuple[AttentionCall, Tensor, Tensor]]:
+        """A few sequences of the converted stream, each with its tokens' error scales and weights."""
+        text, streams, shape = self._text, self.activations, self._converted.architecture.shapes[layer]
+        rows = (
+            (index, row) for index in text.indices("fit") for row in range(len(text.batches[index].tokens))
+        )
+        for index, row in islice(rows, OBSERVED_SEQUENCES):
+            sequence, batch = streams[CONVERTED, index][row], text.batches[index]
+            call = block.at(batch.positions).attention_call(sequence)
+            if (window := shape.sliding_window) != self._reader.architecture.sliding_windows[layer]:
+                call = replace(call, heads=replace(call.heads, reach=Reach(window or len(sequence), 1)))
+            yield (
+                call,
+                error_scale(block.bypass(sequence), streams["source_attended", index][row]),
+                batch.weights[row],
+            )

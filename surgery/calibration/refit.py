@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
+from surgery.calibration.held_out import by_kind, spares_every_kind
 from surgery.calibration.regression import Correction, Regression
 from surgery.common.runtime import Runtime
 from surgery.results.calibration import Step
@@ -16,6 +17,8 @@ from surgery.results.calibration import Step
 # tokens. Held-out text picks it, and the step's length: with few tokens a feature, a whole step overfits.
 DAMPINGS = (2.0, 16.0)
 STEP_LENGTHS = (1.0, 0.5, 0.75, 1.25, 1.5, 2.0)
+
+KIND_TOLERANCE = 1.1  # the factor by which a refit may raise the squared error on one kind of text
 
 RunBatch = Callable[[int], tuple[Tensor, Tensor]]
 
@@ -58,7 +61,8 @@ class Refitter:
             streams["features", index], streams[stream, index] = features, result
             if batch.role != "held_out":
                 wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
-                regression.add(features.flatten(0, 1), wanted - result, error_scale(result, wanted))
+                scale = error_scale(result, wanted) * batch.weights.flatten().to(wanted).sqrt()
+                regression.add(features.flatten(0, 1), wanted - result, scale)
         dampings = [damping * inputs / self._text.tokens for damping in DAMPINGS]
         solutions = regression.solve(dampings, projection.bias is not None)
         correction, length = self._best_correction(solutions, goal, stream)
@@ -68,9 +72,11 @@ class Refitter:
         def corrected(index: int) -> Tensor:
             return correction(streams["features", index]).add_(streams[stream, index])
 
-        before = rms(self.held_out_errors(goal, lambda index: streams[stream, index]))
-        after = rms(self.held_out_errors(goal, corrected))
-        step = Step(name, correction.damping, length, before, after, kept=after < before)
+        was, now = (self._token_errors(goal, each) for each in (lambda i: streams[stream, i], corrected))
+        before, after = rms(self._by_sequence(was)), rms(self._by_sequence(now))
+        held_out = [self._text.batches[index] for index in self._text.indices("held_out")]
+        spared = spares_every_kind(by_kind(held_out, was), by_kind(held_out, now), KIND_TOLERANCE)
+        step = Step(name, correction.damping, length, before, after, kept=after < before and spared)
         for index in range(len(self._text.batches)):
             if step.kept:
                 streams[stream, index] = corrected(index)
@@ -93,12 +99,21 @@ class Refitter:
         return min(tried, key=lambda trial: trial[0])[1:]
 
     def held_out_errors(self, goal: str, result: Callable[[int], Tensor]) -> Tensor:
-        """Each sequence's mean squared relative error."""
-        errors = []
-        for index in self._text.indices("held_out"):
-            ours, theirs = result(index), self._activations[goal, index]
-            errors.append(((ours - theirs) * error_scale(ours, theirs)[..., None]).square().mean(dim=(1, 2)))
-        return torch.cat(errors)
+        """Each sequence's weighted mean squared relative error."""
+        return self._by_sequence(self._token_errors(goal, result))
+
+    def _token_errors(self, goal: str, result: Callable[[int], Tensor]) -> list[Tensor]:
+        pairs = ((result(index), self._activations[goal, index]) for index in self._text.indices("held_out"))
+        return [
+            ((ours - theirs) * error_scale(ours, theirs)[..., None]).square().mean(dim=2).cpu()
+            for ours, theirs in pairs
+        ]
+
+    def _by_sequence(self, errors: list[Tensor]) -> Tensor:
+        weights = (self._text.batches[index].weights for index in self._text.indices("held_out"))
+        return torch.cat(
+            [(each * w).sum(dim=1) / w.sum(dim=1) for each, w in zip(errors, weights, strict=True)]
+        )
 
 
 def error_scale(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -21,11 +21,13 @@ FIT_STATE = "state.json"
 class FitState:
     """Only what the state file lists counts, so a half-written layer is just redone."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any], text_format: int) -> None:
-        self._text_format = text_format
+    def __init__(self, folder: Path, identity: dict[str, Any], notes: dict[str, Any]) -> None:
+        """`notes` are what a resumed run reads before it can know its identity."""
+        self._notes = notes
         self._folder, self._state = folder, StateFile(folder / FIT_STATE, FORMAT_VERSION, identity)
         self.reports: list[dict[str, Any]] = []
         self.ranking: list[dict[str, Any]] | None = None
+        self.curve: list[dict[str, Any]] = []
 
     @property
     def has_saved_layers(self) -> bool:
@@ -34,6 +36,7 @@ class FitState:
     def resume(self) -> None:
         state = self._state.read()
         self.reports, self.ranking = state["reports"], state.get("ranking")
+        self.curve = state.get("curve", [])
 
     def restore(self, activations: Activations, keys: Iterable[Key]) -> None:
         try:
@@ -50,15 +53,19 @@ class FitState:
         """Save the next layer's new tensors, and the hidden states after it."""
         layer = len(self.reports)
         if layer == 0:
-            self._state.path.unlink(missing_ok=True)
+            self.write()  # an earlier run's layers no longer count
         self._save(tensors, self._layer(layer))
         for key in keys:
             self._save({"activations": activations[key].cpu()}, self._stream(layer + 1, key))
         self.reports.append(report)
-        self._state.write(reports=self.reports, ranking=self.ranking, text_format=self._text_format)
+        self.write()
         for folder in self._folder.glob("hidden-*"):
             if folder.name != f"hidden-{layer + 1}":
                 shutil.rmtree(folder)
+
+    def write(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._state.write(reports=self.reports, ranking=self.ranking, curve=self.curve, **self._notes)
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
         return load_tensors(self._layer(layer))

@@ -89,31 +89,37 @@ class Observer:
     """Accumulates a layer's AttentionStatistics from a sample of each sequence's queries."""
 
     def __init__(
-        self, weights: AttentionWeights, later: Moments, first: Moments, frequencies: Tensor
+        self, weights: AttentionWeights, later: Moments, first: Moments, frequencies: Tensor, span: int
     ) -> None:
         self._weights, self._later, self._first, self._frequencies = weights, later, first, frequencies
+        self._phases = self._rope_phases(span)
         self._sums: dict[str, Tensor] = {}
         self._queries = 0
         self._samples: list[Sample] = []
 
-    def add(self, call: AttentionCall, scale: Tensor, generator: torch.Generator) -> None:
-        """`scale` is [tokens]: the factor by which each token's error counts."""
-        weights, device = self._weights, call.inputs.device
-        heads, length, _ = call.query.shape
-        rows = (1 + torch.randperm(length - 1, generator=generator)[:SAMPLED_QUERIES]).to(device)
-        distance = rows[:, None] - torch.arange(length, device=device)  # [queries, tokens]
-        visible = distance >= 0 if call.visible is None else call.visible[rows]
-        query = call.query[:, rows].float() * call.scaling
+    def add(
+        self, observed: AttentionCall, scale: Tensor, importance: Tensor, generator: torch.Generator
+    ) -> None:
+        """Both are [tokens]: the factor by which each token's error counts, and its odds of being sampled."""
+        weights, device, call = self._weights, observed.inputs.device, observed.heads
+        _, heads, length, _ = call.query.shape
+        if (importance == 1).all():
+            order = torch.randperm(length - 1, generator=generator)
+        else:
+            order = torch.multinomial(importance[1:], length - 1, generator=generator)
+        rows = (1 + order[:SAMPLED_QUERIES]).to(device)
+        visible = call.visible(rows)
+        query = call.query[0][:, rows].float() * call.scaling
         key, value = (
-            t.float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value)
+            t[0].float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value)
         )
         if call.cap is None:
             mixed = F.scaled_dot_product_attention(query[None], key[None], value[None], visible, scale=1.0)[0]
         else:
             mixed = attention_from(query @ key.mT, visible, call.cap) @ value
-        inputs, tables = self._with_bias(call.inputs), call.position_embeddings
+        inputs, tables = self._with_bias(observed.inputs), call.position_embeddings
         sample = Sample(
-            inputs, call.value, tables, call.scaling, call.cap, rows, visible, scale[rows, None], mixed
+            inputs, call.value[0], tables, call.scaling, call.cap, rows, visible, scale[rows, None], mixed
         )
         self._samples.append(sample)
 
@@ -124,17 +130,19 @@ class Observer:
         read = torch.einsum("qn,nhd->hqd", directions * sample.scale * call.scaling, weights.o)
         sensitivity = (read @ value.mT).sub_((read * sample.mixed).sum(dim=-1, keepdim=True)).mul_(attention)
         self._queries += count
-        self._add_distances(sensitivity, distance[:count], sample.rows)
+        self._add_distances(sensitivity, observed.positions, sample.rows)
         self._add_values(attention[..., :1], sample.mixed, sample.scale)
 
-    def _add_distances(self, sensitivity: Tensor, distance: Tensor, rows: Tensor) -> None:
-        # Key s of query t lies t - s back, so `distance` also maps a distance to its key.
-        by_distance = sensitivity.gather(2, distance.clamp(min=0).expand_as(sensitivity)).mul_(distance > 0)
-        rope_phases = self._rope_phases(distance.shape[1])
-        later = torch.complex(by_distance @ rope_phases.real, by_distance @ rope_phases.imag)
-        common = torch.cat([later, sensitivity[..., :1] * rope_phases[rows]], dim=-1)
+    def _add_distances(self, sensitivity: Tensor, positions: Tensor, rows: Tensor) -> None:
+        # The rotation over a distance is the query's own, times the key's undone.
+        to_later, asking = sensitivity[..., 1:], self._phases[positions[rows]]
+        undone = self._phases[positions[1:]].conj_physical()
+        later = torch.complex(to_later @ undone.real, to_later @ undone.imag) * asking
+        common = torch.cat([later, sensitivity[..., :1] * asking], dim=-1)
+        distance = (positions[rows, None] - positions[1:]).clamp(min=0).flatten()
+        by_distance = sensitivity.new_zeros(len(sensitivity), len(self._phases))
         self._accumulate(
-            by_distance=by_distance.square().sum(dim=1),
+            by_distance=by_distance.index_add_(1, distance, to_later.square().flatten(1)),
             on_first=sensitivity[..., 0].square().sum(dim=1),
             anchor_kernel=common.mT @ common.conj(),
             first_cross=(common * sensitivity[..., :1]).sum(dim=1),
@@ -179,7 +187,7 @@ class Observer:
         covariance = _damped(later + first_share * first)
 
         # Large errors do not follow the derivative, so heads count by its root rather than its square.
-        rope_phases, by_distance = self._rope_phases(means["by_distance"].shape[1]), means["by_distance"]
+        rope_phases, by_distance = self._phases, means["by_distance"]
         importance = by_distance.sum(dim=1)[:, None, None]
         tempering = (importance + 1e-6 * importance.mean() + tiny).rsqrt()
 
@@ -204,7 +212,8 @@ class Observer:
             value_energy=energy / (available + tiny),
             query_moment=queries @ moment @ queries.mT,
             rope_phases=rope_phases,
-            distance_kernel=tempering * ((rope_phases.T * by_distance[:, None]) @ rope_phases.conj()),
+            distance_kernel=tempering
+            * torch.stack([(rope_phases.T * each) @ rope_phases.conj() for each in by_distance]),
             anchor_kernel=tempering * means["anchor_kernel"],
             later_mass=(tempering * importance).flatten(),
             phase_sum=tempering[:, 0] * (by_distance.to(rope_phases) @ rope_phases),

@@ -1,48 +1,144 @@
 """Choose the sequences to calibrate on: from the user's text, or from what the source generates."""
 
 import math
+import random
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from surgery.calibration.batches import CalibrationText, held_out_count
+from surgery.calibration.batches import Batch, CalibrationText, held_out_count
+from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, name_of
+from surgery.data.documents import Documents
 from surgery.data.encoding import Encoder
 from surgery.data.format1 import open_corpora
-from surgery.data.lengths import text_shape
+from surgery.data.lengths import context_of, text_shape
+from surgery.data.marked import DATA, KINDS, Marked, Positions
 from surgery.data.rows import Omissions
 from surgery.data.sampling import apportion
 from surgery.data.sequences import interleaved_order
+from surgery.data.shipped import SHIPPED, TEXT_KINDS
 from surgery.errors import SurgeryError
+from surgery.inference.default_text import (
+    DEFAULT_LENGTH,
+    FEWEST_SEQUENCES,
+    LONGEST_LENGTH,
+    TextPlan,
+    default_text,
+)
+from surgery.inference.forced_tokens import ForcedTokens
 from surgery.inference.generated_text import generate_sequences
-from surgery.settings.convert import ConvertSettings
+from surgery.settings.convert import DEFAULT_TEXT_SHARE, ConvertSettings
 
 # Sequences are drawn from this many times the text that is needed, so that they span more documents.
 POOL_FACTOR = 8
 # With no --tokens, a short text is used whole, down to this many tokens for each hidden dimension.
 FEWEST_TOKENS_PER_DIMENSION = 8
+GENERATED_TEXT = "text that the source wrote"
+SEARCHED_FACTS, OPENING_TOKENS, HELD_OUT_RESERVE = 20, 64, 4096
 
 
 def choose_text(
     source: Source, settings: ConvertSettings, runtime: Runtime, text_format: int = TEXT_FORMAT
 ) -> CalibrationText:
     encoder, corpora = open_corpora(source, settings, text_format)
-    omitted = Omissions()
-    if corpora:
-        name, sequences = name_of(corpora), draw_sequences(source, settings, encoder, corpora, omitted)
-    else:
-        name = "text that the source wrote"
+    omitted, plan = Omissions(), text_plan(source, settings, runtime) if text_format > 1 else None
+    if not corpora and plan:
+        name = GENERATED_TEXT if plan.generates else SHIPPED
+        text = CalibrationText.of(name, *default_text(source, encoder, plan, runtime), encoder, settings.seed)
+    elif not corpora:
         sequences = generate_sequences(source, encoder, settings, runtime, text_format=text_format)
+        text = CalibrationText.arrange(GENERATED_TEXT, encoder.with_bos(sequences), encoder, settings.seed)
+    else:
+        sequences = encoder.with_bos(draw_sequences(source, settings, encoder, corpora, omitted))
+        text = CalibrationText.arrange(name_of(corpora), sequences, encoder, settings.seed)
+        if plan:
+            wanted = math.prod(text_shape(source.architecture, settings))
+            text = _mixed(text, default_text(source, encoder, plan, runtime), plan, wanted, encoder)
     for warning in omitted.warnings():
         say(f"Warning: {warning}")
-    text = CalibrationText.arrange(name, encoder.with_bos(sequences), encoder, settings.seed)
+    if not settings.changes_weights:
+        text = replace(text, batches=[batch for batch in text.batches if batch.role == "held_out"])
     return replace(text, warnings=omitted.warnings(), text_format=text_format)
+
+
+def text_plan(source: Source, settings: ConvertSettings, runtime: Runtime) -> TextPlan | None:
+    """Of the default text, or with --data of its share of the whole. None if there is no room for it."""
+    model = source.architecture
+    count, length = text_shape(model, settings)
+    tokens, length = count * length, settings.seq_len or min(DEFAULT_LENGTH, length)
+    generates = settings.changes_weights
+    if settings.data:
+        share = DEFAULT_TEXT_SHARE if settings.default_text is None else settings.default_text
+        tokens = int(tokens * share)
+        length = min(length, DEFAULT_LENGTH, tokens // FEWEST_SEQUENCES)
+        # With --data, one layer at a time must stay enough.
+        generates &= 2 * sum(count_parameters(model)) * runtime.dtype.itemsize < runtime.total_memory()
+    # A window counts tokens and not positions, so it would see across a gap.
+    skips = (
+        model.family.rotary
+        and not any(model.sliding_windows)
+        and not (settings.window_layers or settings.sink)
+    )
+    plan = TextPlan(tokens, length, context_of(model, settings), skips, generates, settings.seed)
+    return plan if plan.has_room else None
+
+
+def _mixed(
+    data: CalibrationText,
+    default: tuple[list[Marked], list[Marked]],
+    plan: TextPlan,
+    wanted: int,
+    encoder: Encoder,
+) -> CalibrationText:
+    """The default text takes the place of some of the data. Every third sequence of the rest skips ahead."""
+    fitted, held_out = (
+        [Marked.of(row, DATA) for row in data.sequences(role)] for role in ("fit", "held_out")
+    )
+    if data.tokens >= wanted:  # a short text is used whole
+        fitted = fitted[: max(1, len(fitted) - plan.tokens // data.seq_len)]
+    draw = random.Random(plan.seed)
+    for place in range(2, len(fitted) * plan.skips, 3):
+        gaps = Positions.skipping(data.seq_len, [draw.randrange(2, data.seq_len)], plan.context, draw).gaps
+        fitted[place] = replace(fitted[place], gaps=gaps)
+    placed = [(place / len(sort), each) for sort in (fitted, default[0]) for place, each in enumerate(sort)]
+    fitted = [each for _, each in sorted(placed, key=lambda pair: pair[0])]
+    return CalibrationText.of(data.name, fitted, held_out + default[1], encoder, plan.seed)
+
+
+def search_text(source: Source, settings: ConvertSettings, text: CalibrationText) -> list[Batch]:
+    """Two full contexts that end in questions, then a few openings, where an attention sink is forming."""
+    encoder, length = Encoder.of(source), min(context_of(source.architecture, settings), LONGEST_LENGTH)
+    documents = Documents(encoder, 8 * length, settings.seed + 1)
+    for name in TEXT_KINDS:  # held-out text comes from their starts
+        documents.take(name, min(length, HELD_OUT_RESERVE) + DEFAULT_LENGTH * (length >= DEFAULT_LENGTH))
+    data = [
+        b.tokens[b.kinds == KINDS.index(DATA)] if b.kinds is not None else b.tokens.flatten()
+        for b in text.batches
+        if b.role == "fit"
+    ]
+    own = torch.cat(data)[:length] if settings.data and sum(map(len, data)) >= length else None
+    stacks = [
+        documents.haystack(name, length, documents.facts(length, SEARCHED_FACTS), length // 4, filler)
+        for name, filler in (("prose", own), ("code", None))
+    ]
+    turn = ForcedTokens.read(source, encoder, set()).before_first_question
+    size = min(OPENING_TOKENS, length)
+    openings = [
+        [*lead, *documents.take(name, size).tolist()][:size]
+        for lead in (turn, [])
+        for name in ("prose", "technical")
+    ]
+    return [
+        *(Batch.of(each, "fit") for each in stacks),
+        Batch(encoder.with_bos(torch.tensor(openings)), "prefix"),
+    ]
 
 
 def draw_sequences(

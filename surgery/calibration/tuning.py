@@ -1,11 +1,14 @@
-"""Tune a fit's gains on its KL from the source, still holding one block at a time.
+"""Distil a fit from its source, still holding one block at a time. Gains and converted attention move.
 
 Least squares minimises the error of hidden states, which shrinks whatever it cannot predict and ignores
 the effect on the logits. A step goes forward through the blocks, keeping only their inputs, and then
 back through them, loading and running each again.
 """
 
-from collections.abc import Callable
+import math
+import operator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +17,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from surgery.calibration.activations import Activations
-from surgery.calibration.batches import CalibrationText
+from surgery.calibration.batches import Batch, CalibrationText
 from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
 from surgery.calibration.gains import Gains
 from surgery.calibration.layerwise import SOURCE
+from surgery.calibration.offsets import Offsets
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
 from surgery.common.progress import track
@@ -26,16 +30,16 @@ from surgery.common.runtime import Runtime
 from surgery.inference.head import Head
 from surgery.inference.loss import TeacherLogits, summed_loss
 
-MOST_STEPS, STEP_TOKENS = 24, 1024
+STEP_TOKENS, WARM_UP_STEPS = 1024, 3
 # The first step's length is RATE x the root of each layer's share of the KL, which bounds its gains' error.
 RATE = 0.12
 BETAS = 0.8, 0.95
 STEEP = 10  # times the median gradient. Steeper gains, such as a sink's, are harmed by a noisy step
 
 
-def tuning_cost(tokens: int, seq_len: int) -> float:
+def tuning_cost(seq_len: int) -> float:
     """As a share of the pass before it. A token costs about the same in both."""
-    return min(MOST_STEPS * STEP_TOKENS / tokens, STEP_TOKENS / seq_len, 1.0)
+    return min(STEP_TOKENS / seq_len, 0.7)
 
 
 @dataclass(frozen=True)
@@ -46,50 +50,79 @@ class FittedModel:
     loader: BlockLoader
     replaced: Callable[[int], dict[str, Tensor]]
     attention_in_fp32: list[bool]
+    converted_layers: list[int]
 
 
-class GainTuner:
+class Tuner:
     def __init__(
-        self, model: FittedModel, norm: nn.Module, head: Head, activations: Activations, runtime: Runtime
+        self,
+        model: FittedModel,
+        norm: nn.Module,
+        head: Head,
+        activations: Activations,
+        runtime: Runtime,
+        kl: float,
     ) -> None:
         """`norm` and `head` are the source's, and so is the SOURCE stream, from after the last block."""
         self._model, self._norm, self._head = model, norm, head
         self._activations, self._runtime = activations, runtime
         self._layers = range(model.loader.architecture.layers)
-        self._gains = Gains(model.loader.architecture, runtime.device)
+        self._gains, self._kl = Gains(model.loader.architecture, runtime.device), kl
+        self._offsets = Offsets(model.loader.architecture, model.converted_layers, activations, kl)
 
-    def tune(self, text: CalibrationText, kl: float) -> int:
-        """Returns the number of steps. A step reads the start of a sequence, whose target is known."""
-        length = min(text.seq_len, STEP_TOKENS)
-        rows = STEP_TOKENS // length
-        crops = [
-            (index, (slice(row, row + rows), slice(length)))
-            for index in text.indices("fit")
-            for row in range(0, len(text.batches[index].tokens), rows)
-        ][:MOST_STEPS]
-        tokens = [text.batches[index].tokens[crop] for index, crop in crops]
-        for step, hidden in enumerate(self._model.loader.embed(self._model.reader, tokens)):
+    def tune(self, text: CalibrationText, deadline: float = math.inf) -> int:
+        """Returns the number of steps: one pass, or as many as end by `deadline`.
+
+        A step reads the start of a sequence, whose target is known.
+        """
+        crops = []
+        for index in text.indices("fit"):
+            sequences, length = text.batches[index].tokens.shape
+            count = max(1, STEP_TOKENS // length)
+            crops += [(index, slice(row, row + count)) for row in range(0, sequences, count)]
+        batches = [text.batches[index].cropped(rows, STEP_TOKENS) for index, rows in crops]
+        for step, hidden in enumerate(self._embedded(batches)):
             self._activations["embedded", step] = hidden
-        descent, rate = _Descent(), RATE * (max(kl, 0) / len(self._layers)) ** 0.5
-        for step in track(range(len(crops)), "Tuning the gains"):
-            index, crop = crops[step]
-            self._differentiate(
-                self._activations.pop(("embedded", step)), self._activations[SOURCE, index][crop]
-            )
-            descent.step(self._gains.parameters, rate * (1 - step / len(crops)))
+
+        descent, rate = _Descent(), RATE * (max(self._kl, 0) / len(self._layers)) ** 0.5
+        started = time.perf_counter()
+        for step in track(range(len(crops)), "Distilling"):
+            done = max(step / len(crops), (time.perf_counter() - started) / max(deadline - started, 1e-9))
+            if done >= 1:
+                return step
+            (index, rows), share = crops[step], min(1, (step + 1) / WARM_UP_STEPS) * (1 - done)
+            wanted = self._activations[SOURCE, index][rows, :STEP_TOKENS]
+            self._differentiate(batches[step], self._activations.pop(("embedded", step)), wanted, share)
+            descent.step(self._gains.parameters, rate * (1 - done))
         return len(crops)
 
-    def final_states(self, batches: list[Tensor]) -> list[Tensor]:
-        """Each sequence's, after the final norm, from the weights as they will be stored."""
-        for index, hidden in enumerate(self._model.loader.embed(self._model.reader, batches)):
+    def final_states(self, batches: list[Batch]) -> list[Tensor]:
+        """Each batch's, after the final norm, from the weights as they will be stored."""
+        for index, hidden in enumerate(self._embedded(batches)):
             self._activations["tuned", index] = hidden
         for layer in self._layers:
             block = self._block(layer, self._read(layer)[0] | self.tensors(layer))
-            for index in range(len(batches)):
-                self._activations["tuned", index] = block(self._activations["tuned", index])[1]
+            for index, batch in enumerate(batches):
+                self._activations["tuned", index] = block.at(batch.positions)(
+                    self._activations["tuned", index]
+                )[1]
         weights = {name.rpartition(".")[2]: t.to(self._head.weight) for name, t in self.tensors(None).items()}
-        states = (self._activations.pop(("tuned", index)) for index in range(len(batches)))
-        return [sequence for batch in states for sequence in functional_call(self._norm, weights, batch)]
+        return [
+            functional_call(self._norm, weights, self._activations.pop(("tuned", index)))
+            for index in range(len(batches))
+        ]
+
+    def _embedded(self, batches: list[Batch]) -> Iterator[Tensor]:
+        return self._model.loader.embed(
+            self._model.reader, ((each.tokens, each.positions) for each in batches)
+        )
+
+    def _changed(
+        self, layer: int, fitted: dict[str, Tensor], source: dict[str, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The tensors that offsets have moved, and those that gains then scale."""
+        moved = self._offsets.added(fitted)
+        return moved, self._gains.block(layer, fitted | moved, source)
 
     @torch.no_grad()
     def tensors(self, layer: int | None) -> dict[str, Tensor]:
@@ -101,31 +134,40 @@ class GainTuner:
             changed = dict(zip(names, self._final_weights().values(), strict=True))
         else:
             (fitted, source), replaced = self._read(layer), self._model.replaced(layer)
-            changed = self._gains.block(layer, fitted, source)
+            changed = operator.or_(*self._changed(layer, fitted, source))
         return replaced | {name: rounded(name, t.cpu(), fitted[name].dtype) for name, t in changed.items()}
 
-    def _differentiate(self, hidden: Tensor, wanted: Tensor) -> None:
+    def _differentiate(self, batch: Batch, hidden: Tensor, wanted: Tensor, share_of_peak: float) -> None:
+        """Leaves the gains' gradients, and steps the offsets."""
         for layer in self._layers:
             self._activations["block_input", layer] = hidden
             fitted, source = self._read(layer)
-            hidden = self._block(layer, fitted | self._gains.block(layer, fitted, source))(hidden)[1]
-        goal = TeacherLogits(self._norm(wanted).flatten(0, 1), self._head)
+            tensors = fitted | operator.or_(*self._changed(layer, fitted, source))
+            hidden = self._block(layer, tensors).at(batch.positions)(hidden)[1]
+
+        weights = batch.weights.flatten().to(hidden)
+        goal = TeacherLogits(self._norm(wanted).flatten(0, 1), self._head, weights / weights.sum())
         with torch.enable_grad():
             states = functional_call(self._norm, self._final_weights(), hidden.requires_grad_())
-            (summed_loss(states.flatten(0, 1), self._head, goal, torch.float32) / len(goal.hidden)).backward()
-            gradient = hidden.grad
-            assert gradient is not None
-            for layer in reversed(self._layers):
-                fitted, source = self._read(layer)
-                changed = self._gains.block(layer, fitted, source)
-                block = self._block(layer, fitted | {name: t.detach() for name, t in changed.items()})
+            summed_loss(states.flatten(0, 1), self._head, goal, torch.float32).backward()
+        gradient = hidden.grad
+        assert gradient is not None
+        for layer in reversed(self._layers):
+            fitted, source = self._read(layer)
+            with torch.enable_grad():
+                moved, scaled = self._changed(layer, fitted, source)
+                block = self._block(layer, fitted | moved | {name: t.detach() for name, t in scaled.items()})
+                names = list(dict.fromkeys([*scaled, *self._offsets.among(fitted)]))
                 prefix = self._model.loader.architecture.block_prefix(layer)
-                gradient, *by_weights = block.gradients(
+                gradient, *by_weights = block.at(batch.positions).gradients(
                     self._activations.pop(("block_input", layer)),
                     gradient,
-                    [name.removeprefix(prefix) for name in changed],
+                    [name.removeprefix(prefix) for name in names],
                 )
-                torch.autograd.backward(list(changed.values()), [each.float() for each in by_weights])
+                by_name = dict(zip(names, by_weights, strict=True))
+                torch.autograd.backward(list(scaled.values()), [by_name[name].float() for name in scaled])
+            for name in self._offsets.among(names):
+                self._offsets.step(name, fitted[name], by_name[name], share_of_peak)
 
     def _read(self, layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """A block's tensors after the fit, and the source's but for its attention."""

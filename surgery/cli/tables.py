@@ -81,23 +81,18 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
                 f"Cache a token, {result.dtype}",
                 *(format_bytes(shape.cache_bytes_per_token) for shape in shapes),
             ],
+            [f"Cache at {result.context:,}", *(format_bytes(shape.cache_bytes or 0) for shape in shapes)],
             *[["Fixed state", *(format_bytes(shape.state_bytes) for shape in shapes)]]
             * bool(result.after.state_bytes),
         ],
     )
-    before, after = (shape.cache_bytes_per_token for shape in shapes)
-    cache = (
-        "does not grow"
-        if not after
-        else "is the same"
-        if before == after
-        else f"is {before / after:.3g}x smaller"
-    )
+    ratio = (result.before.cache_bytes or 0) / (result.after.cache_bytes or 1)
+    cache = "the same" if ratio == 1 else f"{ratio:.3g}x smaller" if ratio > 1 else f"{1 / ratio:.3g}x larger"
     parameters = f"{abs(result.parameters_saved):,} {'more' if result.parameters_saved < 0 else 'fewer'}"
     loading = (
         "Load it with trust_remote_code=True." if result.trust_remote_code else "It is a stock checkpoint."
     )
-    line(f"The cache {cache}, with {parameters} parameters. {loading}")
+    line(f"At {result.context:,} tokens the cache is {cache}, with {parameters} parameters. {loading}")
     if route := result.export:
         line(
             f"`surgery export` can rewrite it as stock {route.model_type}."
@@ -120,12 +115,35 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
                 for r in ranking
             ],
         )
+    if result.calibration and (curve := result.calibration.curve):
+        table(
+            ["Layers searched", "Cache", "KL at the end", "On recall", "Recalled"],
+            [
+                [
+                    str(len(p.layers)),
+                    f"{p.cache_share:.0%}",
+                    f"{p.kl:.4f}",
+                    f"{p.recall_kl:.4f}",
+                    f"{p.recalled:.0%}",
+                ]
+                for p in curve
+            ],
+        )
     if result.calibration:
         _calibration(result.calibration)
     if result.estimate:
         _estimate(result.estimate)
     elif suggest_eval:
-        line(f"Measure it: {shlex.join(['surgery', 'eval', result.output, '--baseline', result.model])}")
+        command = (
+            "surgery",
+            "eval",
+            result.output,
+            "--baseline",
+            result.model,
+            "--context",
+            str(result.context),
+        )
+        line(f"Measure it: {shlex.join(command)}")
     for warning in result.warnings:
         say(f"Warning: {warning}")
 
@@ -134,8 +152,20 @@ def _calibration(result: Calibration) -> None:
     line(
         f"On {result.held_out_tokens:,} held-out tokens of {result.data}: KL {result.kl:.3f} "
         f"(worst sequence {result.worst_window_kl:.3f}), perplexity {result.perplexity:,.2f} against the "
-        f"source's {result.source_perplexity:,.2f}. Expect other kinds of text to lose more."
+        f"source's {result.source_perplexity:,.2f}."
     )
+    if result.kl_by_kind:
+        line(
+            f"KL by kind, within {result.context:,} tokens: "
+            f"{', '.join(f'{name} {kl:.3f}' for name, kl in result.kl_by_kind.items())}."
+        )
+        line(
+            f"Of {result.facts} facts it recalls {result.recalled}, and the source {result.source_recalled}."
+        )
+    else:
+        line(
+            f"That text reached {result.context:,} tokens. Expect longer texts and other kinds to lose more."
+        )
 
 
 def _uptraining(result: Uptraining, suggest_eval: bool = True) -> None:

@@ -61,6 +61,13 @@ class Runtime:
             return torch.cuda.mem_get_info(self.device)[0]
         return psutil.virtual_memory().available
 
+    def total_memory(self) -> int:
+        return (
+            torch.cuda.mem_get_info(self.device)[1]
+            if self.device.type == "cuda"
+            else psutil.virtual_memory().total
+        )
+
     def described(self) -> dict[str, str]:
         """The hardware, and the versions that a figure depends on."""
         capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()

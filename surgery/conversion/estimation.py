@@ -1,5 +1,6 @@
 """What a conversion will cost, from the config and a moment's timing of the device. No weights are read."""
 
+import math
 from dataclasses import replace
 from math import prod
 
@@ -8,29 +9,34 @@ import torch
 from surgery.architecture.model import DTYPE_BYTES
 from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.calibration.driver import activation_budget
-from surgery.calibration.ranking import ranking_cost
-from surgery.calibration.text import draw_sequences
+from surgery.calibration.state import FIT_STATE
+from surgery.calibration.text import draw_sequences, text_plan
 from surgery.calibration.tuning import tuning_cost
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.checkpoint.writer import SHARD_BYTES
+from surgery.common.json_yaml import read_json
+from surgery.common.progress import say
 from surgery.common.runtime import Runtime
 from surgery.conversion.planning import Plan
 from surgery.data.format1 import open_corpora
-from surgery.data.lengths import text_shape
+from surgery.data.lengths import DEFAULT_TOKENS, context_of, text_shape
 from surgery.data.rows import Omissions
+from surgery.inference.default_text import LONGEST_LENGTH
 from surgery.inference.generated_text import GenerationPlan, require_room
 from surgery.results.estimate import DISK_BYTES_A_SECOND, INTERPRETER_BYTES, Estimate
 
 # Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on CPUs.
 FIT_COST = 3
+CHECKED_SHARE = 0.12  # of that, when the weights stay as they are
 SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
 TUNING_COST = 5
 WRITING_COST = 3
-RANKING_COST = 2
+SEARCH_COST = 1.5 * 36  # in full contexts
+FEWEST_TIMED_TOKENS, MOST_TIMED_TOKENS = 2**12, 2**23
 
 
-def estimate(plan: Plan) -> Estimate:
+def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
     source, settings = plan.source, plan.settings
     sizes, download = _Sizes(plan), source.download_bytes()
     if not settings.calibrates:
@@ -39,26 +45,31 @@ def estimate(plan: Plan) -> Estimate:
 
     runtime = Runtime.choose(settings.device, settings.dtype)
     host, device = min(sizes.activations, activation_budget()), sizes.working_set(runtime)
-    work: float = FIT_COST * sizes.forward_flops
+    fits, text = settings.changes_weights, text_plan(source, settings, runtime)
+    work: float = FIT_COST * sizes.forward_flops * (1 if fits else CHECKED_SHARE)
     on_cpu = runtime.device.type == "cpu"
     if on_cpu:
         device += host
-    if settings.data is None:
-        writing = GenerationPlan.of(source.architecture, settings, runtime)
+    if text.generates if text else settings.data is None:
+        writing = GenerationPlan.of(
+            source.architecture, text.generation_settings if text else settings, runtime
+        )
         require_room(source, writing, runtime)
         device = max(device, writing.memory_bytes)
-        work += WRITING_COST * 2 * sizes.tokens * (sizes.in_blocks + sizes.embedding)
-    else:
+        work += WRITING_COST * 2 * writing.samples * writing.length * (sizes.in_blocks + sizes.embedding)
+    if settings.data and checks_text:
         draw_sequences(
             source, settings, *open_corpora(source, settings, TEXT_FORMAT), Omissions()
         )  # a bad text is refused now
-    length = text_shape(source.architecture, settings)[1]
+    length = text.length if text and not settings.data else text_shape(source.architecture, settings)[1]
     work += sizes.tokens * plan.shapes.extra_flops
     if not plan.shapes.layers_known:
-        work += RANKING_COST * ranking_cost(plan.converted.layers, sizes.tokens, length) * sizes.forward_flops
-    solving = SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
-    if settings.tune:
-        work += TUNING_COST * sizes.forward_flops * tuning_cost(sizes.tokens, length)
+        work += SEARCH_COST * sizes.flops_of(sizes.longest, sizes.longest)
+    solving = (
+        fits * SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
+    )
+    if settings.tune and fits:
+        work += TUNING_COST * sizes.forward_flops * tuning_cost(length)
     written = sizes.output + source.architecture.layers * 2 * sizes.stream
     return Estimate(
         download_bytes=download,
@@ -68,6 +79,38 @@ def estimate(plan: Plan) -> Estimate:
         device_memory_bytes=None if on_cpu else device,
         seconds=work / runtime.flops_a_second() + solving + written / DISK_BYTES_A_SECOND,
     )
+
+
+def within_time(plan: Plan) -> Plan:
+    """With the tokens that --max-time allows. A resumed run keeps those that it began with."""
+    settings = plan.settings
+    if not settings.max_time or settings.tokens or not (settings.calibrates and settings.changes_weights):
+        return plan
+
+    def with_tokens(tokens: int) -> Plan:
+        return replace(plan, shapes=replace(plan.shapes, settings=settings.override(tokens=tokens)))
+
+    state = plan.output.unfinished / FIT_STATE
+    if plan.resume and state.is_file() and (tokens := read_json(state).get("asked_tokens")):
+        return with_tokens(tokens)
+    # The cost is a line in the tokens. The text of --data is not read for that.
+    sizes = DEFAULT_TOKENS // 2, 2 * DEFAULT_TOKENS
+    low, high = (estimate(with_tokens(size), checks_text=False).seconds for size in sizes)
+    tokens = int(sizes[0] + (settings.max_time - low) * (sizes[1] - sizes[0]) / max(high - low, 1e-3))
+    tokens = (
+        min(MOST_TIMED_TOKENS, max(FEWEST_TIMED_TOKENS, 2 * (settings.seq_len or 0), tokens)) // 1024 * 1024
+    )
+    if settings.data:
+        (encoder, corpora), length = (
+            open_corpora(plan.source, settings, TEXT_FORMAT),
+            text_shape(plan.source.architecture, settings)[1],
+        )
+        total = sum(corpus.weight for corpus in corpora)
+        for corpus in corpora:
+            found = corpus.sample(encoder, Omissions(), settings.seed, math.ceil(tokens / length), length)
+            tokens = min(tokens, max(2 * length, int(len(found) * total / corpus.weight)))
+    say(f"--max-time allows about {tokens:,} tokens.")
+    return with_tokens(tokens)
 
 
 def require_disk(plan: Plan) -> None:
@@ -110,15 +153,24 @@ class _Sizes:
         return self.output + new_tensors * self.stored + 4 * self.stream + spilled
 
     @property
+    def longest(self) -> int:
+        return min(LONGEST_LENGTH, context_of(self._plan.source.architecture, self._plan.settings))
+
+    @property
     def forward_flops(self) -> int:
-        architecture = self._plan.source.architecture
-        _, length = text_shape(architecture, self._plan.settings)
-        attention = architecture.layers * length * architecture.query_heads * architecture.head_dim
-        return 2 * self.tokens * (self.in_blocks + attention)
+        return self.flops_of(self.tokens, text_shape(self._plan.source.architecture, self._plan.settings)[1])
+
+    def flops_of(self, tokens: int, length: int) -> int:
+        model = self._plan.source.architecture
+        return 2 * tokens * (self.in_blocks + model.layers * length * model.query_heads * model.head_dim)
 
     def working_set(self, runtime: Runtime) -> int:
         """Two copies of a block, the MLP's normal equations and their factor, and a batch in flight."""
-        batch = max(BATCH_TOKENS, text_shape(self._plan.source.architecture, self._plan.settings)[1])
+        batch = max(
+            BATCH_TOKENS,
+            min(self.longest, self.tokens // 4),
+            text_shape(self._plan.source.architecture, self._plan.settings)[1],
+        )
         solving = 4 * self._mlp_width * (2 * self._mlp_width + 3 * self._hidden + 4 * batch)
         block = self._block * (self.stored + 2 * DTYPE_BYTES[runtime.dtype_name])
         return max(block + solving, self.embedding * (4 + self.stored))

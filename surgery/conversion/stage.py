@@ -18,11 +18,14 @@ from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.inspection import parallel_warning
 from surgery.conversion.planning import Plan
+from surgery.data.lengths import context_of
 from surgery.exporting.targets.registry import find_route
 from surgery.provenance import record as provenance
-from surgery.results.calibration import Calibration
+from surgery.results.calibration import Calibration, SearchPoint
 from surgery.results.conversion import CacheShape, Conversion
 from surgery.results.estimate import Estimate
+from surgery.settings.convert import ConvertSettings
+from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
 from surgery.transforms.latent import latent_shape
 from surgery.transforms.linear import linear_shapes
 from surgery.transforms.registry import describe_layers
@@ -40,6 +43,10 @@ TRY_FIT = "For a usable model with no training, add --method fit."
 
 def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Conversion:
     started = time.perf_counter()
+    if plan.settings.max_time and plan.settings.calibrates and text is None:
+        from surgery.conversion.estimation import within_time
+
+        plan = within_time(plan)
     source, settings = plan.source, plan.settings
     if (settings.calibrates or len(plan.recipe["stages"]) > 1) and (
         route := find_route(plan.converted)
@@ -54,8 +61,11 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         plan.output.require_space(reader.total_bytes)
         _write_weights(reader, folder, new_tensors or _streamed(reader, plan))
         write_side_files(source, converted, folder)
-        ends = {"before": asdict(_cache_shape(source.architecture)), "after": asdict(_cache_shape(converted))}
-        details = {"cache": ends | {"dtype": converted.dtype}}
+        ends = {
+            "before": asdict(_cache_shape(source.architecture, settings)),
+            "after": asdict(_cache_shape(converted, settings)),
+        }
+        details = {"cache": ends | {"dtype": converted.dtype, "context": context_of(converted, settings)}}
         details |= {"calibration": asdict(replace(calibration, warnings=[]))} if calibration else {}
         stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
         provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
@@ -65,9 +75,9 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
 
 
 def estimate_conversion(plan: Plan) -> Conversion:
-    from surgery.conversion.estimation import estimate
+    from surgery.conversion.estimation import estimate, within_time
 
-    started = time.perf_counter()
+    started, plan = time.perf_counter(), within_time(plan)
     costs = estimate(plan)
     return _describe(plan, time.perf_counter() - started, estimate=costs)
 
@@ -77,9 +87,10 @@ def _describe(
 ) -> Conversion:
     source, settings, converted = plan.source, plan.settings, plan.converted
     method = settings.method or "widen"
-    before = _cache_shape(source.architecture)
-    after = _cache_shape(converted)
+    before, after = (_cache_shape(model, settings) for model in (source.architecture, converted))
     warnings: list[str | None] = [*source.warnings, *(calibration.warnings if calibration else [])]
+    if calibration:
+        warnings.append(_too_much(calibration))
     if settings.groups:
         warnings += [
             parallel_warning(source.architecture, after.kv_heads),
@@ -111,9 +122,34 @@ def _describe(
         seconds=seconds,
         calibration=calibration,
         estimate=estimate,
+        context=context_of(converted, settings),
         chosen_layers=plan.shapes.chosen_layers,
         warnings=[warning for warning in warnings if warning],
     )
+
+
+def _too_much(found: Calibration) -> str | None:
+    """A warning, if the held-out figures or the search's own miss the verdict's default limits."""
+
+    def bearable(point: SearchPoint) -> bool:
+        return point.kl <= DEFAULT_MAX_KL and point.recalled >= DEFAULT_MIN_RECALL * found.curve[0].recalled
+
+    faults = [
+        f"KL {kl:.2f} on {name}"
+        for name, kl in found.kl_by_kind.items()
+        if kl > DEFAULT_MAX_KL and name != "recall"
+    ]
+    if found.recalled < DEFAULT_MIN_RECALL * found.source_recalled - 1:
+        faults.append(f"{found.recalled} facts recalled where the source recalls {found.source_recalled}")
+    if not faults and found.curve and not found.kl_by_kind and not bearable(found.curve[-1]):
+        faults.append(
+            f"KL {found.curve[-1].kl:.2f} and {found.curve[-1].recalled:.0%} recalled in the search"
+        )
+    if not faults:
+        return None
+    most = max((len(point.layers) for point in found.curve[:-1] if bearable(point)), default=0)
+    advice = f"The search stayed within the limits at {most} layers." if most else "Keep more of the cache."
+    return f"This may be more than the model can bear: {', '.join(faults)}. {advice}"
 
 
 def _fit(plan: Plan, folder: Path, text: "CalibrationText | None") -> tuple["NewTensors", Calibration]:
@@ -156,7 +192,7 @@ def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors"
                     writer.add(name, reader.read(name))
 
 
-def _cache_shape(model: Architecture) -> CacheShape:
+def _cache_shape(model: Architecture, settings: ConvertSettings) -> CacheShape:
     return CacheShape(
         attention=model.largest_shape.label,
         kv_heads=model.largest_shape.cached_heads,
@@ -166,4 +202,6 @@ def _cache_shape(model: Architecture) -> CacheShape:
         latent=latent_shape(model),
         kv_heads_by_layer=[shape.cached_heads for shape in model.shapes],
         description=describe_layers(model),
+        cache_bytes=model.cache_size(model.dtype).at(context_of(model, settings)),
+        windows=model.sliding_windows,
     )

@@ -1,5 +1,6 @@
 """How much text a run needs, and in sequences of what length. No torch."""
 
+from surgery.architecture.cache_size import DEFAULT_CONTEXT
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.settings.convert import ConvertSettings
@@ -49,3 +50,7 @@ PAIRS_NEEDED = (
     "An encoder-decoder needs --data with rows that have a `source` and a `target`, "
     "or the fields that --text-field and --target-field name."
 )
+
+
+def context_of(model: Architecture, settings: ConvertSettings | UptrainSettings) -> int:
+    return model.fit_length(settings.context, DEFAULT_CONTEXT, "--context")

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from surgery.architecture.cache_size import CacheSize
 from surgery.common.runtime import Runtime, is_out_of_memory
 from surgery.evaluation.speed import measure_speed
 from surgery.inference.decoding import advance
-from surgery.inference.reserved_cache import reserved_cache
+from surgery.inference.reserved_cache import reserving
 from surgery.results.evaluation import Load
 
 
@@ -24,12 +25,8 @@ class LoadTimer:
     text: Tensor  # repeated to fill a context
 
     def empty_cache(self, context: int) -> Any:
-        """A cache that is written in place, like an engine's.
-
-        None if it would have to slide or hold a state.
-        """
-        plain = all(growth and (window or context) >= context for growth, window in self.size.layers)
-        return reserved_cache(len(self.size.layers), context) if plain and not self.size.state_bytes else None
+        """Its full layers are written in place, like an engine's."""
+        return reserving(DynamicCache(config=self.model.config), context)
 
     def load(self, context: int, batch_size: int) -> Load:
         def step(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:

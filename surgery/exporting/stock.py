@@ -29,8 +29,9 @@ def _state_special_tokens(source: Source, path: Path) -> None:
 def _keys_of_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
     """It ignores `rope_parameters`, and would take RoPE to be unscaled, with a theta of 10,000."""
     keys, rope = {"torch_dtype": config["dtype"]}, dict(config.get("rope_parameters", {}))
-    if rope:
-        keys["rope_theta"] = rope.pop("rope_theta")
+    if "rope_theta" not in rope:  # no RoPE, or an architecture that it lacks
+        return keys
+    keys["rope_theta"] = rope.pop("rope_theta")
     return keys | ({"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {})
 
 

@@ -65,7 +65,7 @@ def measure_size(model: PreTrainedModel) -> CacheSize:
     first = list(map(layer_bytes, cache.layers))
     layers = advance(model, token, cache)[1].layers
     growth = [layer_bytes(layer) - held for layer, held in zip(layers, first, strict=True)]
-    windows = (getattr(layer, "sliding_window", None) for layer in layers)
+    windows = (getattr(layer, "sliding_window", None) or getattr(layer, "window", None) for layer in layers)
     return CacheSize(list(zip(growth, windows, strict=True)), sum(first) - sum(growth))
 
 

@@ -1,7 +1,7 @@
 """Prompts and forced tokens for generating calibration text."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 
 import torch
@@ -40,7 +40,7 @@ GENRE_PREFIXES = (
 
 @dataclass(frozen=True)
 class ForcedTokens:
-    """Without a chat template, the last four are empty."""
+    """Without a chat template, it has no turns."""
 
     vocabulary: int  # a padded embedding has rows past it
     starters: Tensor
@@ -49,6 +49,7 @@ class ForcedTokens:
     before_first_question: list[int]
     before_answer: list[int]
     before_question: list[int]
+    prompts: list[list[int]] = field(default_factory=list)  # a third of the samples start with one
 
     @classmethod
     def read(cls, source: Source, encoder: Encoder, stops: set[int]) -> "ForcedTokens":
@@ -76,8 +77,11 @@ class ForcedTokens:
     def samples(self, count: int, generator: torch.Generator) -> list["Sample"]:
         """Each starts from a random token: from BOS alone, a model writes much the same thing every time."""
         starters = self.starters[torch.randint(len(self.starters), (count,), generator=generator)]
-        genre_prefixes, samples = cycle(self.genre_prefixes), []
+        genre_prefixes, prompts, samples = cycle(self.genre_prefixes), cycle(self.prompts), []
         for index, starter in enumerate(starters.tolist()):
+            if self.prompts and self.before_answer and index % 3 == 1:
+                samples.append(Sample(self, next(prompts) + self.before_answer, True, asking=False))
+                continue
             prefix = [starter] if index % GENRE_EVERY else [starter, *next(genre_prefixes)]
             samples.append(Sample(self, prefix, bool(self.before_answer and index % PLAIN_EVERY)))
         return samples
@@ -86,10 +90,12 @@ class ForcedTokens:
 class Sample:
     """In a conversation the model writes the user's turns too, as in Magpie (Xu et al., 2024)."""
 
-    def __init__(self, tokens: ForcedTokens, prefix: list[int], conversation: bool) -> None:
+    def __init__(
+        self, tokens: ForcedTokens, prefix: list[int], conversation: bool, asking: bool = True
+    ) -> None:
         self._tokens, self._conversation = tokens, conversation
         self._forced = deque([*tokens.before_first_question * conversation, *prefix])
-        self._asking, self._turn_length = True, 0
+        self._asking, self._turn_length = asking, 0
         self.templated: list[bool] = []  # for each token so far, whether it is a conversation's framing
 
     def next_token(self, sampled: int) -> int:

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import advance
 from surgery.inference.forced_tokens import ForcedTokens, Sample
+from surgery.inference.prompts import PROMPTS
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.inference.stored import cache_folder, store
 from surgery.settings.convert import ConvertSettings
@@ -67,6 +68,7 @@ def generate_sequences(
     runtime: Runtime,
     deadline: float = math.inf,
     text_format: int = TEXT_FORMAT,
+    prompted: bool = False,
 ) -> Tensor:
     """Stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
     count, length = text_shape(source.architecture, settings)
@@ -77,7 +79,12 @@ def generate_sequences(
         if tokenizer.chat_template and text_format > 1
         else set()
     )
-    cached = partial(_cache_path, source, f"{tokenizer.chat_template}{sorted(stops) or ''}", settings)
+    cached = partial(
+        _cache_path,
+        source,
+        f"{tokenizer.chat_template}{sorted(stops) or ''}{PROMPTS * prompted or ''}",
+        settings,
+    )
     if not source.download_bytes() and (path := cached()).is_file():
         with suppress(SafetensorError):
             sequences = load_tensors(path)["windows"]
@@ -85,6 +92,7 @@ def generate_sequences(
             return sequences
     require_room(source, work, runtime)
     path, forced = cached(), ForcedTokens.read(source, encoder, stops)
+    forced = replace(forced, prompts=list(map(encoder.ids, PROMPTS * prompted)))
     pieces = work.samples // count
     with memory_advice(
         "Generating text needs the whole model. Give --data, and one layer at a time is enough."

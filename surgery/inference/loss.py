@@ -37,15 +37,18 @@ class TeacherLogits:
 
     hidden: Tensor  # [tokens, the teacher's hidden], after its final norm
     head: Head
+    weights: Tensor | None = None  # [tokens]
 
     def compare(self, log_probabilities: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         # Either embedding may be padded. The teacher's spare rows are dropped, and the model's are unwanted.
         theirs = self.head.first(log_probabilities.shape[1]).log_probabilities(self.hidden[rows])
         wanted, shared = theirs.exp(), log_probabilities[:, : theirs.shape[1]]
-        loss = theirs.sub_(shared).mul_(wanted).sum()
+        losses = theirs.sub_(shared).mul_(wanted).sum(dim=1)
         log_probabilities.exp_()
         shared.sub_(wanted)
-        return loss, log_probabilities
+        if self.weights is None:
+            return losses.sum(), log_probabilities
+        return losses @ self.weights[rows], log_probabilities.mul_(self.weights[rows, None])
 
 
 def summed_loss(hidden: Tensor, head: Head, goal: Goal, dtype: torch.dtype) -> Tensor:

@@ -31,3 +31,11 @@ class _ReservedLayer(DynamicLayer):
 def reserved_cache(layers: int, length: int) -> Cache:
     """Sliding-window layers keep every token too; their masks still hide the old ones."""
     return Cache(layers=[_ReservedLayer(length) for _ in range(layers)])
+
+
+def reserving(cache: Cache, length: int) -> Cache:
+    """An empty `cache`, with only its plain layers replaced."""
+    cache.layers = [
+        _ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers
+    ]
+    return cache

@@ -46,7 +46,8 @@ class LayerShape(ABC):
 
     kind: ClassVar[str]  # its name in config.json
     first_format: ClassVar[int]  # the lowest checkpoint format that holds it
-    recurrent: ClassVar[bool] = False  # whether it keeps a state, which needs its own masks
+    recurrent: ClassVar[bool] = False  # whether it keeps a state in place of keys and values
+    own_masks: ClassVar[bool] = False  # whether it finds padding and packed sequences by itself
 
     @property
     def label(self) -> str:
@@ -86,6 +87,10 @@ class LayerShape(ABC):
 
     def state_bytes(self, itemsize: int) -> int:
         return 0
+
+    def stated_heads(self, model: ModelSizes) -> int | None:
+        """The K/V heads that the family's own keys must state, if it uses the family's module."""
+        return None
 
     def output_module(self, model: ModelSizes) -> str:
         return "o_proj"

@@ -15,7 +15,7 @@ _PARTS: dict[str, Part] = {"q_": "q", "k_": "k", "o_": "o"}  # by prefix. The ga
 class LinearShape(LayerShape):
     """Where head counts differ, each of the fewer heads serves consecutive ones of the others."""
 
-    kind, first_format, recurrent = "linear", 2, True
+    kind, first_format, recurrent, own_masks = "linear", 2, True, True
 
     mixer: str
     query_heads: int

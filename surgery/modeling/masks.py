@@ -27,7 +27,7 @@ def supply_masks(reads_mask: bool, base: Any, args: tuple[Any, ...], kwargs: dic
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             raise ValueError(
-                "A model with linear-attention layers takes only a [batch, tokens] attention_mask."
+                "A model with linear or windowed layers takes only a [batch, tokens] attention_mask."
             )
         if not (real := mask[:, -tokens:].bool()).all():
             kwargs = kwargs | {"real_tokens": real}
@@ -51,7 +51,7 @@ def carry_masks_through(block: nn.Module, attention: nn.Module) -> None:
         return args, kwargs | kwargs["attention_mask"]
 
     block.register_forward_pre_hook(wrap, with_kwargs=True)
-    attention.register_forward_pre_hook(unwrap, with_kwargs=True)
+    attention.register_forward_pre_hook(unwrap, with_kwargs=True, prepend=True)
 
 
 def mask_packed_sequences(attention: nn.Module) -> None:

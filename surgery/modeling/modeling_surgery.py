@@ -44,8 +44,8 @@ class SurgeryMixin:
         else:
             for index, (block, shape) in enumerate(zip(blocks, shapes, strict=True)):
                 _install(block, index, shape, config, family)
-        if any(recurrent := [bool(shape and shape.recurrent) for shape in shapes]):
-            reads_mask = family.positions_from_mask or not all(recurrent)
+        if any(own_masks := [bool(shape and shape.own_masks) for shape in shapes]):
+            reads_mask = family.positions_from_mask or not all(own_masks)
             base.register_forward_pre_hook(partial(supply_masks, reads_mask), with_kwargs=True)
             self.create_masks_for_generate = keep_padding_mask
             self._is_stateful = True  # so `generate` refuses what would have to take tokens back
@@ -58,10 +58,10 @@ def _install(
     attention = getattr(block, family.attention)
     if shape is not None:
         attention = shape.build(attention, index, config, family)
-    recurrent = shape is not None and shape.recurrent
-    if recurrent and not family.blocks_pass_arguments:
+    own_masks = shape is not None and shape.own_masks
+    if own_masks and not family.blocks_pass_arguments:
         carry_masks_through(block, attention)
-    if family.positions_from_mask and not recurrent:
+    if family.positions_from_mask and not own_masks:
         mask_packed_sequences(attention)
     setattr(block, family.attention, attention)
 

@@ -6,8 +6,9 @@ from .latent_shape import LatentShape
 from .layer_shape import LayerShape
 from .linear_shape import LinearShape
 from .softmax_shape import STOCK_ENTRY, SoftmaxShape
+from .window_shape import WindowShape
 
-SHAPES: tuple[type[LayerShape], ...] = (SoftmaxShape, LinearShape, LatentShape)
+SHAPES: tuple[type[LayerShape], ...] = (SoftmaxShape, LinearShape, LatentShape, WindowShape)
 FORMAT_VERSION = max(shape.first_format for shape in SHAPES)  # a checkpoint states the lowest that holds it
 
 

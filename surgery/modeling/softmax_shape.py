@@ -40,6 +40,12 @@ class SoftmaxShape(LayerShape):
         """Of Q, K and V."""
         return [self.query_heads, self.kv_heads, self.kv_heads]
 
+    def stated_heads(self, model: ModelSizes) -> int | None:
+        return self.kv_heads if model.family.native_groups else None
+
+    def biases(self, model: ModelSizes) -> str:
+        return model.biases
+
     def output_module(self, model: ModelSizes) -> str:
         return model.packing.output
 
@@ -51,7 +57,7 @@ class SoftmaxShape(LayerShape):
         def add(module: str, part: Part, outputs: int, inputs: int, gain: Gain | None) -> None:
             size = (inputs, outputs) if packing.transposed else (outputs, inputs)
             specs[f"{module}.weight"] = TensorSpec(size, part, gain)
-            if part in model.biases:
+            if part in self.biases(model):
                 specs[f"{module}.bias"] = TensorSpec((outputs,), part, gain if part == "q" else None)
 
         # A fused tensor counts as Q. A norm on Q would undo a gain before it, so there the norm takes it.

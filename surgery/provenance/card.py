@@ -60,6 +60,10 @@ def _cache(stages: list[dict[str, Any]]) -> Iterator[str]:
             ["Attention", *(end["attention"] for end in ends)],
             ["Cache a token", *(format_bytes(end["cache_bytes_per_token"]) for end in ends)],
         ]
+        if (context := conversions[-1].get("context")) and context == conversions[0].get("context"):
+            rows.append(
+                [f"Cache at {context:,} tokens", *(format_bytes(end.get("cache_bytes", 0)) for end in ends)]
+            )
         if ends[1]["state_bytes"]:
             rows.append(["Fixed state a sequence", *(format_bytes(end["state_bytes"]) for end in ends)])
         yield markdown.table([f"In {conversions[-1]['dtype']}", "Before", "After"], rows)

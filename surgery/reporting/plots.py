@@ -13,7 +13,14 @@ from surgery.reporting.entries import Entry, Report
 from surgery.settings.measuring import DEFAULT_MAX_KL
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
-COLOURS = {"source": "#333333", "fit": "#0072b2", "MLA": "#009e73", "linear": "#cc79a7", "mean": "#d55e00"}
+COLOURS = {
+    "source": "#333333",
+    "fit": "#0072b2",
+    "MLA": "#009e73",
+    "linear": "#cc79a7",
+    "mean": "#d55e00",
+    "windowed": "#56b4e9",
+}
 OTHER_COLOUR = "#e69f00"
 DASHES, MARKERS = ("-", "--", ":", "-."), "os^Dv"
 LEAST_KL = 1e-4  # a logarithmic axis has no 0

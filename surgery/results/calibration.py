@@ -36,7 +36,18 @@ class LayerRank:
 
     layer: int
     kl: float
-    recall_kl: float  # on a sequence that repeats itself
+    recall_kl: float  # on answers that lie far back
+
+
+@dataclass(frozen=True)
+class SearchPoint:
+    """A set of layers that the search ran, with the stand-in in each."""
+
+    layers: list[int]
+    cache_share: float  # at the context, with nothing else converted
+    kl: float  # at the end of a full context
+    recall_kl: float  # on answers that lie far back in it
+    recalled: float  # the share of those answers that come back whole
 
 
 @dataclass(frozen=True)
@@ -65,3 +76,11 @@ class Calibration:
     tuning: Tuning | None
     ranking: list[LayerRank] | None  # if layers were chosen by measurement; the cheapest to swap first
     warnings: list[str] = field(default_factory=list)  # of what was left out of the data
+
+    context: int | None = None  # the longest distance that the text covered
+    kl_by_kind: dict[str, float] = field(default_factory=dict)
+    facts: int = 0  # in the held-out text, and how many of them come back whole
+    recalled: int = 0
+    source_recalled: int = 0
+    curve: list[SearchPoint] = field(default_factory=list)  # from no layers up
+    search_seconds: float | None = None

@@ -1,6 +1,6 @@
 """What `convert` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
@@ -19,6 +19,8 @@ class CacheShape:
     latent: LatentShape | None
     kv_heads_by_layer: list[int]  # `kv_heads` is the largest
     description: list[str]  # of the layers that are not ordinary attention
+    cache_bytes: int | None = None  # of one sequence at the conversion's context, with the fixed state
+    windows: list[int | None] = field(default_factory=list)  # by layer
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,5 @@ class Conversion:
     estimate: Estimate | None  # of a dry run, which writes nothing
     warnings: list[str]
     chosen_layers: list[int] | None = None  # by measurement. In a dry run, evenly spaced stand-ins
+
+    context: int | None = None

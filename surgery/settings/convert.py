@@ -5,15 +5,18 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, field_validator, model_validator
 
 from surgery.settings.base import Flag, Settings
-from surgery.settings.choices import Dtype, Engine, Method, Mixer
+from surgery.settings.choices import Dtype, Engine, Method, Mixer, Sink
 from surgery.settings.fields import (
     DTYPE_FLAG,
+    Context,
     Count,
     Data,
     Device,
     Length,
     Listed,
+    Seconds,
     Seed,
+    Share,
     TextField,
     Tokens,
     data_flag,
@@ -22,9 +25,25 @@ from surgery.settings.fields import (
 from surgery.settings.layer_specs import GROWING, parse_layers, parse_ratios
 
 # Only a conversion that reads text uses these.
-CALIBRATION_KEYS = {"data", "text_field", "tokens", "seq_len", "tune", "device", "dtype"}
-CALIBRATED_SHAPE_KEYS = "linear_layers", "latent_dim"  # giving one makes it read text
+CALIBRATION_KEYS = {
+    "data",
+    "default_text",
+    "text_field",
+    "tokens",
+    "seq_len",
+    "max_time",
+    "tune",
+    "device",
+    "dtype",
+}
+CALIBRATED_SHAPE_KEYS = (
+    "linear_layers",
+    "latent_dim",
+    "window_layers",
+    "sink",
+)  # giving one makes it read text
 WIDENING_KEYS = "value_heads", "value_ratio"
+DEFAULT_WINDOW, DEFAULT_TEXT_SHARE = 256, 0.25
 HEAD_SIZE = "the source's head size"
 
 
@@ -60,13 +79,33 @@ class ConvertSettings(Settings):
         int | None, Field(ge=0, strict=True), Flag("The width of MLA's rotary key.", "r", "up to 64")
     ] = None
     latent_norm: Annotated[bool | None, Flag("Put DeepSeek's RMSNorm on the latent.")] = None
+    window_layers: Annotated[
+        Listed | None, Flag("Layers to give a sliding window: a share or indices.", "SPEC")
+    ] = None
+    window: Annotated[Tokens | None, Flag("The tokens that they keep.", "W", str(DEFAULT_WINDOW))] = None
+    sink: Annotated[
+        Sink | None, Flag("What stands in for earlier tokens.", default="first, or what --for's engine holds")
+    ] = None
+    context: Context = None
     engine: Annotated[Engine | None, Flag("Permit only shapes that this engine loads.")] = None
     seed: Seed = 0
-    data: Annotated[Data | None, data_flag("fit on", "the model generates its own")] = None
+    data: Annotated[Data | None, data_flag("fit on", "the model's own text, with built-in documents")] = None
+    default_text: Annotated[
+        Annotated[Share, Field(lt=1)] | None,
+        Flag(
+            "The share of the default text beside --data.",
+            "SHARE",
+            f"{DEFAULT_TEXT_SHARE:.0%}",
+            added_later=True,
+        ),
+    ] = None
     text_field: TextField = "text"
+    max_time: Annotated[
+        Seconds | None, Flag("Choose --tokens to take about this long, as 45m.", "TIME", added_later=True)
+    ] = None
     tokens: Annotated[Tokens | None, Flag("Tokens to fit on, as 32768 or 32k.", "N", "64k")] = None
-    seq_len: Annotated[Length | None, seq_len_flag("up to 2048")] = None
-    tune: Annotated[bool, Flag("End a fit by tuning its gains on KL.")] = True
+    seq_len: Annotated[Length | None, seq_len_flag("up to 1024, or 2048 of --data")] = None
+    tune: Annotated[bool, Flag("End a fit by distilling from the source.")] = True
     device: Device = "auto"
     dtype: Annotated[Dtype, DTYPE_FLAG] = "auto"
 
@@ -81,12 +120,22 @@ class ConvertSettings(Settings):
         return "fit" in (self.method, self.default_method)
 
     @property
+    def changes_weights(self) -> bool:
+        """Windows that keep their first tokens leave the weights as they are."""
+        return self.sink != "first" or not self.shape_settings().keys() <= {
+            "window_layers",
+            "window",
+            "sink",
+            "method",
+        }
+
+    @property
     def widens(self) -> bool:
         return self.default_method is None
 
     def shape_settings(self) -> dict[str, Any]:
         """Those that were given, and say what the layers become."""
-        others = {"engine", "seed", *CALIBRATION_KEYS}
+        others = {"engine", "seed", "context", *CALIBRATION_KEYS}
         return {key: value for key, value in self.identity(others).items() if value is not None}
 
     def recorded(self) -> dict[str, Any]:
@@ -102,7 +151,7 @@ class ConvertSettings(Settings):
             raise ValueError("give value_heads or value_ratio, not both.")
         return self
 
-    @field_validator("linear_layers")
+    @field_validator("linear_layers", "window_layers")
     @classmethod
     def _names_layers(cls, given: str | None) -> str | None:
         if given is not None:

@@ -1,4 +1,4 @@
-"""`--linear-layers` and `--value-ratio`, as people write them."""
+"""`--linear-layers`, `--window-layers` and `--value-ratio`, as people write them."""
 
 import re
 from fractions import Fraction

@@ -87,7 +87,9 @@ class Recipe(Versioned):
         convert, trains = self.stages[0].convert, any(stage.uptrain for stage in self.stages)
         calibrates = convert is not None and convert.override(**flags).calibrates
         # A budget for training would be far too much to calibrate on.
-        withheld = {"tokens"} if calibrates and trains else set() if calibrates else CALIBRATION_KEYS
+        withheld = (
+            {"tokens", "max_time"} if calibrates and trains else set() if calibrates else CALIBRATION_KEYS
+        )
         scored = flags.get("eval_data") or (None if calibrates or trains else flags.get("data"))
         by_verb = {
             "convert": {key: flags[key] for key in flags.keys() - withheld},
@@ -103,7 +105,18 @@ class Recipe(Versioned):
                 [*self.stages, Stage(push=PushSettings.build({}))] if wanted else self.stages
             )
         ]
-        return self.override(**flags, stages=stages)
+        return self.override(**flags, stages=stages)._with_one_context()
+
+    def _with_one_context(self) -> Self:
+        """The first stage's context holds for each later one that names none."""
+        context = getattr(self.stages[0].settings, "context", None)
+        stages = [
+            stage
+            if getattr(stage.settings, "context", None)
+            else {stage.verb: stage.settings.override(context=context)}
+            for stage in self.stages
+        ]
+        return self.override(stages=stages)
 
     def unused(self, flags: dict[str, Any]) -> list[str]:
         """The flags that were given for a kind of stage that this recipe lacks."""

@@ -12,6 +12,7 @@ from surgery.settings.fields import (
     DTYPE_FLAG,
     Amount,
     ByPart,
+    Context,
     Count,
     Data,
     Device,
@@ -36,6 +37,7 @@ class UptrainSettings(Settings):
     tokens: Annotated[int | str | None, Flag("Tokens to train on, as 256k, 5M or 5%.", "N", "1M")] = None
     pretraining_tokens: Annotated[Tokens | None, Flag("What --tokens 5% is a share of, as 300B.", "N")] = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 2048")] = None
+    context: Context = None
     batch_size: Annotated[
         Count | None, Flag("Sequences a step, over all processes.", "B", "grows with --tokens")
     ] = None

@@ -83,6 +83,7 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
     if scoring.fp8_cache:
         raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out fp8_cache.")
     context = source.architecture.fit_length(scoring.context, DEFAULT_CONTEXT, "--context")
+    flags = flags | {"context": scoring.context}
     scoring = scoring.override(context=context)
     plan = SweepPlan(source, _candidates(source, recipe, flags), training, scoring, settings, context, output)
     for candidate in plan.candidates:

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
-from surgery.checkpoint.unfinished import fingerprint
+from surgery.checkpoint.unfinished import TEXT_FORMAT, fingerprint
 from surgery.common.progress import say
 from surgery.conversion.planning import plan_conversion
 from surgery.conversion.stage import convert_checkpoint
@@ -70,13 +71,28 @@ class _Runner:
         settings = {key: value for key, value in settings.items() if key != "context"}
         self._released_identity = plan.source.digest, scored, settings, runtime, rounds
 
-    def _key(self, *causes: Any) -> str:
-        released = fingerprint(self._released_identity, *causes)
-        return released if released in self._state.points else fingerprint(self._identity, *causes)
+    def _point_key(self, candidate: Candidate) -> str:
+        settings, training = candidate.settings, self._plan.training
+
+        def causes(text_format: int, unnamed: set[str]) -> tuple[Any, ...]:
+            text = self._texts.to_fit_on(settings, text_format) if settings.data else None
+            recorded = {key: value for key, value in settings.recorded().items() if key not in unnamed}
+            return recorded, text and text.digest, training and training.identity(unnamed)
+
+        if self._state.has_released_points:
+            with suppress(SurgeryError):  # the first release may not read this data
+                if (
+                    key := fingerprint(self._released_identity, *causes(1, {"context"}))
+                ) in self._state.points:
+                    return key
+        return fingerprint(self._identity, *causes(TEXT_FORMAT, set()))
 
     def control(self) -> list[Evaluation]:
         """The source with an FP8 cache, if that is wanted."""
-        if (key := self._key()) not in self._state.points:
+        released = fingerprint(self._released_identity)
+        if (
+            key := released if released in self._state.points else fingerprint(self._identity)
+        ) not in self._state.points:
             evaluations = [
                 evaluator.run(Subject(self._plan.source), self._baseline) for evaluator in self._rounded
             ]
@@ -85,11 +101,8 @@ class _Runner:
 
     def outcome(self, candidate: Candidate) -> Finished | str:
         """The point's figures, or why it failed. A failure is not saved, so the next run tries again."""
-        settings, training = candidate.settings, self._plan.training
         try:
-            text = self._texts.to_fit_on(settings) if settings.data else None
-            causes = settings.recorded(), text and text.digest, training and training.identity()
-            key, kept = self._key(*causes), self._plan.kept(candidate)
+            key, kept = self._point_key(candidate), self._plan.kept(candidate)
             if key in self._state.points and (kept is None or kept.exists()):
                 say("It had finished.")
                 return self._state.points[key]
@@ -128,6 +141,6 @@ class _Runner:
         evaluations = [
             evaluator.run(Subject(model), self._baseline) for evaluator in (self._evaluator, *self._rounded)
         ]
-        chosen = candidate.shapes.ranked(provenance.layer_ranking(model)).chosen_layers or []
+        chosen = provenance.layer_ranking(model)[: len(candidate.shapes.chosen_layers or [])]
         errors = provenance.layer_errors(model) if candidate.settings.calibrates else []
         return final, Finished(evaluations, chosen, errors, seconds)

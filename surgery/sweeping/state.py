@@ -17,7 +17,7 @@ NAME = "points.json"
 @dataclass(frozen=True)
 class Finished:
     evaluations: list[Evaluation]  # as it is, then with an FP8 cache
-    chosen_layers: Annotated[list[int], Field(alias="linear_layers")]  # by measurement
+    chosen_layers: Annotated[list[int], Field(alias="linear_layers")]  # by measurement, from the cheapest
     layer_errors: list[float]
     seconds: float | None
 
@@ -35,6 +35,10 @@ class SweepState:
                     self.points |= _FINISHED.validate_python(saved.read()["points"])
                 except (KeyError, ValidationError) as error:
                     raise saved.damaged(error, "add --overwrite") from error
+
+    @property
+    def has_released_points(self) -> bool:
+        return any(each.context is None for point in self.points.values() for each in point.evaluations)
 
     def add(self, key: str, point: Finished) -> None:
         self.points[key] = point

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from surgery.calibration.batches import CalibrationText
-from surgery.calibration.text import POOL_FACTOR, choose_text
+from surgery.calibration.text import POOL_FACTOR, choose_text, text_plan
+from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import manual_tokens, name_of
@@ -33,14 +34,23 @@ class Texts:
         self._made: dict[tuple[object, ...], CalibrationText] = {}
         self._readers = [each.settings for each in plan.candidates if each.settings.data]
 
-    def to_fit_on(self, settings: ConvertSettings) -> CalibrationText | None:
+    def to_fit_on(self, settings: ConvertSettings, text_format: int = TEXT_FORMAT) -> CalibrationText | None:
         if not settings.calibrates:
             return None
-        key = str(settings.data), settings.text_field, settings.tokens, settings.seq_len, settings.seed
-        if key not in self._made:
-            runtime = Runtime.choose(settings.device, settings.dtype)
-            self._made[key] = choose_text(self._plan.source, settings, runtime)
-        return self._made[key]
+        source, runtime = self._plan.source, Runtime.choose(settings.device, settings.dtype)
+        key = (
+            str(settings.data),
+            settings.text_field,
+            settings.tokens,
+            settings.seq_len,
+            settings.seed,
+            text_format,
+        )
+        if (
+            whole := (*key, settings.changes_weights, text_plan(source, settings, runtime))
+        ) not in self._made:
+            self._made[whole] = choose_text(source, settings, runtime, text_format)
+        return self._made[whole]
 
     def evaluator(self) -> Evaluator:
         """On --eval-data, or else on what the fits leave of --data, or else on the built-in texts."""
@@ -114,7 +124,7 @@ def _seen(sequences: Tensor, texts: list[CalibrationText]) -> list[bool]:
 
     known: set[int] = set()
     for text in texts:
-        drawn = torch.cat([text.sequences("fit"), text.sequences("held_out")])
+        drawn = text.sequences("fit") + text.sequences("held_out")
         counts = Counter(passage for sequence in drawn for passage in passages(sequence))
         known |= {passage for passage, count in counts.items() if count <= MOST_REPEATS}
     return [bool(known and known & passages(sequence)) for sequence in sequences]

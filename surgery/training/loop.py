@@ -11,12 +11,13 @@ from surgery.common.progress import say
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
 from surgery.inference.loss import NextTokens
+from surgery.inference.rates import part_rates, relative_rate
 from surgery.results.training import HeldOut, Training
 from surgery.training.distributed import Distributed
 from surgery.training.held_out import HeldOutText
 from surgery.training.logger import Logger
 from surgery.training.models import load_student, load_teacher
-from surgery.training.optimiser import Optimiser, part_rates, rate_share, relative_rate
+from surgery.training.optimiser import Optimiser, rate_share
 from surgery.training.plan import TrainingPlan
 from surgery.training.schedule import Schedule
 from surgery.training.state import Saved, TrainingState

@@ -12,7 +12,7 @@ from surgery.settings.convert import ConvertSettings
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.ranking import StandIn
+    from surgery.calibration.search import StandIn
 
 SWEEP_FACTORS = 2, 4  # by which the default points of a sweep shrink the cache
 
@@ -21,13 +21,23 @@ SWEEP_FACTORS = 2, 4  # by which the default points of a sweep shrink the cache
 class Change:
     shapes: Mapping[int, LayerShape]  # by layer
     defaults: dict[str, Any] = field(default_factory=dict)  # settings that the transform worked out
-    by_measurement: bool = False  # without a ranking, the layers are only evenly spaced stand-ins
+    # If its layers are chosen by measurement: each candidate's shape. Until then they are evenly spaced.
+    candidates: Mapping[int, LayerShape] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Room:
+    """What earlier transforms have left to this one."""
+
+    free: list[int]  # the layers that none has claimed; if `ranked`, from the cheapest to convert
+    ranked: bool
 
 
 class Transform(ABC):
     """Each conversion subclasses this, and is listed in registry.py."""
 
     size_keys: ClassVar[tuple[str, ...]]  # the settings that `label` states. The first asks for the transform
+    layers_key: ClassVar[str | None] = None  # the setting that says which layers, if it does not take all
     encoder_decoders: ClassVar[bool] = False  # whether it converts those too
 
     def asked(self, settings: ConvertSettings) -> bool:
@@ -38,8 +48,8 @@ class Transform(ABC):
         return
 
     @abstractmethod
-    def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
-        """The new shapes, or a refusal. `ranking` lists layers from the cheapest to convert."""
+    def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
+        """The new shapes, or a refusal."""
 
     @abstractmethod
     def apply(self, layer: "Layer", shape: Any, settings: ConvertSettings) -> "Replacement":
@@ -65,9 +75,9 @@ class Transform(ABC):
         """The settings of a sweep's default points. Some may be refused."""
         return iter(())
 
-    def stand_in(self) -> "StandIn | None":
+    def stand_in(self, shape: Any) -> "StandIn":
         """A cheap imitation of its layer, if it chooses layers by measurement."""
-        return None
+        raise NotImplementedError
 
     def extra_flops(self, model: Architecture, shape: Any) -> float:
         """For a token in one layer, beyond what every calibrated conversion costs."""

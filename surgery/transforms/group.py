@@ -10,7 +10,7 @@ from surgery.errors import SurgeryError
 from surgery.modeling.softmax_shape import SoftmaxShape
 from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.base import SWEEP_FACTORS, Change, Transform
+from surgery.transforms.base import SWEEP_FACTORS, Change, Room, Transform
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
@@ -29,7 +29,7 @@ class Group(Transform):
     def asked(self, settings: ConvertSettings) -> bool:
         return settings.groups is not None or settings.keep is not None
 
-    def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
+    def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
         valid, groups = valid_groups(model), settings.groups
         heads, choices = model.largest_shape.cached_heads, ", ".join(map(str, valid))
         if heads == 1:
@@ -69,7 +69,7 @@ class Group(Transform):
 
 
 def all_softmax(model: Architecture) -> bool:
-    return all(isinstance(shape, SoftmaxShape) for shape in model.shapes)
+    return all(type(shape) is SoftmaxShape for shape in model.shapes)
 
 
 def valid_groups(model: Architecture) -> list[int]:

@@ -9,7 +9,7 @@ from surgery.modeling.latent_shape import LatentShape
 from surgery.settings.base import flag_name
 from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.base import Change, Transform
+from surgery.transforms.base import Change, Room, Transform
 from surgery.transforms.group import swept_groups
 
 if TYPE_CHECKING:
@@ -35,12 +35,13 @@ class Latent(Transform):
                 )
             return
         for key, value in settings.shape_settings().items():
-            if key not in (*self.size_keys, "latent_norm") and (key, value) != ("method", "fit"):
+            beside = ("window_layers", "window", "sink", "groups", "keep") * bool(settings.window_layers)
+            if key not in (*self.size_keys, "latent_norm", *beside) and (key, value) != ("method", "fit"):
                 raise SurgeryError(
                     f"--latent-dim fits every layer anew, so it does not go with {flag_name(key)}."
                 )
 
-    def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
+    def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
         shape = _shape(model, settings)
         shapes = dict(enumerate(map(shape.with_window, model.sliding_windows)))
         return Change(shapes, {"rope_dim": shape.rope_dim})
@@ -64,7 +65,8 @@ class Latent(Transform):
     def describe_layers(self, model: Architecture) -> Iterator[str]:
         if shape := latent_shape(model):
             yield (
-                f"All heads share a latent of {shape.latent_dim} and a rotary key of {shape.rope_dim}. "
+                f"In latent layers, all heads share a latent of {shape.latent_dim} and a rotary key of "
+                f"{shape.rope_dim}. "
                 "Under tensor parallelism, every GPU holds the whole of them."
             )
 

@@ -14,13 +14,14 @@ from surgery.modeling.linear_shape import LinearShape
 from surgery.settings.base import flag_name
 from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
-from surgery.settings.layer_specs import GROWING, parse_layers, parse_ratios
+from surgery.settings.layer_specs import GROWING, parse_ratios
 from surgery.settings.uptrain import UptrainSettings
-from surgery.transforms.base import SWEEP_FACTORS, Change, Transform
+from surgery.transforms.base import SWEEP_FACTORS, Change, Room, Transform
+from surgery.transforms.layers import take_layers
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.ranking import StandIn
+    from surgery.calibration.search import StandIn
 
 HEAD_KEYS = "mixer", "query_heads", "key_heads", "key_dim", "value_dim", "value_heads", "value_ratio"
 DESCENT_COST = 8  # in forward passes of the layer, for each epoch. Measured on CPUs
@@ -29,7 +30,7 @@ GROWING_RATIOS = Fraction(1), Fraction(2), Fraction(4)  # for each third of the 
 
 
 class Linear(Transform):
-    size_keys = ("linear_layers",)
+    size_keys, layers_key = ("linear_layers",), "linear_layers"
 
     def check(self, model: Architecture, settings: ConvertSettings) -> None:
         stray = [key for key in settings.shape_settings() if key in HEAD_KEYS]
@@ -39,18 +40,17 @@ class Linear(Transform):
                 "Say which layers to swap, as in --linear-layers 50%."
             )
 
-    def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
-        asked = parse_layers(str(settings.linear_layers))
-        layers = _spread(model, asked) if isinstance(asked, Fraction) else _listed(model, asked)
+    def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
+        layers, by_measurement = take_layers(model, settings, "linear_layers", room)
         if len(layers) == model.layers and settings.groups is not None:
             raise SurgeryError(
                 "With every layer linear, there are no K/V heads to group. Leave out --groups."
             )
-        by_measurement = isinstance(asked, Fraction) and len(layers) < model.layers
-        if by_measurement and ranking:
-            layers = sorted(ranking[: len(layers)])
         shapes = with_value_heads([_shape(model, settings)] * len(layers), settings)
-        return Change(dict(zip(layers, shapes, strict=True)), by_measurement=by_measurement)
+        return Change(
+            dict(zip(layers, shapes, strict=True)),
+            candidates=dict.fromkeys(room.free * by_measurement, shapes[0]),
+        )
 
     def apply(self, layer: "Layer", shape: LinearShape, settings: ConvertSettings) -> "Replacement":
         from surgery.calibration.layer import Replacement
@@ -60,10 +60,10 @@ class Linear(Transform):
         tensors, step = fit_linear(layer.weights, seen.examples, shape, seen.runtime, layer.generator)
         return Replacement(tensors, steps=[step])
 
-    def stand_in(self) -> "StandIn":
+    def stand_in(self, shape: LinearShape) -> "StandIn":
         from surgery.methods.linear.blurring import blurred_heads
 
-        return blurred_heads
+        return lambda _: blurred_heads
 
     def extra_flops(self, model: Architecture, shape: LinearShape) -> float:
         from surgery.methods.linear.fitting import EPOCHS
@@ -121,24 +121,6 @@ def _shape(source: Architecture, settings: ConvertSettings) -> LinearShape:
         value_dim=settings.value_dim or source.head_dim,
         output_bias="o" in source.biases,
     )
-
-
-def _spread(source: Architecture, share: Fraction) -> list[int]:
-    count = math.floor(share * source.layers + Fraction(1, 2))
-    if not count:
-        raise SurgeryError(
-            f"That share of {source.name}'s {source.layers} layers is none of them. "
-            f"Give --linear-layers {math.ceil(100 / source.layers)}% or more."
-        )
-    return [(place + 1) * source.layers // count - 1 for place in range(count)]
-
-
-def _listed(source: Architecture, ranges: list[range]) -> list[int]:
-    if (last := max(span.stop for span in ranges) - 1) >= source.layers:
-        raise SurgeryError(
-            f"{source.name} has no layer {last}. Choose --linear-layers from 0-{source.layers - 1}."
-        )
-    return sorted({layer for span in ranges for layer in span})
 
 
 def with_value_heads(shapes: list[LinearShape], settings: ConvertSettings) -> list[LinearShape]:

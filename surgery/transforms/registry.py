@@ -1,28 +1,32 @@
 """The list of transforms, and the shapes that they plan together. No torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from surgery.architecture.cache_size import SERVED_IN
 from surgery.architecture.model import Architecture
-from surgery.data.lengths import text_shape
+from surgery.data.lengths import context_of, text_shape
 from surgery.errors import SurgeryError
 from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.softmax_shape import SoftmaxShape
+from surgery.settings.base import flag_name
 from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.base import Transform
+from surgery.transforms.base import Room, Transform
 from surgery.transforms.group import Group
 from surgery.transforms.latent import Latent
+from surgery.transforms.layers import named_layers
 from surgery.transforms.linear import Linear
 from surgery.transforms.widen import Widen
+from surgery.transforms.window import Window
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.ranking import StandIn
+    from surgery.calibration.search import Choice
 
 # Where two plan the same layer, the later converts it. A sweep tries them in this order, the cheapest first.
-TRANSFORMS: tuple[Transform, ...] = (Group(), Latent(), Linear(), Widen())
+TRANSFORMS: tuple[Transform, ...] = (Group(), Latent(), Linear(), Window(), Widen())
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,10 @@ class ShapePlan:
     converted: Architecture
     settings: ConvertSettings  # with defaults worked out
     by_layer: dict[int, Transform]
-    chooser: Transform | None  # the one that chooses its layers by measurement
+    chosen_layers: list[int] | None  # by measurement, or evenly spaced until they are ranked
+    # Of the last transform that chooses layers. Where two do, they share one search, and the earlier takes
+    # the cheapest.
+    chooser: tuple[Transform, Mapping[int, LayerShape]] | None
     is_ranked: bool
 
     @property
@@ -39,12 +46,20 @@ class ShapePlan:
         return self.chooser is None or self.is_ranked
 
     @property
-    def chosen_layers(self) -> list[int] | None:
-        return sorted(layer for layer, each in self.by_layer.items() if each is self.chooser) or None
+    def choice(self) -> "Choice | None":
+        from surgery.calibration.search import Choice
 
-    @property
-    def stand_in(self) -> "StandIn | None":
-        return self.chooser.stand_in() if self.chooser and not self.is_ranked else None
+        if self.chooser is None or self.is_ranked:
+            return None
+        (transform, candidates), context = self.chooser, context_of(self.source, self.settings)
+        shape, whole = next(iter(candidates.values())), self.source.cache_size(SERVED_IN).at(context)
+
+        def held(each: LayerShape) -> int:
+            return each.cache_bytes(context, 2) + each.state_bytes(2)
+
+        layers = sorted({*candidates, *(self.chosen_layers or [])})
+        savings = {layer: (held(self.source.shapes[layer]) - held(shape)) / whole for layer in layers}
+        return Choice(transform.stand_in(shape), len(self.chosen_layers or []), savings)
 
     @property
     def extra_flops(self) -> float:
@@ -77,17 +92,36 @@ def plan_shapes(
     for transform in TRANSFORMS:
         transform.check(source, settings)
     settings, chooser = settings.override(method=settings.method or settings.default_method), None
+    context_of(source, settings)  # refuses one that is too long
+    free, chosen = _unnamed_layers(source, settings, asked), list[int]()
+    free = [layer for layer in dict.fromkeys([*(ranking or []), *free]) if layer in free]
     shapes: dict[int, LayerShape] = {}
     by_layer: dict[int, Transform] = {}
     for transform in asked:
-        change = transform.plan(source, settings, ranking)
+        change = transform.plan(source, settings, Room(free, bool(ranking)))
         settings = settings.override(**change.defaults)
-        chooser = transform if change.by_measurement else chooser
         shapes |= change.shapes
         by_layer |= dict.fromkeys(change.shapes, transform)
+        if transform.layers_key:
+            free = [layer for layer in free if layer not in change.shapes]
+        if change.candidates:
+            chooser, chosen = (transform, change.candidates), [*chosen, *change.shapes]
     if settings.calibrates:
         text_shape(source, settings)  # refuses lengths that cannot work
-    return ShapePlan(source, source.with_shapes(shapes), settings, by_layer, chooser, bool(ranking))
+    converted = source.with_shapes(shapes)
+    return ShapePlan(source, converted, settings, by_layer, sorted(chosen) or None, chooser, bool(ranking))
+
+
+def _unnamed_layers(source: Architecture, settings: ConvertSettings, asked: Sequence[Transform]) -> list[int]:
+    owners: dict[int, str] = {}
+    for key in (each.layers_key for each in asked if each.layers_key and getattr(settings, each.layers_key)):
+        for layer in named_layers(source, settings, key):
+            if owners.setdefault(layer, key) != key:
+                raise SurgeryError(
+                    f"Layer {layer} is named twice, by {flag_name(owners[layer])} and by "
+                    f"{flag_name(key)}. Keep one."
+                )
+    return [layer for layer in range(source.layers) if layer not in owners]
 
 
 def asked_for(settings: ConvertSettings) -> list[Transform]:
@@ -107,4 +141,11 @@ def default_points(model: Architecture, engine: Engine | None) -> Iterator[dict[
 
 def other_kind(model: Architecture) -> str | None:
     """The label of its layers that are not ordinary attention, if it has any."""
-    return next((shape.label for shape in model.shapes if not isinstance(shape, SoftmaxShape)), None)
+    return next(
+        (
+            "windowed" if isinstance(shape, SoftmaxShape) else shape.label
+            for shape in model.shapes
+            if type(shape) is not SoftmaxShape
+        ),
+        None,
+    )

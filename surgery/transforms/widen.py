@@ -6,7 +6,7 @@ from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.modeling.linear_shape import LinearShape
 from surgery.settings.convert import WIDENING_KEYS, ConvertSettings
-from surgery.transforms.base import Change, Transform
+from surgery.transforms.base import Change, Room, Transform
 from surgery.transforms.linear import linear_shapes, with_value_heads
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Widen(Transform):
                 "--value-ratio alone. For any other change, convert its source again."
             )
 
-    def plan(self, model: Architecture, settings: ConvertSettings, ranking: list[int] | None) -> Change:
+    def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
         old = linear_shapes(model)
         new = dict(zip(old, with_value_heads(list(old.values()), settings), strict=True))
         for layer, before in old.items():

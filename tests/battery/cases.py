@@ -14,6 +14,7 @@ from surgery.modeling.families import FAMILIES
 from tests import tiny
 
 FIT = {"tokens": 512, "seq_len": 32, "dtype": "float32", "device": "cpu"}
+WINDOW = FIT | {"window": 3}
 PLAIN = {"mixer": "plain", "query_heads": 8}
 
 
@@ -41,6 +42,16 @@ LAYOUTS = {
     "latent": Layout(latent, quick=tiny.DECODERS, config=tiny.FOR_LATENT),
     "linear and gqa": Layout(lambda _: FIT | {"linear_layers": "0", "groups": 2}, quick=tiny.DECODERS),
     "linear": Layout(lambda _: FIT | {"linear_layers": "1"}),
+    "window": Layout(lambda _: WINDOW | {"window_layers": "0"}, quick=tiny.DECODERS),
+    "window logit and gqa": Layout(
+        lambda _: WINDOW | {"window_layers": "100%", "sink": "logit", "groups": 2}, quick=tiny.UNLIKE
+    ),
+    "window none and linear": Layout(
+        lambda _: WINDOW | {"window_layers": "1", "sink": "none", "linear_layers": "0"}
+    ),
+    "window and latent": Layout(
+        lambda family: latent(family) | WINDOW | {"window_layers": "50%"}, config=tiny.FOR_LATENT
+    ),
     "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE),
     "random last": Layout(random_linear={1: PLAIN}),
     "random all": Layout(random_linear={0: PLAIN, 1: {}}),

@@ -66,7 +66,7 @@ def load_elsewhere(entries, **environment):
 @pytest.fixture(params=["a few", pytest.param("the rest", marks=pytest.mark.exhaustive)])
 def folders(request, built):
     def first(family, name):
-        return name in ("gqa", "latent", "linear and gqa") and family in ("llama", "gpt2", "gemma2")
+        return name in ("gqa", "latent", "linear and gqa", "window") and family in ("llama", "gpt2", "gemma2")
 
     wanted = request.param != "the rest"
     return [built(family, name).folder for family, name, _ in rows() if first(family, name) == wanted]

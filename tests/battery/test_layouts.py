@@ -86,8 +86,14 @@ def test_the_result_describes_the_model_that_was_written(case):
     assert tiny.load(case.source).num_parameters() - model.num_parameters() == result["parameters_saved"]
     assert measure_cache(model) == (result["after"]["cache_bytes_per_token"], result["after"]["state_bytes"])
     assert result["method"] == ("fit" if "tokens" in asked else "mean")
-    assert result["groups"] == asked.get("groups", 1 if "latent_dim" in asked else tiny.HEADS)
-    stock = FAMILIES[case.family].native_groups and not asked.keys() & {"latent_dim", "linear_layers"}
+    assert result["groups"] == asked.get(
+        "groups", 1 if "latent_dim" in asked and "window" not in asked else tiny.HEADS
+    )
+    stock = FAMILIES[case.family].native_groups and not asked.keys() & {
+        "latent_dim",
+        "linear_layers",
+        "window",
+    }
     assert result["trust_remote_code"] == (not stock)
 
 
@@ -95,7 +101,9 @@ def test_the_result_describes_the_model_that_was_written(case):
 @torch.no_grad()
 def test_the_reported_quality_is_the_written_models(case):
     reported, settings = case.result["calibration"], ConvertSettings.build(case.settings)
-    held_out = choose_text(Source.locate(case.source), settings, Runtime.choose("cpu")).sequences("held_out")
+    held_out = torch.stack(
+        choose_text(Source.locate(case.source), settings, Runtime.choose("cpu")).sequences("held_out")
+    )
     ours, theirs = (tiny.load(f)(held_out).logits[:, :-1].log_softmax(-1) for f in (case.folder, case.source))
     assert reported["kl"] == pytest.approx((theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=1e-3)
     for key, predicted in (("perplexity", ours), ("source_perplexity", theirs)):

@@ -8,6 +8,7 @@ from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
+from surgery.data.marked import KINDS
 from surgery.inference.decoding import advance
 from surgery.inference.generated_text import draw_tokens, with_quotes
 from surgery.inference.reserved_cache import reserved_cache
@@ -59,11 +60,13 @@ def test_held_out_text_follows_all_that_is_fitted_on(llama, text):
 
 
 def test_bos_starts_every_sequence_where_the_tokenizer_adds_it(llama, text):
-    assert chosen(llama, data=text, tokens=1024).sequences("fit").all()
+    assert torch.stack(chosen(llama, data=text, tokens=1024).sequences("fit")).all()
     tokenizer = load_tokenizer(Source.locate(llama))
     tokenizer.add_bos_token = True
     tokenizer.save_pretrained(llama)
-    assert (chosen(llama, data=text, tokens=1024).sequences("fit") == 0).sum(dim=1).tolist() == [1] * 14
+    assert (torch.stack(chosen(llama, data=text, tokens=1024).sequences("fit")) == 0).sum(dim=1).tolist() == [
+        1
+    ] * 14
 
 
 @pytest.mark.families("llama")
@@ -101,10 +104,15 @@ def test_a_cache_that_cannot_be_written_only_warns(llama, capsys):
 def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
     # Sequences long enough for a lead, a question and an answer, and to be given quotes.
     folder = tiny.save(tiny.build("llama", max_position_embeddings=256), tmp_path / "chat", chat=True)
-    sequences = chosen(folder, tokens=8192, seq_len=256).sequences("fit")
+    sequences = [
+        b.tokens[0]
+        for b in chosen(folder, tokens="16k", seq_len=256).batches
+        if b.role == "fit" and b.kinds[0, 0] == KINDS.index("chat")
+    ]
     samples = load_tokenizer(Source.locate(folder)).batch_decode(sequences)
     conversations = [sample for sample in samples if sample.startswith("[user]")]
     assert len(samples) / 2 < len(conversations) < len(samples)
+    assert any("heat pump" in sample for sample in conversations)
     assert all(f"{tiny.END}[assistant]" in sample for sample in conversations)
 
 

@@ -15,19 +15,20 @@ FIT = {"groups": 2, "method": "fit", "tokens": 4096, "dtype": "float32"}
 @pytest.mark.families("llama", "gpt2", "phi3")
 def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypatch):
     tuners, batches, gradients = [], [], []
-    tune = tuning.GainTuner.tune
+    tune = tuning.Tuner.tune
 
-    def watched(tuner, calibration_text, kl):
+    def watched(tuner, calibration_text, deadline):
         tuners.append(tuner)
         batches.append(calibration_text.batches[0].tokens[: 1024 // tiny.POSITIONS])
-        return tune(tuner, calibration_text, kl)
+        return tune(tuner, calibration_text, deadline)
 
     def stand_still(_, parameters, rate):
         gradients.append({name: parameter.grad for name, parameter in parameters.items()})
         for parameter in parameters.values():
             parameter.grad = None
 
-    monkeypatch.setattr(tuning.GainTuner, "tune", watched)
+    monkeypatch.setattr(tuning.Tuner, "tune", watched)
+    monkeypatch.setattr("surgery.calibration.offsets.RATE_FACTOR", 0)
     monkeypatch.setattr(tuning._Descent, "step", stand_still)
     surgery.convert(source, data=text, output="still", **FIT)
 

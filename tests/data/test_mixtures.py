@@ -69,7 +69,7 @@ def test_calibration_takes_each_text_by_its_weight(llama, letters):
     settings = ConvertSettings.build({"data": letters, "tokens": 4096})
     text = choose_text(Source.locate(llama), settings, Runtime.choose("cpu", "float32"))
     for role in ("fit", "held_out"):
-        assert (text.sequences(role) == tiny.VOCABULARY["a"]).float().mean() == 0.75
+        assert (torch.stack(text.sequences(role)) == tiny.VOCABULARY["a"]).float().mean() == 0.75
 
 
 def test_training_takes_each_text_by_its_weight_and_rejoins_them(letters):

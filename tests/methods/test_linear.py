@@ -94,7 +94,7 @@ def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(state.FitState, "record", record_and_die)
         surgery.convert(llama, linear_layers="50%", **job)
-    monkeypatch.setattr(driver, "rank_layers", None)
+    monkeypatch.setattr(driver, "search_layers", None)
     with pytest.raises(surgery.SurgeryError, match="value_heads"):
         surgery.convert(llama, linear_layers="50%", value_heads=4, **job, resume=True)
     assert surgery.convert(llama, linear_layers="50%", **job, resume=True).calibration.resumed_from_layer == 1

@@ -22,15 +22,16 @@ class ExportTarget(ABC):
     model_type: ClassVar[str]
     architecture: ClassVar[str]
     blocks: ClassVar[str] = "model.layers"
+    holds_windows: ClassVar[bool] = False  # those that a conversion adds
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def suits(model: Architecture) -> bool:
+    def suits(cls, model: Architecture) -> bool:
         """Whether it has the model's kinds of layer. If so, its obstacles are worth showing."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def obstacles(model: Architecture) -> Iterator[str]:
+    def obstacles(cls, model: Architecture) -> Iterator[str]:
         """Each a sentence or two, with what would export instead."""
 
     @staticmethod

@@ -29,12 +29,12 @@ class BigCode(ExportTarget):
     architecture = "GPTBigCodeForCausalLM"
     blocks = "transformer.h"
 
-    @staticmethod
-    def suits(model: Architecture) -> bool:
+    @classmethod
+    def suits(cls, model: Architecture) -> bool:
         return all_softmax(model) and not model.family.rotary
 
-    @staticmethod
-    def obstacles(model: Architecture) -> Iterator[str]:
+    @classmethod
+    def obstacles(cls, model: Architecture) -> Iterator[str]:
         if model.family.encoder_decoder:
             yield "No stock T5 has a K/V head count."
         if model.largest_shape.cached_heads > 1:

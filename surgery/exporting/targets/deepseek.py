@@ -22,12 +22,12 @@ class DeepSeek(ExportTarget):
     model_type = DEEPSEEK
     architecture = "DeepseekV3ForCausalLM"
 
-    @staticmethod
-    def suits(model: Architecture) -> bool:
+    @classmethod
+    def suits(cls, model: Architecture) -> bool:
         return latent_shape(model) is not None
 
-    @staticmethod
-    def obstacles(model: Architecture) -> Iterator[str]:
+    @classmethod
+    def obstacles(cls, model: Architecture) -> Iterator[str]:
         shape = _shape(model)
         yield from unlike_llama(model, DEEPSEEK, "MLA", ("Llama", "Mistral", "Ministral"))
         if not shape.normed:

@@ -22,12 +22,12 @@ class Phi(ExportTarget):
     model_type = PHI
     architecture = "PhiForCausalLM"
 
-    @staticmethod
-    def suits(model: Architecture) -> bool:
+    @classmethod
+    def suits(cls, model: Architecture) -> bool:
         return all_softmax(model) and model.family.model_type == "gpt_neox"
 
-    @staticmethod
-    def obstacles(model: Architecture) -> Iterator[str]:
+    @classmethod
+    def obstacles(cls, model: Architecture) -> Iterator[str]:
         if not model.config.get("use_parallel_residual", True):
             yield f"{PHI} runs attention and the MLP side by side, and this GPT-NeoX runs them in turn."
         if len(set(model.shapes)) > 1:

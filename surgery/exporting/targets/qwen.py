@@ -26,12 +26,12 @@ class Qwen(ExportTarget):
     model_type = QWEN
     architecture = "Qwen3_5ForCausalLM"
 
-    @staticmethod
-    def suits(model: Architecture) -> bool:
+    @classmethod
+    def suits(cls, model: Architecture) -> bool:
         return bool(linear_shapes(model))
 
-    @staticmethod
-    def obstacles(model: Architecture) -> Iterator[str]:
+    @classmethod
+    def obstacles(cls, model: Architecture) -> Iterator[str]:
         yield from unlike_llama(
             model, QWEN, "linear layers", ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
         )

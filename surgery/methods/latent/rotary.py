@@ -60,11 +60,15 @@ def _about_the_mean_phase(statistics: AttentionStatistics) -> AttentionStatistic
         return kernel - cross[:, :, None] * cross[:, None].conj() / ((1 + 1e-6) * mass[:, None, None] + TINY)
 
     mass, rope_phases = statistics.later_mass, statistics.rope_phases[1:]
-    deviations = rope_phases - (statistics.phase_sum / (mass[:, None] + TINY))[:, None]
+    centre = statistics.phase_sum / (mass[:, None] + TINY)
     shares = F.normalize(
         1 / torch.arange(1, len(rope_phases) + 1).to(mass), p=1, dim=0
     )  # alike for each octave
-    broad = BROAD_WEIGHT * mass[:, None, None] * ((deviations.mT * shares) @ deviations.conj())
+    # Their covariance, plus the offset of their mean from each head's own.
+    average = shares.to(rope_phases) @ rope_phases
+    deviations, offset = rope_phases - average, average - centre
+    spread = (deviations.T * shares) @ deviations.conj() + offset[:, :, None] * offset[:, None].conj()
+    broad = BROAD_WEIGHT * mass[:, None, None] * spread
     rotating = torch.arange(rope_phases.shape[1], device=mass.device) < 2 * statistics.rotary_pairs
     broad += FAR_WEIGHT * mass[:, None, None] * rotating.diag()
     anchor_kernel = without(statistics.anchor_kernel, statistics.first_cross, statistics.first_mass)

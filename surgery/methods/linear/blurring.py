@@ -1,24 +1,31 @@
-"""A cheap stand-in for a linear layer, by which layers are ranked."""
+"""A cheap stand-in for a linear layer, by which layers are chosen."""
 
 import torch
 from torch import Tensor
 
-from surgery.calibration.call import AttentionCall, attention_from
+from surgery.calibration.call import Heads, attention_from
 
-NEAR = 8
+NEAR, BLOCK = 8, 128
 
 
-def blurred_heads(call: AttentionCall) -> Tensor:
+def blurred_heads(heads: Heads) -> Tensor:
     """Attention to the first token and the last few is kept, and the rest is spread evenly.
 
-    A decaying state can do about that much. Returns [tokens, heads x head_dim].
+    A decaying state can do about that much.
     """
-    heads, length, _ = call.query.shape
-    key, value = (t.float().repeat_interleave(heads // len(t), dim=0) for t in (call.key, call.value))
-    positions = torch.arange(length, device=key.device)
-    distance = positions[:, None] - positions
-    visible = distance >= 0 if call.visible is None else call.visible
-    attention = attention_from(call.query.float() * call.scaling @ key.mT, visible, call.cap)
-    far = visible & (distance >= NEAR) & (positions > 0)
-    even = (attention * far).sum(dim=-1, keepdim=True) / far.sum(dim=-1, keepdim=True).clamp(min=1)
-    return (torch.where(far, even, attention) @ value).transpose(0, 1).flatten(1)
+    query, key, value = heads.query.float() * heads.scaling, heads.key.float(), heads.value.float()
+    tokens, outputs = key.shape[2], []
+    for start in range(tokens - query.shape[2], tokens, BLOCK):
+        rows = torch.arange(start, stop := min(tokens, start + BLOCK), device=key.device)
+        block, places = query[:, :, rows - tokens], torch.arange(stop, device=key.device)
+        visible = heads.visible(rows)[:, :stop]
+        far = visible & (rows[:, None] - places >= NEAR) & (places > 0)
+        logits = block.reshape(*key.shape[:2], -1, key.shape[3]) @ key[:, :, :stop].mT
+        attention = attention_from(logits.unflatten(2, (-1, len(rows))), visible, heads.cap)
+
+        near = places[(visible & ~far).any(dim=0)]
+        kept = attention[..., near] * ~far[:, near]  # [batch, kv_heads, readers, rows, near]
+        even = (far / far.sum(dim=1, keepdim=True).clamp(min=1)) @ value[:, :, :stop]
+        mixed = kept @ value[:, :, None, near] + (1 - kept.sum(dim=-1, keepdim=True)) * even[:, :, None]
+        outputs.append(mixed.flatten(1, 2).transpose(1, 2))
+    return torch.cat(outputs, dim=1).to(heads.value.dtype)

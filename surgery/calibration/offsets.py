@@ -1,0 +1,53 @@
+"""What distillation adds to the converted layers' attention weights. Its state is kept like activations."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from surgery.architecture.model import Architecture
+from surgery.calibration.activations import Activations
+from surgery.inference.rates import part_rates, relative_rate
+
+BETAS = 0.6, 0.95
+RATE_FACTOR = 1.0  # times the rate that `uptrain` would choose
+
+
+class Offsets:
+    """Adam, with each tensor stepped as soon as its gradient is known, so no whole gradient is held."""
+
+    def __init__(
+        self, model: Architecture, layers: Iterable[int], activations: Activations, kl: float
+    ) -> None:
+        rates = part_rates(RATE_FACTOR * relative_rate(kl, model.hidden, distils=True), kl)
+        self._rates = {
+            name: rates[spec.part]
+            for layer in layers
+            for name, spec in model.attention_tensors(layer).items()
+            if spec.part and not spec.logarithmic
+        }
+        self._activations, self._steps = activations, Counter[str]()
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._rates]
+
+    def added(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those of `tensors` that have moved, in fp32."""
+        offsets = {name: self._activations[name, 0] for name in tensors if self._steps[name]}
+        return {name: offset + tensors[name].to(offset.device) for name, offset in offsets.items()}
+
+    def step(self, name: str, weight: Tensor, gradient: Tensor, share_of_peak: float) -> None:
+        if not (gradient := gradient.float()).isfinite().all():
+            return
+        zeros = [torch.zeros_like(gradient)] * 3
+        offset, first, second = (
+            [self._activations[name, part] for part in range(3)] if self._steps[name] else zeros
+        )
+        self._steps[name] += 1
+        first, second = first.lerp(gradient, 1 - BETAS[0]), second.lerp(gradient.square(), 1 - BETAS[1])
+        unbias = [1 - beta ** self._steps[name] for beta in BETAS]
+        rate = share_of_peak * self._rates[name] * weight.float().square().mean().sqrt().item() / unbias[0]
+        offset = offset.addcdiv(first, (second / unbias[1]).sqrt_().add_(1e-12), value=-rate)
+        for part, tensor in enumerate((offset, first, second)):
+            self._activations[name, part] = tensor

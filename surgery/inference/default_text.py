@@ -1,0 +1,153 @@
+"""The default text to learn from: a model's own samples, and long documents with questions on them."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from surgery.checkpoint.loading import load_model
+from surgery.checkpoint.source import Source
+from surgery.common.runtime import Runtime
+from surgery.data.documents import Documents
+from surgery.data.encoding import Encoder
+from surgery.data.haystack import Needle
+from surgery.data.marked import GENERATED, KINDS, Marked, Positions
+from surgery.data.shipped import TEXT_KINDS
+from surgery.inference.decoding import greedy, stop_tokens
+from surgery.inference.forced_tokens import ForcedTokens
+from surgery.inference.generated_text import MOST_SAMPLES_AT_ONCE, generate_sequences
+from surgery.inference.prompts import READING_TASKS
+from surgery.inference.stored import stored
+from surgery.results.evaluation import CHAT, LONG_CONTEXT
+from surgery.settings.convert import ConvertSettings
+
+SHORTEST_LENGTH, FEWEST_SEQUENCES = 256, 12  # below either, there is room only for the model's own samples
+DEFAULT_LENGTH, LONGEST_LENGTH = 1024, 16_384
+GENERATED_SHARE = LONG_SHARE = 3 / 8
+HELD_OUT_SHARE = 1 / 16
+SECTION_TOKENS, READING_TOKENS, SECTIONS_A_SEQUENCE = 192, 64, 4
+
+
+@dataclass(frozen=True)
+class TextPlan:
+    tokens: int
+    length: int  # of all but the long sequences
+    context: int
+    skips: bool  # whether positions may skip ahead
+    generates: bool
+    seed: int
+
+    @property
+    def has_room(self) -> bool:
+        return self.length >= SHORTEST_LENGTH and self.tokens >= FEWEST_SEQUENCES * self.length
+
+    @property
+    def long_length(self) -> int:
+        return max(1, min(self.context, LONGEST_LENGTH, self.tokens // 4) // self.length) * self.length
+
+    @property
+    def generated_tokens(self) -> int:
+        return round(GENERATED_SHARE * self.tokens / self.length) * self.length * self.generates
+
+    @property
+    def generation_settings(self) -> ConvertSettings:
+        return ConvertSettings.build(
+            {"tokens": self.generated_tokens, "seq_len": self.length, "seed": self.seed}
+        )
+
+
+def default_text(
+    source: Source, encoder: Encoder, plan: TextPlan, runtime: Runtime, deadline: float = math.inf
+) -> tuple[list[Marked], list[Marked]]:
+    """Sequences to learn from, with their sorts interleaved, and some of each sort to hold out."""
+    rows = torch.zeros(0, plan.length, dtype=torch.long)
+    if plan.generates:
+        rows = encoder.with_bos(
+            generate_sequences(source, encoder, plan.generation_settings, runtime, deadline, prompted=True)
+        )
+        if rows.numel() < plan.generated_tokens:  # the deadline came first
+            plan = replace(plan, tokens=int(rows.numel() / GENERATED_SHARE))
+    own = [Marked.of(row, CHAT if encoder.tokenizer.chat_template else GENERATED) for row in rows]
+    held = min(len(own) // 2, max(2, round(HELD_OUT_SHARE * len(own))))
+    documents = Documents(encoder, plan.tokens, plan.seed, rows[held:].flatten())
+
+    longs = (
+        max(2, round(LONG_SHARE * plan.tokens / plan.long_length)) if plan.long_length > plan.length else 0
+    )
+    shorts = max(2, (plan.tokens - rows.numel() - longs * plan.long_length) // plan.length)
+    held_shorts, readers = min(len(TEXT_KINDS), shorts // 2), (longs // 3 if plan.generates else 0)
+    names = itertools.cycle(TEXT_KINDS)
+
+    def document(length: int, needles: list[Needle], skips: bool = plan.skips) -> Marked:
+        needles = needles + documents.facts(length - 2 * sum(map(len, needles)))
+        marked = documents.haystack(next(names), length, needles, length // 8)
+        if length > plan.length:
+            later = marked.kinds[length // 2 :]
+            later[later == marked.kinds[0]] = KINDS.index(LONG_CONTEXT)
+        # The questions come after a gap, so that every answer lies far back.
+        asking = int((marked.kinds < 0).int().argmax())
+        span = (
+            plan.context if length > plan.length else documents.draw.randint(plan.context // 2, plan.context)
+        )
+        places = documents.draw.randint(2, max(2, asking)), max(2, asking)
+        gaps = Positions.skipping(length, places, span, documents.draw).gaps
+        return replace(marked, gaps=gaps if skips and asking else ())
+
+    held_out = [document(plan.long_length, []) for _ in range(min(1, longs))]
+    held_out += [document(plan.length, [], skips=False) for _ in range(held_shorts)] + own[:held]
+    each = min(SECTIONS_A_SEQUENCE, plan.long_length // (4 * (SECTION_TOKENS + READING_TOKENS)))
+    readings = _readings(source, documents, readers * each, runtime)
+    sorts = [
+        [
+            document(plan.long_length, readings[each * place : each * (place + 1)])
+            for place in range(longs - 1)
+        ],
+        [document(plan.length, []) for _ in range(shorts - held_shorts)],
+        own[held:],
+    ]
+    # By their starts, so that the first few, which statistics read, have every sort.
+    placed = [(place / len(sort), marked) for sort in sorts for place, marked in enumerate(sort)]
+    return [marked for _, marked in sorted(placed, key=lambda pair: pair[0])], held_out
+
+
+def _readings(source: Source, documents: Documents, count: int, runtime: Runtime) -> list[Needle]:
+    """Sections, each with a task and the model's answer. It answers with only that section before it."""
+    if not count:
+        return []
+    encoder, tasks = documents.encoder, itertools.cycle(READING_TASKS)
+    turns = ForcedTokens.read(source, encoder, set())
+    sections, questions = [], []
+    for place, name in zip(range(count), itertools.cycle(TEXT_KINDS)):
+        key = f"{place + 1}{documents.draw.choice('ABCDEF')}"
+        heading, task = encoder.ids(f"\n\n## Section {key}\n\n"), next(tasks).format(key=key)
+        sections.append(heading + documents.take(name, SECTION_TOKENS).tolist() + encoder.ids("\n\n"))
+        questions.append(encoder.ids(f"\n\n{task}") + (turns.before_answer or encoder.ids("\n\n")))
+    opening = turns.before_first_question or [token for token in [encoder.bos] if token is not None]
+    prompts = [opening + section + question for section, question in zip(sections, questions, strict=True)]
+
+    def answer() -> list[Tensor]:
+        model = load_model(source, runtime)
+        stops, size = stop_tokens(model, encoder.tokenizer), MOST_SAMPLES_AT_ONCE // 4
+        batches = (
+            greedy(model, prompts[at : at + size], READING_TOKENS, stops, "Answering")
+            for at in range(0, count, size)
+        )
+        return [
+            torch.tensor([token for token in reply if token not in stops], dtype=torch.long)
+            for batch in batches
+            for reply in batch
+        ]
+
+    answers = stored("answers", (source.digest, prompts, READING_TOKENS), answer)
+    return [
+        Needle(
+            CHAT if turns.before_answer else GENERATED,
+            [section],
+            question,
+            reply.tolist(),
+            turns.before_question,
+        )
+        for section, question, reply in zip(sections, questions, answers, strict=True)
+    ]

@@ -1,0 +1,43 @@
+"""What a model is asked when it writes its own text to learn from. None is among the evaluation's prompts."""
+
+PROMPTS = (
+    "How does a heat pump warm a house in winter?",
+    "Write a JavaScript function that groups an array of objects by a key.",
+    "Solve 3x + 7 = 25, and check the result.",
+    "¿Cuáles son las ventajas de viajar en tren?",
+    'You can call get_weather(city, unit). Reply with the JSON call for: "Is it cold in Oslo?"',
+    "Who was Hannibal, and why is he remembered?",
+    "This loop never ends. Why?\n```python\nwhile i < 10:\n    print(i)\n```",
+    "Draft a note to tenants saying that the water will be off on Monday morning.",
+    "Erkläre kurz, wie ein Impfstoff wirkt.",
+    "A jacket costs $80 after a 20% discount. What did it cost before?",
+    "Write a SQL query for the five customers who spent most last year.",
+    "Make a table of four planets, with their diameters and moons.",
+    "What should I cook with lentils, carrots and a lemon?",
+    "Pourquoi les feuilles changent-elles de couleur en automne ?",
+    "Write an encyclopedia entry about the Danube.",
+    "Tools: search(query), send_mail(to, body). Find our refund policy and mail it to support.",
+    "Prove that the sum of two odd numbers is even.",
+    "Write a shell script that deletes log files older than a week.",
+    "I can't concentrate at work lately. Any advice?",
+    "请用三句话介绍长城。",
+    "Extract the dates and places: We met in Porto on 3 May, and again in Graz on 19 June.",
+    "Write a news report on a town's new footbridge.",
+    "Implement binary search in C, with comments.",
+    "What are the main causes of inflation?",
+    "Give the YAML of a service named web that listens on port 8080.",
+    "Review a film that you would recommend, naming its director and cast.",
+    "Two dice are thrown. How likely is a total of nine?",
+    "Traduci in inglese: Domani andiamo al mare con i nonni.",
+    "Write a Python class for a queue with a size limit.",
+    "Describe the career of a famous footballer, season by season.",
+    "What does an indemnity clause in a contract do?",
+    "Tell a short fable about a crow and a clock.",
+)
+# About one section of a long document.
+READING_TASKS = (
+    "Summarise section {key}.",
+    "List the names and numbers in section {key}.",
+    "Quote the most important lines of section {key}.",
+    "What is section {key} about? Explain it simply.",
+)

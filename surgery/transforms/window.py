@@ -1,0 +1,146 @@
+"""A sliding window with an attention sink, in some softmax layers. No torch."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from surgery.architecture.model import Architecture
+from surgery.common import markdown
+from surgery.data.lengths import context_of
+from surgery.errors import SurgeryError
+from surgery.modeling.window_shape import SINK_LOGITS, WindowShape
+from surgery.settings.choices import Engine
+from surgery.settings.convert import DEFAULT_WINDOW, ConvertSettings
+from surgery.transforms.base import Change, Room, Transform
+from surgery.transforms.group import Group
+from surgery.transforms.layers import named_layers, take_layers
+
+if TYPE_CHECKING:
+    from surgery.calibration.layer import Layer, Replacement
+    from surgery.calibration.search import StandIn
+
+FIRST_TOKENS = 4  # as in StreamingLLM
+LOGIT_FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2"  # whose sink logits a stock architecture holds
+SINK_WORDS = {
+    "first": f"the first {FIRST_TOKENS} tokens",
+    "logit": "a sink logit for each head",
+    "none": "no sink",
+}
+
+
+class Window(Transform):
+    size_keys, layers_key = ("window_layers", "window", "sink"), "window_layers"
+
+    def asked(self, settings: ConvertSettings) -> bool:
+        return settings.window_layers is not None or settings.sink is not None
+
+    def check(self, model: Architecture, settings: ConvertSettings) -> None:
+        given = settings.shape_settings().keys() - {"method"}
+        if own := window_shapes(model):
+            if given != {"sink"} or settings.sink == "first" or any(s.sink != "first" for s in own.values()):
+                raise SurgeryError(
+                    f"{model.name} already has windowed layers. If they keep their first tokens, "
+                    "--sink logit or "
+                    "--sink none alone refits them. For any other change, convert its source again."
+                )
+        elif settings.window_layers is None and given & {"window", "sink"}:
+            raise SurgeryError(
+                "--window and --sink describe windowed layers. Say which, as in --window-layers 50%."
+            )
+
+    def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
+        if own := window_shapes(model):
+            return Change(
+                {
+                    layer: replace(shape, sink=str(settings.sink), first_tokens=0)
+                    for layer, shape in own.items()
+                }
+            )
+        for_engine = "logit" if model.family.title in LOGIT_FAMILIES else "none"
+        window, sink = (
+            settings.window or DEFAULT_WINDOW,
+            settings.sink or (for_engine if settings.engine else "first"),
+        )
+        first, context = FIRST_TOKENS * (sink == "first"), context_of(model, settings)
+        if window + first >= context:
+            raise SurgeryError(
+                f"A window of {window:,} tokens, with {SINK_WORDS[sink]}, saves nothing at a context "
+                f"of {context:,}. Lower --window, or raise --context."
+            )
+        named = named_layers(model, settings, "window_layers")
+        if twice := [layer for layer, count in Counter(named).items() if count > 1]:
+            raise SurgeryError(f"--window-layers names layer {twice[0]} twice.")
+        tight = [layer for layer, own in enumerate(model.sliding_windows) if own and own <= window + first]
+        if useless := sorted(set(named) & set(tight)):
+            raise SurgeryError(
+                f"Layer {useless[0]} of {model.name} has a window of "
+                f"{model.sliding_windows[useless[0]]:,} already, so one of {window:,} saves nothing."
+            )
+        room = replace(room, free=[layer for layer in room.free if layer not in tight])
+        layers, by_measurement = take_layers(model, settings, "window_layers", room)
+        heads = settings.groups or model.stock_shape.kv_heads
+        shape = WindowShape(model.query_heads, heads, model.head_dim, window, sink, first)
+        candidates = dict.fromkeys(room.free * by_measurement, shape)
+        return Change(dict.fromkeys(layers, shape), {"window": window, "sink": sink}, candidates)
+
+    def apply(self, layer: "Layer", shape: WindowShape, settings: ConvertSettings) -> "Replacement":
+        import torch
+
+        from surgery.calibration.layer import Replacement
+        from surgery.methods.sinks import with_sink_logits
+
+        new = (
+            Group().apply(layer, shape, settings)
+            if shape.kv_heads < layer.weights.kv_heads
+            else Replacement(layer.weights)
+        )
+        if shape.sink != "logit":
+            return new
+        assert not isinstance(new.attention, dict)
+        weights = new.attention.to(torch.float32).to(layer.observed.runtime.device)
+        weights, logits = with_sink_logits(weights, layer.observed, shape.window)
+        return replace(new, attention=weights, beside={SINK_LOGITS: logits})
+
+    def stand_in(self, shape: WindowShape) -> "StandIn":
+        from surgery.methods.sinks import sink_stand_in
+        from surgery.modeling.window_kernel import Reach
+
+        if shape.sink == "logit":
+            return partial(sink_stand_in, shape.window)
+        return lambda _: lambda heads: heads.attended(Reach(shape.window, shape.first_tokens))
+
+    def describe(self, settings: ConvertSettings) -> str:
+        sink = SINK_WORDS[str(settings.sink)]
+        if settings.window_layers is None:
+            return f"Its windowed layers were refitted to have {sink}."
+        return (
+            f"Layers {markdown.code(settings.window_layers)} were given a window of {settings.window:,} "
+            f"tokens and {sink}."
+        )
+
+    def folder_name(self, settings: ConvertSettings, converted: Architecture) -> str:
+        name = f"window{len(window_shapes(converted))}" + f"-{settings.sink}" * (settings.sink != "first")
+        return name if settings.window_layers else str(settings.sink)
+
+    def label(self, settings: ConvertSettings) -> str:
+        layers = str(settings.window_layers)
+        return (
+            f"window {layers if len(layers) < 12 else layers[:8] + '...'} x {settings.window}, "
+            f"{settings.sink}"
+        )
+
+    def describe_layers(self, model: Architecture) -> Iterator[str]:
+        shapes = window_shapes(model)
+        for shape in dict.fromkeys(shapes.values()):
+            layers = ", ".join(str(layer) for layer in shapes if shapes[layer] == shape)
+            yield f"Windowed layers {layers}: the last {shape.window:,} tokens, and {SINK_WORDS[shape.sink]}."
+
+    def candidates(self, model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
+        if model.positions > 2 * DEFAULT_WINDOW:
+            yield from ({"window_layers": share} for share in ("50%", "67%"))
+
+
+def window_shapes(model: Architecture) -> dict[int, WindowShape]:
+    return {layer: shape for layer, shape in enumerate(model.shapes) if isinstance(shape, WindowShape)}

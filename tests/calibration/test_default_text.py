@@ -1,0 +1,100 @@
+"""The default text, on a model with room for long sequences."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import surgery
+from surgery.calibration.held_out import spares_every_kind
+from surgery.calibration.text import choose_text
+from surgery.checkpoint.source import Source
+from surgery.common.runtime import Runtime
+from surgery.data.marked import KINDS, Positions, prediction_weights
+from surgery.settings.convert import ConvertSettings
+from tests import tiny
+
+FIT = {"groups": 2, "method": "fit", "dtype": "float32", "tokens": "8k", "seq_len": 256}
+
+
+@pytest.fixture
+def roomy():
+    return tiny.save(tiny.build("llama", max_position_embeddings=8192), "roomy", chat=True)
+
+
+def chosen(folder, **settings):
+    return choose_text(
+        Source.locate(folder), ConvertSettings.build(FIT | settings), Runtime.choose("cpu", "float32")
+    )
+
+
+def test_it_covers_the_context_and_holds_out_every_kind(roomy):
+    text = chosen(roomy, tokens="16k")
+    assert (text.tokens, text.span, max(map(len, text.sequences("fit")))) == (16_384, 8192, 4096)
+    held = torch.cat([text.batches[index].kinds[0] for index in text.indices("held_out")])
+    assert {KINDS[each] for each in held[held >= 0].tolist()} == {
+        "chat",
+        "prose",
+        "technical",
+        "code",
+        "long context",
+        "recall",
+    }
+    long = text.batches[0]
+    answers = long.kinds[0] == KINDS.index("recall")
+    assert (long.weights[0].roll(1)[answers] == 8).all() and long.positions.ids[answers].min() > 6000
+    assert chosen(roomy, tokens="16k", context=1024).span == 1024
+
+
+def test_data_is_mixed_with_it_unless_the_user_says_otherwise(roomy):
+    Path("a.txt").write_text("a" * 40_000)
+    for share, expected in ((None, 0.75), ("50%", 0.5), (0, 1)):
+        text = chosen(roomy, data="a.txt", tokens="16k", default_text=share)
+        rows = text.sequences("fit") + text.sequences("held_out")
+        assert sum(
+            len(row) for row in rows if (row == tiny.VOCABULARY["a"]).all()
+        ) / text.tokens == pytest.approx(expected, abs=0.02)
+
+
+@torch.no_grad()
+def test_the_reported_figures_are_the_written_models_at_the_skipped_positions(roomy, out):
+    reported, text, gaps = surgery.convert(roomy, output=out, **FIT).calibration, chosen(roomy), []
+    held_out = [text.batches[index] for index in text.indices("held_out")]
+    for batch in held_out:
+        inputs = {"position_ids": batch.positions.ids[None], "attention_mask": torch.ones_like(batch.tokens)}
+        ours, theirs = (
+            tiny.load(f)(batch.tokens, **inputs).logits[0, :-1].log_softmax(-1) for f in (out, roomy)
+        )
+        gaps.append((theirs.exp() * (theirs - ours)).sum(-1))
+    assert held_out[0].gaps and reported.facts > 0 and reported.tuning.kept
+    assert reported.kl == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-3)
+    is_code = torch.cat([batch.kinds[0, 1:] for batch in held_out]) == KINDS.index("code")
+    assert reported.kl_by_kind["code"] == pytest.approx(torch.cat(gaps)[is_code].mean().item(), rel=1e-3)
+
+
+def test_a_step_that_helps_the_mean_and_ruins_one_kind_is_not_spared():
+    before = {"prose": 0.2, "code": 0.1}
+    assert spares_every_kind(before, {"prose": 0.1, "code": 0.105}, 1.1)
+    assert not spares_every_kind(before, {"prose": 0.01, "code": 0.15}, 1.1)
+
+
+def test_only_a_run_last_seen_far_back_counts_more():
+    tokens = torch.arange(1000)[None]
+    tokens[0, 600:605], tokens[0, 700:705] = tokens[0, 100:105], tokens[0, 650:655]
+    assert (prediction_weights(tokens)[0] > 1).nonzero().flatten().tolist() == [601, 602, 603]
+
+
+def test_the_last_positions_keep_their_ids():
+    positions = Positions(10, ((3, 100), (8, 1000)))
+    assert_close(positions.last(4).ids, positions.ids[-4:])
+    assert_close(positions.first(5).ids, positions.ids[:5])
+
+
+def test_more_time_buys_more_tokens(roomy, monkeypatch):
+    monkeypatch.setattr(Runtime, "flops_a_second", lambda _: 1e9)
+    for minutes in (3, 30):
+        estimate = surgery.convert(
+            roomy, groups=2, method="fit", max_time=f"{minutes}m", dry_run=True
+        ).estimate
+        assert estimate.seconds == pytest.approx(60 * minutes, rel=0.25)

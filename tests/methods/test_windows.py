@@ -1,0 +1,216 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+import surgery
+from surgery import SurgeryError
+from surgery.calibration import search
+from surgery.calibration.call import Heads
+from surgery.calibration.text import search_text
+from surgery.cli import main
+from surgery.data.marked import KINDS
+from surgery.inference.decoding import advance, cache_bytes
+from surgery.methods.sinks import sink_stand_in
+from surgery.modeling import window_kernel
+from surgery.modeling.window_kernel import Places, Reach
+from tests import tiny
+
+
+@pytest.fixture
+def job(text, out):
+    return {"data": text, "tokens": 1024, "seq_len": 32, "window": 3, "dtype": "float32", "output": out}
+
+
+def dense(query, key, value, reach, cap):
+    """With a whole mask, and the sink as one more key."""
+    key, value = (each.repeat_interleave(2, dim=1) for each in (key, value))
+    places = torch.arange(key.shape[2])
+    distance = places[:, None] - places
+    logits = 0.3 * query @ key.mT
+    logits = logits if cap is None else cap * (logits / cap).tanh()
+    weights = logits.exp() * ((distance >= 0) & ((distance < reach.window) | (places < reach.first_tokens)))
+    sink = 0 if reach.sink_logits is None else reach.sink_logits.exp()[:, None, None]
+    return (weights / (weights.sum(dim=-1, keepdim=True) + sink) @ value).transpose(1, 2)
+
+
+@pytest.mark.parametrize("cap", [None, 2.0])
+@pytest.mark.parametrize("reach", [Reach(5), Reach(1, 4), Reach(9, 2), Reach(5, 0, torch.arange(4.0))])
+def test_the_kernel_equals_dense_attention_whole_in_part_and_packed(reach, cap, monkeypatch):
+    monkeypatch.setattr(window_kernel, "BLOCK", 4)
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(2, heads, 30, 6) for heads in (4, 2, 2))
+    expected = dense(query, key, value, reach, cap)
+    assert_close(window_kernel.attend(query, key, value, 0.3, reach, cap), expected)
+    assert_close(window_kernel.attend(query[:, :, -7:], key, value, 0.3, reach, cap), expected[:, -7:])
+
+    lengths = [13, 1, 16]
+    places = Places(
+        torch.cat(list(map(torch.arange, lengths)))[None],
+        torch.arange(3).repeat_interleave(torch.tensor(lengths))[None],
+    )
+    apart = [
+        dense(*parts, reach, cap)
+        for parts in zip(*(t.split(lengths, 2) for t in (query, key, value)), strict=True)
+    ]
+    assert_close(window_kernel.attend(query, key, value, 0.3, reach, cap, places), torch.cat(apart, dim=1))
+
+
+@torch.no_grad()
+def test_first_tokens_change_no_weight_and_the_cache_holds_only_them_and_the_window(
+    llama, job, out, monkeypatch
+):
+    result = surgery.convert(llama, window_layers="0-1", **job | {"window": 6})
+    assert_close(tiny.tensors(out), tiny.tensors(llama), atol=0, rtol=0)
+    assert json.loads((out / "config.json").read_text())["surgery"]["format_version"] == 4
+
+    model, tokens, places = tiny.load(out), tiny.tokens(2, 60), torch.arange(60)
+    distance = places[:, None] - places
+    mask = (distance >= 0) & ((distance < 6) | (places < 4))
+    assert_close(model(tokens).logits, tiny.load(llama)(tokens, attention_mask=mask[None, None]).logits)
+
+    keys, mixed = [], window_kernel._mixed
+    monkeypatch.setattr(window_kernel, "BLOCK", 8)
+    monkeypatch.setattr(
+        window_kernel, "_mixed", lambda q, k, *more: keys.append(k.shape[2]) or mixed(q, k, *more)
+    )
+    _, cache = advance(model, tokens)
+    assert max(keys) < 8 + 6 + 4
+    assert cache_bytes(cache) == 2 * result.after.cache_bytes == 2 * result.before.cache_bytes * 10 // 64
+    assert all(layer.keys.untyped_storage().nbytes() == layer.keys.nbytes for layer in cache.layers)
+
+
+def test_the_search_takes_the_layers_that_matter_least_and_prints_its_curve(text, capsys, monkeypatch):
+    model = tiny.build("llama", num_hidden_layers=6)
+    for layer in (0, 3, 4):
+        model.model.layers[layer].self_attn.o_proj.weight.data *= 0.01
+    source = tiny.save(model, "source")
+    main(
+        ["convert", str(source), "--window-layers", "50%", "--window", "3", "--data", str(text)],
+        standalone_mode=False,
+    )
+    shown = capsys.readouterr()
+    assert (
+        "Windowed layers 0, 3, 4" in shown.out
+        and "Layers searched" in shown.out
+        and "can bear" not in shown.err
+    )
+    monkeypatch.setattr("surgery.conversion.stage.DEFAULT_MAX_KL", 0.001)
+    result = surgery.convert(source, window_layers="84%", window=3, data=text)
+    curve = result.calibration.curve
+    assert [len(point.layers) for point in curve] == [0, 3, 4, 5] and curve[-1].layers == result.chosen_layers
+    assert curve[-1].cache_share == pytest.approx(result.after.cache_bytes / result.before.cache_bytes)
+    assert "can bear" in result.warnings[0] and "limits at" in result.warnings[0]
+
+
+def test_layers_that_are_cheap_alone_and_ruinous_together_are_not_both_taken(monkeypatch):
+    def loss(layers):
+        return search._Loss(sum(0.01 * (1 + layer) for layer in layers) + ({1, 2} <= layers), 0, 0, 1)
+
+    class Rounds:
+        def __init__(self, *_):
+            pass
+
+        def run(self, layers, trials):
+            return loss(layers), {trial: loss(layers ^ {trial}) for trial in trials}
+
+    monkeypatch.setattr(search, "_Rounds", Rounds)
+    ranks, curve = search.search_layers(
+        None, [], None, None, search.Choice(None, 6, dict.fromkeys(range(12), 0.05))
+    )
+    assert curve[-1].layers == sorted(rank.layer for rank in ranks[:6]) and curve[-1].kl < 0.3
+
+
+@pytest.mark.families("llama", "gpt2", "cohere")
+def test_the_search_sees_the_kl_of_the_written_model(source, job, out, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "surgery.calibration.driver.search_text", lambda *a: seen.append(search_text(*a)) or seen[0]
+    )
+    monkeypatch.setattr(search, "LONGEST_TRIAL", 40)
+    result = surgery.convert(source, window_layers="50%", **job)
+    point, gaps = result.calibration.curve[-1], []
+    for batch in seen[0][:2]:
+        ours, theirs = (tiny.load(f)(batch.tokens).logits[:, -40:-1].log_softmax(-1) for f in (out, source))
+        gaps.append((theirs.exp() * (theirs - ours)).sum(-1)[batch.kinds[:, -39:] == KINDS.index("recall")])
+    assert point.recall_kl == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-3)
+
+
+def test_a_sink_logit_takes_the_place_of_a_first_token_that_is_a_sink():
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, heads, 200, 8) for heads in (4, 2, 2))
+    query[..., 0] += 3
+    key[:, :, 0, 0] = 6
+    heads = Heads(query, key, value, 0.3, None, None, None)
+    kept = heads.attended(Reach(16, 1))
+    errors = [
+        (each - kept)[:, 16:].norm() for each in (sink_stand_in(16, heads)(heads), heads.attended(Reach(16)))
+    ]
+    assert errors[0] < 0.35 * errors[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "sink", "model_type"),
+    [
+        ("llama", {}, "logit", "granite_swa"),
+        ("mistral", {"sliding_window": None}, "logit", "granite_swa"),
+        ("qwen2", {"use_sliding_window": False}, "logit", "granite_swa"),
+        ("llama", {"attention_bias": False, "mlp_bias": False}, "none", "ministral"),
+        ("qwen2", {"use_sliding_window": False}, "none", "qwen2"),
+        ("qwen3", {}, "none", "mellum"),
+    ],
+)
+def test_first_tokens_are_refitted_without_a_search_and_then_export(
+    family, changes, sink, model_type, job, out
+):
+    first = surgery.convert(tiny.save(tiny.build(family, **changes), "source"), window_layers="50%", **job)
+    with pytest.raises(SurgeryError, match="Refit it with"):
+        surgery.export(out)
+    refitted = surgery.convert(out, sink=sink, **job | {"window": None, "output": "refitted"})
+    assert (refitted.after.windows, refitted.calibration.ranking) == (first.after.windows, None)
+    assert surgery.export("refitted", output="stock").model_type == model_type
+    assert_close(
+        tiny.logits(AutoModelForCausalLM.from_pretrained("stock")),
+        tiny.logits(Path("refitted")),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_windows_are_trained_evaluated_and_described(llama, job, out):
+    surgery.run("window", llama, sink="logit", **job | {"speed": False})
+    trained = surgery.uptrain(out, data=job["data"], tokens=2048, seq_len=32, output="trained").training
+    assert trained.after.kl < trained.before.kl
+    assert "a sink logit for each head" in Path("trained/README.md").read_text("utf-8")
+    assert surgery.inspect("trained").description[0].startswith("Windowed layers")
+    result = surgery.eval("trained", baseline=llama, dtype="float32")
+    assert result.cache_share == (64 + 3) / 128 and len(result.rivals) == 4
+    assert result.model.decode_tokens_per_second > 0
+
+
+def test_shares_of_linear_and_windowed_layers_divide_the_layers(job):
+    source = tiny.save(tiny.build("llama", num_hidden_layers=4), "source")
+    after = surgery.convert(source, window_layers="50%", linear_layers="25%", tune=False, **job).after
+    assert (len(after.linear_layers), after.windows.count(3)) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"window_layers": "0"}, "256 tokens.*saves nothing at a context of 64"),
+        ({"window_layers": "0", "window": 16, "context": 20}, "saves nothing at a context of 20"),
+        ({"window_layers": "0", "window": 8}, "window of 8 already"),
+        ({"window_layers": "100%", "window": 8}, "only 1 are neither"),
+        ({"window_layers": "0-1,1", "window": 2}, "names layer 1 twice"),
+        ({"window_layers": "1", "linear_layers": "1", "window": 2}, "Layer 1 is named twice"),
+        ({"window_layers": "2", "window": 2}, "no layer 2"),
+        ({"window": 2, "groups": 1}, "Say which"),
+        ({"window_layers": "1", "window": 8, "sink": "first", "engine": "vllm"}, "first tokens"),
+    ],
+)
+def test_a_window_that_cannot_work_is_refused(asked, message):
+    with pytest.raises(SurgeryError, match=message):
+        surgery.convert(tiny.save(tiny.build("ministral"), "source"), **asked)
