@@ -9,7 +9,8 @@ from surgery.checkpoint.trust import trusting
 from surgery.common.progress import say
 from surgery.conversion.inspection import inspect_architecture
 from surgery.conversion.planning import plan_conversion
-from surgery.pipeline import plan_uptraining, run_recipe
+from surgery.recipe_runs.planning import plan_uptraining
+from surgery.recipe_runs.runner import run_recipe
 from surgery.results.conversion import Conversion
 from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push

@@ -14,7 +14,7 @@ cli
 __init__
 api
 sweeping
-pipeline
+recipe_runs
 training
 conversion
 evaluation exporting hub

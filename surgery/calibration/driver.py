@@ -73,7 +73,7 @@ def calibrate(
     runtime = Runtime.choose(settings.device, settings.dtype)
     text = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
     reader = TensorReader(source)
-    state = _open_state(source, plan, text, saves, resume)
+    state = _open_state(source, plan, text, saves, resume, runtime)
     activations = Activations(scratch, activation_budget(), runtime.device)
     if (choice := plan.choice) and state.ranking is None:
         started = runtime.clock()
@@ -126,6 +126,7 @@ def calibrate(
         context=text.span,
         curve=[SearchPoint(**point) for point in state.curve],
         search_seconds=searched,
+        runtimes=state.runtimes,
         layers=[LayerReport.from_json(report) for report in state.reports],
         tuning=tuning,
         ranking=ranking or None,
@@ -134,7 +135,7 @@ def calibrate(
 
 
 def _open_state(
-    source: Source, plan: LayerPlan, text: CalibrationText, saves: Path, resume: bool
+    source: Source, plan: LayerPlan, text: CalibrationText, saves: Path, resume: bool, runtime: Runtime
 ) -> FitState:
     identity = {
         "source": source.digest[:16],
@@ -147,7 +148,12 @@ def _open_state(
     }
     if text.text_format > 1:
         identity["context"] = context_of(source.architecture, plan.settings)
-    state = FitState(saves, identity, {"text_format": text.text_format, "asked_tokens": plan.settings.tokens})
+    state = FitState(
+        saves,
+        identity,
+        {"text_format": text.text_format, "asked_tokens": plan.settings.tokens},
+        runtime.label,
+    )
     if state.has_saved_layers and resume:
         state.resume()
         say(f"Resuming with {len(state.reports)} of {plan.converted.layers} layers done.")

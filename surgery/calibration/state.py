@@ -11,7 +11,7 @@ from torch import Tensor
 from surgery.calibration.activations import Activations, Key
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.shards import load_tensors
-from surgery.checkpoint.unfinished import StateFile
+from surgery.checkpoint.unfinished import StateFile, noted_runtimes
 from surgery.checkpoint.writer import save_tensors
 
 FORMAT_VERSION = 1
@@ -21,9 +21,9 @@ FIT_STATE = "state.json"
 class FitState:
     """Only what the state file lists counts, so a half-written layer is just redone."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any], notes: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, identity: dict[str, Any], notes: dict[str, Any], runtime: str) -> None:
         """`notes` are what a resumed run reads before it can know its identity."""
-        self._notes = notes
+        self._notes, self.runtimes = notes, [runtime]
         self._folder, self._state = folder, StateFile(folder / FIT_STATE, FORMAT_VERSION, identity)
         self.reports: list[dict[str, Any]] = []
         self.ranking: list[dict[str, Any]] | None = None
@@ -37,6 +37,7 @@ class FitState:
         state = self._state.read()
         self.reports, self.ranking = state["reports"], state.get("ranking")
         self.curve = state.get("curve", [])
+        self.runtimes = noted_runtimes(state, self.runtimes[-1], "the saved layers")
 
     def restore(self, activations: Activations, keys: Iterable[Key]) -> None:
         try:
@@ -65,7 +66,13 @@ class FitState:
 
     def write(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._state.write(reports=self.reports, ranking=self.ranking, curve=self.curve, **self._notes)
+        self._state.write(
+            reports=self.reports,
+            ranking=self.ranking,
+            curve=self.curve,
+            runtimes=self.runtimes,
+            **self._notes,
+        )
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
         return load_tensors(self._layer(layer))

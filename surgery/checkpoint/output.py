@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +37,8 @@ def default_output(source: Path, name: str) -> Path:
 class Output:
     path: Path
     overwrite: bool
+    is_locked: bool = False  # by the caller, for longer than this is written
+    before_commit: Callable[[], None] = lambda: None
 
     @classmethod
     def choose(cls, path: str | Path, source: Path, overwrite: bool) -> "Output":
@@ -74,7 +76,7 @@ class Output:
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield an empty folder, which becomes the output if the block ends without an error."""
-        with self._locked():
+        with nullcontext() if self.is_locked else self.locked():
             self._recover()
             self.staging.mkdir()
             try:
@@ -96,13 +98,14 @@ class Output:
         return self.path.with_name(f".{self.path.name}.{suffix}")
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """The operating system holds the lock, so it dies with its process."""
         lock_path = self._beside("lock")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(lock_path, blocking=False):
                 try:
+                    self._put_back()
                     yield
                 finally:
                     lock_path.unlink(missing_ok=True)
@@ -128,7 +131,10 @@ class Output:
                 "it. Choose another folder with -o."
             )
         if not self.overwrite:
-            raise SurgeryError(f"{self.path} already exists. Replace it with --overwrite, or change -o.")
+            raise SurgeryError(
+                f"{self.path} already exists. Change -o to keep it. `run --resume` finishes the recipe "
+                "that made it, and --overwrite replaces it."
+            )
         written = {RECORD, *read_json(self.path / RECORD).get("files", [])}
         if foreign := [name for name in present if name not in written]:
             raise SurgeryError(
@@ -136,12 +142,14 @@ class Output:
                 f"{self.path}. Move that away, or change -o."
             )
 
-    def _recover(self) -> None:
-        """Clear what a killed run left. If it died between its two renames, put the earlier output back."""
-        replaced = self._beside("replaced")
-        if replaced.exists() and not self.path.exists():
+    def _put_back(self) -> None:
+        """A run that stopped between its two renames has left the earlier output aside."""
+        if (replaced := self._beside("replaced")).exists() and not self.path.exists():
             replaced.rename(self.path)
-        for leftover in (replaced, self.staging):
+
+    def _recover(self) -> None:
+        """Clear what a killed run left."""
+        for leftover in (self._beside("replaced"), self.staging):
             shutil.rmtree(leftover, ignore_errors=True)
         self._check_replaceable()
 
@@ -149,8 +157,12 @@ class Output:
         for name in list_files(self.staging):
             sync(self.staging / name)
         self._check_replaceable()
+        self.before_commit()
         replaced = self._beside("replaced")
-        if self.path.exists():
-            self.path.rename(replaced)
-        self.staging.rename(self.path)
+        try:
+            if self.path.exists():
+                self.path.rename(replaced)
+            self.staging.rename(self.path)
+        finally:
+            self._put_back()
         shutil.rmtree(replaced, ignore_errors=True)

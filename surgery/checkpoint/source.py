@@ -1,7 +1,6 @@
 """Find a checkpoint, in a folder or on the Hub, and fetch only what is needed of it. No torch."""
 
 import glob
-import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from typing import Any
 
 from surgery.architecture.model import Architecture
 from surgery.architecture.supported import QUANTISED, has_own_code
+from surgery.common.digests import files_digest
 from surgery.common.json_yaml import CONFIG_BYTES, read_front_matter, read_json
 from surgery.errors import SurgeryError, first_line
 
@@ -124,11 +124,12 @@ class Checkpoint:
     @cached_property
     def digest(self) -> str:
         """Of the config and every byte of the weights."""
-        whole = hashlib.sha256()
-        for path in (self.folder / CONFIG, *self.weight_files()):
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        return whole.hexdigest()
+        return files_digest([self.folder / CONFIG, *self.weight_files()])
+
+    @property
+    def tokenizer_digest(self) -> str:
+        """With the chat template and the generation config."""
+        return files_digest(path for path in self.side_files() if not any(map(path.match, LICENCES)))
 
     def download_bytes(self) -> int:
         """How much of the weights is not on this machine yet."""

@@ -1,17 +1,17 @@
 """The state file of an unfinished run. It is replaced last, so it never names a partial save."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.output import sync
 from surgery.common.json_yaml import read_json, write_json
+from surgery.common.progress import say
 from surgery.errors import SurgeryError
 
 # How data becomes tokens. A resumed run keeps the format that it began with.
 TEXT_FORMAT = 2
+KEEP_IT = "Restore that to resume it, or give another -o to start a new run and keep this one."
 
 
 def text_format(state: Path, resume: bool) -> int:
@@ -46,19 +46,20 @@ class StateFile:
         )
 
 
+def differences(saved: dict[str, Any], current: dict[str, Any]) -> str:
+    """Empty if saved work belongs to the current run. This is the one rule for reuse."""
+    changed = (key for key in saved | current if saved.get(key) != current.get(key))
+    return "; ".join(f"{key} (was {saved.get(key)}, is {current.get(key)})" for key in changed)
+
+
 def require_same(saved: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
-    differences = [
-        f"{key} (was {saved.get(key)}, is {current.get(key)})"
-        for key in saved | current
-        if saved.get(key) != current.get(key)
-    ]
-    if differences:
-        raise SurgeryError(
-            f"The unfinished run in {folder} differs in {'; '.join(differences)}. "
-            "Repeat its settings, or leave out --resume to start again."
-        )
+    if changes := differences(saved, current):
+        raise SurgeryError(f"The unfinished run in {folder} differs in {changes}. {KEEP_IT}")
 
 
-def fingerprint(*causes: Any) -> str:
-    """A hash of everything that decides a result."""
-    return hashlib.sha256(json.dumps(causes, sort_keys=True, default=str).encode()).hexdigest()[:24]
+def noted_runtimes(state: dict[str, Any], now: str, done: str) -> list[str]:
+    """The devices and dtypes of a run so far, ending with this one. They may change, and that is said."""
+    earlier = list(state.get("runtimes", []))
+    if earlier and earlier[-1] != now:
+        say(f"Warning: {done} ran on {earlier[-1]}, and the rest will run on {now}.")
+    return earlier + [now] * (earlier[-1:] != [now])

@@ -57,7 +57,7 @@ def read_front_matter(path: Path) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> Any:
     try:
-        content = yaml.load(_read(path, RECIPE_BYTES), _Loader)
+        content = yaml.load(_read(path, RECIPE_BYTES), _RecipeLoader)
     except (yaml.YAMLError, ValueError) as error:
         raise SurgeryError(f"{path} is not valid YAML: {error}") from error
     except RecursionError as error:
@@ -79,6 +79,19 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer_or_ratio)
+
+
+class _RecipeLoader(_Loader):
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """YAML would keep the last of two values in silence."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            if key.value in seen:
+                raise ValueError(
+                    f"line {key.start_mark.line + 1} gives the key {key.value!r} twice. Keep one."
+                )
+            seen.add(key.value)
+        return node
 
 
 def _read(path: Path, most_bytes: int) -> bytes:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import psutil
 import torch
@@ -31,6 +32,10 @@ class Runtime:
         return str(self.dtype).removeprefix("torch.")
 
     @property
+    def label(self) -> str:
+        return f"{self.device.type} in {self.dtype_name}"
+
+    @property
     def solver(self) -> torch.device:
         """Where to solve in float64, which MPS lacks."""
         return torch.device("cpu") if self.device.type == "mps" else self.device
@@ -46,15 +51,8 @@ class Runtime:
         return time.perf_counter()
 
     def flops_a_second(self) -> float:
-        """Of a large matrix product, timed now."""
-        size = 1024 if self.device.type == "cpu" else 4096
-        matrix = torch.ones(size, size, device=self.device, dtype=self.dtype)
-        seconds = []
-        for _ in range(4):
-            started = self.clock()
-            torch.mm(matrix, matrix)
-            seconds.append(self.clock() - started)
-        return 2 * size**3 / min(seconds)
+        """Of a large matrix product, timed once in a process."""
+        return _flops_a_second(self)
 
     def free_memory(self) -> int:
         if self.device.type == "cuda":
@@ -77,6 +75,18 @@ class Runtime:
             gpu = torch.cuda.get_device_properties(self.device)
             hardware = {"GPU": f"{gpu.name}, {format_bytes(gpu.total_memory)}"} | hardware
         return hardware | versions()
+
+
+@cache
+def _flops_a_second(runtime: Runtime) -> float:
+    emulated = runtime.dtype != torch.float32 and not _has_bf16_hardware(runtime.device)
+    size = 4096 if runtime.device.type != "cpu" else 128 if emulated else 1024
+    matrix, seconds = torch.ones(size, size, device=runtime.device, dtype=runtime.dtype), []
+    for _ in range(4):
+        started = runtime.clock()
+        torch.mm(matrix, matrix)
+        seconds.append(runtime.clock() - started)
+    return 2 * size**3 / min(seconds)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

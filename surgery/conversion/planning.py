@@ -1,5 +1,6 @@
 """Plan a conversion from the config alone, so that a refusal comes before any download. No torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
+from surgery.provenance.inputs import Inputs
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.recipe import Recipe
 from surgery.transforms.registry import ShapePlan, asked_for, plan_shapes
@@ -19,6 +21,7 @@ class Plan:
     output: Output
     recipe: dict[str, Any]  # resolved, as surgery.json records it
     resume: bool
+    inputs: Callable[[], Inputs] | None = None  # recorded, where its output may be reused
 
     @property
     def converted(self) -> Architecture:

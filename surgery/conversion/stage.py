@@ -67,6 +67,7 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         }
         details = {"cache": ends | {"dtype": converted.dtype, "context": context_of(converted, settings)}}
         details |= {"calibration": asdict(replace(calibration, warnings=[]))} if calibration else {}
+        details |= {"inputs": plan.inputs()} if plan.inputs else {}
         stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
         provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
         # Last, so that nothing loads what a killed run leaves.

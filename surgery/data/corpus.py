@@ -1,5 +1,6 @@
 """A source of text: a file, a folder or a Hub data set. Several, with weights, make a mixture."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from surgery.common.digests import files_digest, fingerprint
 from surgery.data.encoding import CHARACTERS_A_TOKEN, Encoder
 from surgery.data.files import (
     COMPRESSIONS,
@@ -33,6 +35,7 @@ from surgery.settings.measuring import EvalSettings
 from surgery.settings.uptrain import UptrainSettings
 
 ROWS_SEARCHED_FOR_TEXT = 10_000
+HUB_ROWS_DIGESTED = 1000
 RUN_SEQUENCES = 4  # a sample takes runs of about this many consecutive sequences
 
 
@@ -104,6 +107,14 @@ class Corpus:
             return None
         return sum(
             file.stat().st_size for file in (data_files(self.path) if self.path.is_dir() else [self.path])
+        )
+
+    def content_digest(self) -> str:
+        """Of every byte. A Hub data set may be endless, so it is known by its first rows."""
+        if self.path.exists():
+            return files_digest(self.files(Omissions()))
+        return fingerprint(
+            [item.content for item in itertools.islice(self.items(Omissions()), HUB_ROWS_DIGESTED)]
         )
 
     def items(self, omitted: Omissions) -> Iterator[Item]:

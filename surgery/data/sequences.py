@@ -1,11 +1,14 @@
 """A batch of token sequences, each of which may pack several segments, and a model's states for it."""
 
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from surgery.data.marked import Positions
 
 OPEN_SEQUENCES = 32
 
@@ -100,3 +103,22 @@ def first_fit(segments: Iterable[Sequences], length: int) -> list[Sequences]:
 def interleaved_order(counts: Iterable[int]) -> Tensor:
     """For the rows of several parts, one after another: an order that spreads each part evenly."""
     return torch.cat([torch.arange(1, count + 1) / count for count in counts]).argsort(stable=True)
+
+
+@dataclass(frozen=True)
+class Skipping(Sequences):
+    """Whole sequences whose positions jump ahead."""
+
+    @classmethod
+    def of(cls, whole: Sequences, span: int, draw: random.Random) -> "Skipping":
+        length = whole.tokens.shape[1]
+        rows = (
+            Positions.skipping(length, [draw.randrange(1, length)], draw.randint(length, span), draw)
+            for _ in whole.tokens
+        )
+        return cls(whole.tokens, torch.stack([row.ids for row in rows]), whole.counted)
+
+    def states(self, model: Any) -> Tensor:
+        """Without a mask, transformers would take each jump for the start of a segment."""
+        inputs = {"position_ids": self.positions, "attention_mask": torch.ones_like(self.tokens)}
+        return model.base_model(self.tokens, **inputs, use_cache=False).last_hidden_state

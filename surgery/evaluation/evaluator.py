@@ -147,7 +147,7 @@ class Evaluator:
 
         replies = list(map(replies_to, self.chats))
         sequences = self._with_replies(replies)
-        causes = identity, self._inputs_digest(sequences)
+        causes = identity, self.inputs_digest(sequences)
         hidden = stored("baselines", causes, lambda: self._states(model, sequences, subject.name))
         outputs = self._gathered(subject, model, None, replies, sequences, hidden, {})
 
@@ -212,7 +212,7 @@ class Evaluator:
             *self.other_probes,
         ]
 
-    def _inputs_digest(self, sequences: list[Scored]) -> Any:
+    def inputs_digest(self, sequences: list[Scored]) -> Any:
         return [(digest(each.tokens), digest(each.places)) for each in sequences]
 
     def _rounded_states(self, model: Any, sequences: list[Scored], name: str) -> dict[int, list[Tensor]]:

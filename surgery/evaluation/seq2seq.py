@@ -55,7 +55,7 @@ class Seq2SeqEvaluator(Evaluator):
     def rival_bits(self) -> list[int]:
         return []
 
-    def _inputs_digest(self, sequences: list[Scored]) -> Any:
+    def inputs_digest(self, sequences: list[Scored]) -> Any:
         return [(digest(pair.source), digest(pair.tokens)) for pair in self.pairs]
 
     def _states(self, model: Any, sequences: list[Scored], name: str) -> list[Tensor]:

@@ -2,15 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from surgery.architecture.cache_size import CacheSize
-from surgery.common.progress import progress
+from surgery.common.progress import track
 
 Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
 
@@ -81,30 +81,33 @@ def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> l
     return sorted({*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id} - {None})
 
 
+@torch.no_grad()
 def greedy(
     model: Any, prompts: list[list[int]], count: int, stops: list[int], description: str = "Generating"
 ) -> list[list[int]]:
-    """Each prompt's continuation, with the token that stopped it.
+    """Each prompt's continuation, with the token that stopped it. A row that stops leaves the batch.
 
     The model's own generation settings are ignored, since a repetition penalty would hide loops.
     """
-    width, pad, own = max(map(len, prompts)), next(iter(stops), 0), model.generation_config
-    tokens = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    mask = torch.arange(width) >= width - torch.tensor(list(map(len, prompts)))[:, None]
-    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=pad)
-    try:
-        with progress(count, description) as done:
-            steps = SimpleNamespace(put=lambda new: done(new.ndim == 1), end=lambda: None)
-            written = model.generate(
-                input_ids=tokens,
-                attention_mask=mask.to(tokens),
-                max_new_tokens=count,
-                use_cache=True,
-                streamer=steps,
-            )
-    finally:
-        model.generation_config = own
-    rows = written[:, width:].tolist()
-    return [
-        row[: next((place + 1 for place, token in enumerate(row) if token in stops), None)] for row in rows
-    ]
+    width, name = max(map(len, prompts)), cache_argument(model)
+    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = (torch.arange(width) >= width - torch.tensor(list(map(len, prompts)))[:, None]).to(tokens)
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    written: list[list[int]] = [[] for _ in prompts]
+    going, cache = list(written), None
+    for step in track(range(count), description):
+        # A state-space model takes a mask only with its prompt.
+        inputs = {name: cache, "attention_mask": None if step and name == "cache_params" else mask}
+        if takes_positions:
+            inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = model(tokens, use_cache=True, logits_to_keep=1, **inputs)
+        tokens, cache = output.logits[:, -1:].argmax(dim=-1).to(tokens.device), output[name]
+        for row, (token,) in zip(going, tokens.tolist(), strict=True):
+            row.append(token)
+        if not (left := [place for place, row in enumerate(going) if row[-1] not in stops]):
+            break
+        if len(left) < len(going):
+            cache.reorder_cache(rows := torch.tensor(left, device=tokens.device))
+            going, tokens, mask = [going[place] for place in left], tokens[rows], mask[rows]
+        mask = F.pad(mask, (0, 1), value=1)
+    return written

@@ -79,10 +79,11 @@ def generate_sequences(
         if tokenizer.chat_template and text_format > 1
         else set()
     )
+    reading = source.tokenizer_digest if text_format > 1 else ""
     cached = partial(
         _cache_path,
         source,
-        f"{tokenizer.chat_template}{sorted(stops) or ''}{PROMPTS * prompted or ''}",
+        f"{tokenizer.chat_template}{sorted(stops) or ''}{PROMPTS * prompted or ''}{reading}",
         settings,
     )
     if not source.download_bytes() and (path := cached()).is_file():

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.shards import load_tensors
-from surgery.checkpoint.unfinished import fingerprint
 from surgery.checkpoint.writer import save_tensors
+from surgery.common.digests import fingerprint
 from surgery.common.progress import say
 
 

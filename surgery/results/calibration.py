@@ -84,3 +84,5 @@ class Calibration:
     source_recalled: int = 0
     curve: list[SearchPoint] = field(default_factory=list)  # from no layers up
     search_seconds: float | None = None
+
+    runtimes: list[str] = field(default_factory=list)  # each device and dtype in turn, if it was resumed

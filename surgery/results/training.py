@@ -1,6 +1,6 @@
 """What a training run measured. No torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from surgery.results.estimate import Estimate
 
@@ -30,6 +30,7 @@ class Training:
     sharded: bool
     device: str
     dtype: str
+    runtimes: list[str] = field(default_factory=list)  # each device and dtype in turn, if it was resumed
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Save a sweep's finished points, during the run and then beside the report. No torch."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -29,12 +30,18 @@ class SweepState:
     def __init__(self, output: Output, afresh: bool) -> None:
         self._file = StateFile(output.unfinished / NAME, FORMAT_VERSION, {})
         self.points: dict[str, Finished] = {}
-        for folder in [] if afresh else [output.path, output.unfinished]:
-            if (saved := StateFile(folder / NAME, FORMAT_VERSION, {})).path.is_file():
-                try:
-                    self.points |= _FINISHED.validate_python(saved.read()["points"])
-                except (KeyError, ValidationError) as error:
-                    raise saved.damaged(error, "add --overwrite") from error
+        # An unfinished run's file has all the points that still count, so the report's are then ignored.
+        files = (StateFile(folder / NAME, FORMAT_VERSION, {}) for folder in (output.unfinished, output.path))
+        if afresh:
+            output.unfinished.mkdir(exist_ok=True)
+            self.save(output.unfinished)
+            for scratch in filter(Path.is_dir, output.unfinished.iterdir()):
+                shutil.rmtree(scratch)
+        elif saved := next((each for each in files if each.path.is_file()), None):
+            try:
+                self.points = _FINISHED.validate_python(saved.read()["points"])
+            except (KeyError, ValidationError) as error:
+                raise saved.damaged(error, "add --overwrite") from error
 
     @property
     def has_released_points(self) -> bool:

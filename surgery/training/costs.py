@@ -11,7 +11,7 @@ from surgery.results.estimate import INTERPRETER_BYTES, Estimate
 from surgery.training.distributed import sharding_wanted
 from surgery.training.parts import projections
 from surgery.training.plan import TrainingPlan, launched_processes
-from surgery.training.text import generation_settings, open_mixture, require_shared_vocabulary
+from surgery.training.text import default_plan, generation_settings, open_mixture, require_shared_vocabulary
 
 # A step's time over its arithmetic at the rate of a large matrix product. Measured on CPUs.
 STEP_COST = 1.6
@@ -30,7 +30,8 @@ def estimate_training(plan: TrainingPlan, runtime: Runtime) -> Estimate:
             plan, *open_corpora(plan.model, plan.settings, plan.text_format)
         )  # a bad text is refused now
     elif plan.teacher:
-        writing = GenerationPlan.of(plan.teacher.architecture, generation_settings(plan), runtime)
+        asked = default.generation_settings if (default := default_plan(plan)) else generation_settings(plan)
+        writing = GenerationPlan.of(plan.teacher.architecture, asked, runtime)
         require_room(plan.teacher, writing, runtime)
         memory = max(memory, writing.memory_bytes)
         work += WRITING_COST * 2 * writing.samples * writing.length * _parameters(plan.teacher.architecture)

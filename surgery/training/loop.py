@@ -2,15 +2,18 @@
 
 import gc
 import math
+import random
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from surgery.common.progress import say
-from surgery.data.sequences import Sequences
+from surgery.data.marked import prediction_weights
+from surgery.data.sequences import Sequences, Skipping
 from surgery.errors import SurgeryError
-from surgery.inference.loss import NextTokens
+from surgery.inference.loss import Goal, NextTokens
 from surgery.inference.rates import part_rates, relative_rate
 from surgery.results.training import HeldOut, Training
 from surgery.training.distributed import Distributed
@@ -84,7 +87,11 @@ class Loop:
         return self._report(step, latest, busy)
 
     def _step(self, step: int, share_of_peak: float) -> dict[str, float]:
-        loss = self._accumulate(self._stream.take(self._plan.batch_size), step)
+        plan = self._plan
+        batch = self._stream.take(plan.batch_size)
+        if step % 2 and plan.span > plan.seq_len and batch.positions[:, 1:].all():  # none is packed
+            batch = Skipping.of(batch, plan.span, random.Random(f"{plan.settings.seed} {step}"))
+        loss = self._accumulate(batch, step)
         penalties = {}
         if weight := self._plan.settings.orthogonality:
             penalties["value_overlap"] = penalise_overlap(self._student.model, weight)
@@ -107,7 +114,9 @@ class Loop:
 
     def _accumulate(self, batch: Sequences, step: int) -> float:
         """The gradient of the mean loss over the whole batch's counted tokens, however it is divided."""
-        distributed, counted = self._distributed, int(batch.counted.sum())
+        distributed, weighted = self._distributed, self._teacher and self._plan.text_format > 1
+        weights = prediction_weights(batch.tokens) if weighted else torch.ones(batch.tokens.shape)
+        counted = weights[batch.counted].sum().item()
         mine = (
             batch[distributed.rank :: distributed.size]
             .to(distributed.runtime.device)
@@ -118,7 +127,10 @@ class Loop:
             self._plan.micro_batch_size
         )
         for sequences, among_all in zip(mine, places, strict=True):
-            goal = self._teacher.logits(sequences) if self._teacher else NextTokens(sequences.targets)
+            goal: Goal = NextTokens(sequences.targets)
+            if self._teacher:
+                own = weights[among_all].to(total)[sequences.counted]
+                goal = replace(self._teacher.logits(sequences), weights=own)
             with (
                 distributed.accumulating(self._replica, last=sequences is mine[-1]),
                 self._dropout.applied(step, among_all.tolist()),
@@ -161,4 +173,5 @@ class Loop:
             sharded=distributed.sharded,
             device=distributed.runtime.device.type,
             dtype=distributed.runtime.dtype_name,
+            runtimes=self._state.runtimes,
         )

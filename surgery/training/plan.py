@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -10,9 +11,10 @@ from typing import Any
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.unfinished import text_format
-from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, default_sequence
+from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, context_of, default_sequence
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
+from surgery.provenance.inputs import Inputs
 from surgery.settings.uptrain import UptrainSettings
 from surgery.transforms.linear import check_value_head_options
 
@@ -47,6 +49,7 @@ class TrainingPlan:
     output: Output
     recipe: dict[str, Any]
     resume: bool
+    inputs: Callable[[], Inputs] | None = None  # recorded, where its output may be reused
 
     @property
     def tokens(self) -> int:
@@ -59,6 +62,18 @@ class TrainingPlan:
     @cached_property
     def text_format(self) -> int:
         return text_format(self.output.unfinished / STATE, self.resume)
+
+    @property
+    def span(self) -> int:
+        """The positions that a sequence may cover by skipping some. A window would see across a gap."""
+        models = [each.architecture for each in (self.model, self.teacher) if each]
+        skips = self.text_format > 1 and all(
+            each.family.rotary and not any(each.sliding_windows) for each in models
+        )
+        wanted = self.settings.context or self.distils  # a jump makes the true next token harder to predict
+        return max(
+            self.seq_len, min(context_of(each, self.settings) for each in models) * bool(skips and wanted)
+        )
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide the result, with defaults worked out."""
@@ -94,6 +109,7 @@ def plan_training(
     check_value_head_options(model.architecture, settings)
     if teacher is not None:
         Output.choose(output.path, teacher.folder, output.overwrite)
+    context_of(model.architecture, settings)  # refuses one that is too long
     tokens, processes = _budget(settings), launched_processes()
     # A sequence that shrank with the budget would cut pairs short.
     default = DEFAULT_PAIR_LEN if model.architecture.family.encoder_decoder else default_sequence(tokens)

@@ -92,8 +92,9 @@ def _write_the_rest(plan: TrainingPlan, training: Training, folder: Path) -> Non
     write_side_files(plan.model, plan.model.architecture, folder)
     publish_log(plan, folder)
     teacher = {"teacher": provenance.describe_source(plan.teacher)} if plan.teacher else {}
+    inputs = {"inputs": plan.inputs()} if plan.inputs else {}
     stage = provenance.describe_stage(
-        "uptrain", plan.model, plan.recorded(), **teacher, training=asdict(training)
+        "uptrain", plan.model, plan.recorded(), **teacher, **inputs, training=asdict(training)
     )
     provenance.write_record(folder, plan.model, stage, plan.recipe, unwritten=[CONFIG])
     # Last, so that nothing loads what a killed run leaves.

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from surgery.checkpoint.output import sync
-from surgery.checkpoint.unfinished import StateFile
+from surgery.checkpoint.unfinished import StateFile, noted_runtimes
 from surgery.checkpoint.writer import ShardWriter
 from surgery.common.progress import say
 from surgery.data.corpus import Corpus
@@ -42,7 +42,7 @@ class Saved:
 class TrainingState:
     def __init__(self, plan: TrainingPlan, stream: Mixture, distributed: Distributed) -> None:
         self._folder, self._distributed = plan.output.unfinished, distributed
-        self._text_format = plan.text_format
+        self._text_format, self.runtimes = plan.text_format, [distributed.runtime.label]
         identity = distributed.from_main(lambda: _identity(plan, stream))
         self._state = StateFile(self._folder / STATE, FORMAT_VERSION, identity)
         self.latest: Saved | None = None
@@ -54,6 +54,7 @@ class TrainingState:
         try:
             state = self._state.read()
             self.latest, self._tensors = Saved.from_json(state["saved"]), self._folder / state["folder"]
+            self.runtimes = noted_runtimes(state, distributed.runtime.label, "the saved steps")
         except (KeyError, TypeError, FileNotFoundError) as error:
             raise self._state.damaged(error) from error
 
@@ -80,7 +81,9 @@ class TrainingState:
                 for name, tensor in tensors:
                     writer.add(name, tensor)
             sync(shutil.copyfile(self._folder / LOG, folder / LOG))
-            self._state.write(saved=asdict(saved), folder=folder.name, text_format=self._text_format)
+            self._state.write(
+                saved=asdict(saved), folder=folder.name, text_format=self._text_format, runtimes=self.runtimes
+            )
             for earlier in set(self._folder.glob("step-*")) - {folder}:
                 shutil.rmtree(earlier)
         else:
@@ -94,6 +97,7 @@ def _identity(plan: TrainingPlan, stream: Mixture) -> dict[str, Any]:
     return plan.recorded() | {
         "model": plan.model.digest[:16],
         "teacher": plan.teacher and plan.teacher.digest[:16],
+        "tokenizer or chat template": plan.model.tokenizer_digest[:16] if plan.text_format > 1 else None,
         "data": stream.opening_digest,
         "data bytes": sum(corpus.size_on_disk() or 0 for corpus in corpora) or None,
         "data weights": [corpus.weight for corpus in corpora] if len(corpora) > 1 else None,

@@ -8,6 +8,7 @@ from itertools import islice
 
 import torch
 
+from surgery.checkpoint.unfinished import KEEP_IT
 from surgery.data.rows import Item, Omissions
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
@@ -82,12 +83,13 @@ class SequenceStream:
         if position.chunk:
             chunk = next(islice(self._chunks, position.chunk - 1, None), None)
             if chunk is None or chunk.digest != position.digest:
-                raise SurgeryError(
-                    f"{self.name} is not the text that the unfinished run read. "
-                    "Restore it, or leave out --resume to start again."
-                )
+                raise SurgeryError(f"{self.name} is not the text that the unfinished run read. {KEEP_IT}")
             self._chunk, self._sequences = chunk, chunk.sequences()
         self.position = position
+
+    def has_prefix(self, digest: str) -> bool:
+        """Whether the text still begins as it did when a run reported that digest."""
+        return any(chunk.digest == digest for chunk in self._read())
 
     def _next_chunk(self) -> None:
         here = self.position
@@ -141,6 +143,9 @@ class Mixture:
     def seek(self, positions: list[Position]) -> None:
         for stream, position in zip(self._streams, positions, strict=True):
             stream.seek(position)
+
+    def has_prefix(self, digest: str) -> bool:
+        return all(map(SequenceStream.has_prefix, self._streams, digest.split()))
 
     def repeats(self, sequences: int) -> dict[str, float]:
         """How often a run of that many reads each text whose end has been seen."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from surgery.data.pairs import PairPacker
 from surgery.data.rows import Conversation, Item, Omissions, Pair
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
+from surgery.inference.default_text import TextPlan, default_text
 from surgery.inference.generated_text import generate_sequences
 from surgery.settings.convert import ConvertSettings
 from surgery.training.distributed import Distributed
@@ -75,10 +77,30 @@ def _generated_text(plan: TrainingPlan, encoder: Encoder, runtime: Runtime, dead
         with suppress(SafetensorError):
             return load_tensors(folder / WRITTEN)["windows"]
     halfway = (time.perf_counter() + deadline) / 2
-    sequences = generate_sequences(plan.teacher, encoder, generation_settings(plan), runtime, halfway)
+    if default := default_plan(plan):
+        sequences = torch.stack(
+            [
+                each.tokens
+                for part in default_text(plan.teacher, encoder, default, runtime, halfway)
+                for each in part
+            ]
+        )
+    else:
+        sequences = generate_sequences(
+            plan.teacher, encoder, generation_settings(plan), runtime, halfway, plan.text_format
+        )
     folder.mkdir(exist_ok=True)
     save_tensors({"windows": sequences}, folder / WRITTEN)
     return sequences
+
+
+def default_plan(plan: TrainingPlan) -> TextPlan | None:
+    """All of one length, since the loop itself skips positions."""
+    asked = generation_settings(plan)
+    default = TextPlan(
+        asked.tokens or 0, plan.seq_len, plan.seq_len, skips=False, generates=True, seed=asked.seed
+    )
+    return default if default.has_room and plan.text_format > 1 else None
 
 
 def generation_settings(plan: TrainingPlan) -> ConvertSettings:

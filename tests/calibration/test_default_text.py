@@ -13,6 +13,7 @@ from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS, Positions, prediction_weights
 from surgery.settings.convert import ConvertSettings
+from surgery.training.loop import Loop
 from tests import tiny
 
 FIT = {"groups": 2, "method": "fit", "dtype": "float32", "tokens": "8k", "seq_len": 256}
@@ -98,3 +99,15 @@ def test_more_time_buys_more_tokens(roomy, monkeypatch):
             roomy, groups=2, method="fit", max_time=f"{minutes}m", dry_run=True
         ).estimate
         assert estimate.seconds == pytest.approx(60 * minutes, rel=0.25)
+
+
+def test_distillation_reads_it_and_skips_positions_up_to_the_context(roomy, monkeypatch):
+    surgery.convert(roomy, groups=2, output="pooled")
+    batches, accumulate = [], Loop._accumulate
+    monkeypatch.setattr(
+        Loop, "_accumulate", lambda loop, batch, step: batches.append(batch) or accumulate(loop, batch, step)
+    )
+    training = surgery.uptrain("pooled", tokens="4k", seq_len=256, context=4096, dtype="float32").training
+    assert training.after.kl < training.before.kl
+    assert 2048 < max(batch.positions.max() for batch in batches) < 4096
+    assert any(" the " in tiny.encoder().tokenizer.decode(batch.tokens[0]) for batch in batches)

@@ -10,6 +10,7 @@ import surgery
 from surgery.checkpoint.source import Source
 from surgery.data.encoding import Encoder
 from surgery.evaluation.chat import ChatProbe, loops
+from surgery.inference.decoding import greedy
 from tests import tiny
 
 QUICK = {"windows": 1, "recall": False, "speed": False, "dtype": "float32"}
@@ -64,3 +65,17 @@ def test_long_replies_have_room_to_outgrow_every_window_within_the_context():
     encoder = tiny.encoder(chat=tiny.CHAT_TEMPLATE)
     rooms = [ChatProbe.long(encoder, 8192, windows).room for windows in ([], [256], [256, 4096], [8192])]
     assert rooms == [1000, 1000, 4352, 1000]
+
+
+@pytest.mark.families("llama", "opt", "gemma2")
+def test_rows_that_stop_leave_the_batch_and_the_rest_go_on_as_they_would_alone(family):
+    model, prompts = (
+        tiny.build(family),
+        [row[:length] for row, length in zip(tiny.tokens(3).tolist(), (9, 3, 14), strict=True)],
+    )
+    stops = [greedy(model, prompts[:1], 3, [])[0][-1]]
+    options = {"max_new_tokens": 12, "eos_token_id": stops, "pad_token_id": 0}
+    alone = [
+        model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist() for prompt in prompts
+    ]
+    assert greedy(model, prompts, 12, stops) == alone

@@ -25,7 +25,7 @@ def test_perplexity_equals_the_models_own_loss(name, text, llama):
             AutoConfig.for_model(name, **tiny.COMMON | OTHERS[name]), attn_implementation="eager"
         )
     )
-    result = surgery.eval(tiny.save(model, name), baseline=llama, data=text, **EXACT)
+    result = surgery.eval(tiny.save(model, name), baseline=llama, data=text, prompt="abc", **EXACT)
     tokens = torch.tensor(tiny.encoder().ids(text.read_text("utf-8"))[:64]).view(2, 32)
     assert result.model.perplexity == pytest.approx(model(tokens, labels=tokens).loss.exp().item(), rel=1e-3)
     assert (result.model.cache_bytes_per_token == 0) == (result.model.state_bytes > 0) == (name == "mamba")

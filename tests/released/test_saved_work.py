@@ -47,8 +47,24 @@ def test_unfinished_training_ends_as_it_would_have(name):
     assert_close(tiny.logits(Path(name))[:, -1], expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["sweep", "trained-sweep"])
-def test_a_sweeps_points_are_neither_made_nor_scored_again(name, capsys):
+@pytest.mark.parametrize("change", ["weights", "text"])
+def test_a_recipes_finished_stage_is_checked_against_what_it_copied_and_read(change):
+    if change == "text":
+        Path(RUNS["recipe"]["arguments"]["data"]).write_text(tiny.prose(seed=5), encoding="utf-8")
+    else:
+        tiny.edit_tensors(Path("source"), lambda old: {name: 2 * tensor for name, tensor in old.items()})
+    with pytest.raises(surgery.SurgeryError, match=f"differs in the .*{change}"):
+        run_again("recipe", resume=True)
+
+
+def test_points_whose_training_text_was_known_only_by_its_path_are_made_again():
+    points = run_again("trained-sweep").points
+    assert [point.name for point in points] == list(RUNS["trained-sweep"]["points"])
+    assert all(point.evaluation.context for point in points)
+
+
+def test_a_sweeps_points_are_neither_made_nor_scored_again(capsys):
+    name = "sweep"
     points = run_again(name).points
     assert {point.name: [point.kl, point.cache_bytes] for point in points} == RUNS[name]["points"]
     assert all("earlier version" in " ".join(point.evaluation.verdict.reasons) for point in points)

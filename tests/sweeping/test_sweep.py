@@ -120,7 +120,8 @@ def test_a_failed_point_spares_the_rest_and_finished_ones_outlast_a_kill(llama, 
 
     baselines = calls(monkeypatch, Evaluator, "run_baseline")
     again = surgery.sweep(llama, max_kl=100, **options)
-    assert (len(made), baselines, again.points) == (6, [], first.points)
+    assert (len(made), baselines, [p.kl for p in again.points]) == (6, [], [p.kl for p in first.points])
+    assert [{p.decision for p in each.points} for each in (first, again)] == [{"do not ship"}, {"ship"}]
     assert again.best.cache_share == 0.25
 
     surgery.sweep(llama, **options | {"windows": 3})

@@ -1,0 +1,1 @@
+"""Run a recipe's stages, and reuse those that have finished."""
