@@ -22,6 +22,7 @@ from surgery.common.runtime import Runtime
 from surgery.inference.decoding import cache_argument
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.modeling.linear_state import StateLayer
+from surgery.modeling.window_attention import WindowLayer
 from surgery.settings.convert import ConvertSettings
 from surgery.transforms.latent import latent_shape
 from surgery.transforms.linear import linear_shapes
@@ -31,11 +32,12 @@ REBUILDING = "MLA, rebuilding K and V"
 
 
 def kinds(source: Architecture) -> dict[str, Architecture]:
-    """GQA and MLA keep a quarter of the cache, and the hybrid half of its layers."""
+    """GQA and MLA keep a quarter of the cache, and the hybrid and the windows half of the layers."""
     rope_dim = min(64, source.head_dim) * source.family.rotary
     latent = {"latent_dim": source.largest_shape.cached_numbers // 4 - rope_dim, "rope_dim": rope_dim}
     shapes = {"GQA": {"keep": 0.25}, "MQA": {"groups": 1}, "MLA": latent, REBUILDING: latent}
     shapes["hybrid"] = {"linear_layers": "50%"}
+    shapes["windowed"] = {"window_layers": "50%"}
     converted = {
         kind: plan_shapes(source, ConvertSettings(**shape)).converted for kind, shape in shapes.items()
     }
@@ -61,7 +63,10 @@ class Step:
     def products(self) -> int:
         model, latent, swapped = self.model, latent_shape(self.model), linear_shapes(self.model).values()
         width = 2 * latent.latent_dim + latent.rope_dim if latent else 2 * model.head_dim
-        softmax = (model.layers - len(swapped)) * model.query_heads * width * self.context
+        seen = sum(
+            min(self.context, s.sliding_window or self.context) for s in model.shapes if not s.recurrent
+        )
+        softmax = model.query_heads * width * seen
         linear = sum(3 * shape.states * shape.key_dim * shape.value_dim for shape in swapped)
         return self.batch_size * (count_parameters(model)[0] + softmax + linear)
 
@@ -94,7 +99,12 @@ class Step:
                 StateLayer.of(cache, layer).advance(self.context, None, None)
                 continue
             shapes = ((self.batch_size, shape.cached_heads, self.context, width) for width in widths)
-            cache.update(*(torch.randn(shape, dtype=self.runtime.dtype) for shape in shapes), layer)
+            held = WindowLayer.of(cache, layer) if shape.own_masks else None
+            keys, values = cache.update(
+                *(torch.randn(size, dtype=self.runtime.dtype) for size in shapes), layer
+            )
+            if held:
+                held.keep(keys, values, torch.arange(self.context)[None], shape)
         return cache
 
 
@@ -119,7 +129,7 @@ def compare(
 @click.command(help=__doc__)
 @click.argument("model")
 @click.option("--layers", default=2)
-@click.option("--context", default=4096)
+@click.option("--context", default=8192)
 @click.option("--batch-size", default=8)
 @click.option("--repeats", default=9)
 @click.option("--dtype", default="auto")

@@ -27,6 +27,7 @@ CONVERSIONS = {
     "`mean`, `first`, `random`": {"groups": 1},
     "`fit`": {"groups": 1, "method": "fit"},
     "Linear layers": {"linear_layers": "0"},
+    "Windows": {"window_layers": "0"},
     "MLA": {"latent_dim": 128},
 }
 
@@ -86,14 +87,14 @@ def pages() -> Iterator[tuple[Path, str]]:
 def plot_quality() -> None:
     """Each conversion's largest KL against its cache, with a panel for each model."""
     files = sorted(RESULTS.glob("quality-*.json"))
-    figure = Figure(figsize=(5.5 * len(files), 3.8), layout="constrained")
+    figure = Figure(figsize=(9 * len(files), 3.8), layout="constrained")
     for axes, file in zip(figure.subplots(1, len(files), squeeze=False, sharey=True)[0], files, strict=True):
         for row, marker in zip(json.loads(file.read_text("utf-8"))["rows"], "os^Dv<>ph*", strict=False):
-            kl = max(value for key, value in row.items() if key.startswith("KL") and value is not None)
-            axes.plot(row["Cache, %"], kl, marker, markersize=8, label=row["Conversion"].strip("`"))
+            if kls := [value for key, value in row.items() if key.startswith("KL") and value is not None]:
+                axes.plot(row["Cache, %"], max(kls), marker, markersize=8, label=row["Conversion"].strip("`"))
         axes.set(title=file.stem.removeprefix("quality-"), xlabel="Cache, % of the source's", xlim=(0, 100))
         axes.set(ylabel="KL on the worst kind of text", yscale="log")
-        axes.legend(fontsize="small")
+        axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     figure.savefig(ROOT / "docs/quality.png", dpi=110)
 
 
