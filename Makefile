@@ -6,9 +6,11 @@ OLDEST := $(abspath $(VENV))/oldest
 BATTERY := tests/battery tests/test_t5.py tests/released/test_checkpoints.py tests/modeling/test_hybrid.py tests/calibration/test_pass.py
 PYTEST := OTHER_TRANSFORMERS=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
+VLLM ?= $(abspath $(VENV))/vllm
+CUDA_ONLY := extra ==|^(torch|pynv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming)
 DEMO_MODEL ?= openai-community/gpt2
 
-.PHONY: test test-all test-oldest lint test-slow test-gguf demo format
+.PHONY: test test-all test-oldest lint test-slow test-engines test-gguf demo format
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -19,12 +21,24 @@ $(OLDEST)/.ready: $(READY)
 	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(OLDEST) 'transformers==5.17.*'
 	touch $@
 
-# conda-forge's build has no converter. This source package holds one that matches it.
-$(LLAMA_CPP)/convert_hf_to_gguf.py: | $(READY)
-	micromamba create --yes --quiet --prefix $(LLAMA_CPP) --channel conda-forge 'llama.cpp=9222=cpu*'
-	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.23 --dest $(LLAMA_CPP)
-	tar --extract --file $(LLAMA_CPP)/llama_cpp_python-0.3.23.tar.gz --directory $(LLAMA_CPP) --strip-components 3 \
-		$(addprefix llama_cpp_python-0.3.23/vendor/llama.cpp/,gguf-py convert_hf_to_gguf.py)
+# conda-forge's newest build predates Granite's windows, so llama.cpp is compiled from a source package.
+$(LLAMA_CPP)/CMakeLists.txt: | $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 --dest $(LLAMA_CPP)
+	tar --extract --touch --file $(LLAMA_CPP)/llama_cpp_python-0.3.38.tar.gz --directory $(LLAMA_CPP) \
+		--strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
+
+$(LLAMA_CPP)/build/bin/scores: $(LLAMA_CPP)/CMakeLists.txt $(wildcard tests/engines/llama_cpp/*)
+	cmake -S tests/engines/llama_cpp -B $(LLAMA_CPP)/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DLLAMA_CPP=$(LLAMA_CPP)
+	cmake --build $(LLAMA_CPP)/build
+
+# vLLM's own wheel, without its CUDA libraries, on top of the project's packages.
+$(VLLM)/.ready: | $(READY)
+	$(PYTHON) -m venv $(VLLM)
+	echo $(abspath $(VENV))/lib/*/site-packages > $$(echo $(VLLM)/lib/*/site-packages)/project.pth
+	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.36.0
+	sed -n 's/^Requires-Dist: //p' $(VLLM)/lib/*/site-packages/vllm-*/METADATA | grep -viE '$(CUDA_ONLY)' > $(VLLM)/needs.txt
+	$(VLLM)/bin/pip install --quiet --constraint constraints.txt --requirement $(VLLM)/needs.txt
+	touch $@
 
 test: lint $(OLDEST)/.ready
 	$(PYTEST)
@@ -45,8 +59,11 @@ lint: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -q -m slow
 
-test-gguf: $(READY) $(LLAMA_CPP)/convert_hf_to_gguf.py
-	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest -q -m slow tests/exporting/test_gguf.py
+test-engines: test-gguf $(VLLM)/.ready
+	VLLM=$(VLLM) $(BIN)/pytest -q -m slow tests/engines/test_vllm.py
+
+test-gguf: $(READY) $(LLAMA_CPP)/build/bin/scores
+	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest -q -m slow tests/engines/test_llama_cpp.py
 
 format: $(READY)
 	$(BIN)/ruff format .

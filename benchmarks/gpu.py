@@ -40,6 +40,7 @@ class Bench:
             "MQA": {"groups": 1},
             "MLA": {"latent_dim": 16 if small else 512, "latent_norm": True},
             "hybrid": {"linear_layers": "50%"},
+            "windows": {"window_layers": "50%", "window": self._seq_len // 4, "sink": "logit"},
         }
 
     def steps(self) -> Steps:
@@ -48,7 +49,7 @@ class Bench:
             yield f"train {kind}", partial(self._train, kind)
             yield f"serve {kind}", partial(self._serve, kind)
             yield f"{kind} against the CPU", partial(self._agree, kind)
-        for kind in ("MLA", "hybrid"):
+        for kind in ("MLA", "hybrid", "windows"):
             yield f"export {kind}", partial(self._export, kind)
         shape = (256, 2) if self._small else (4096, 32)
         yield (

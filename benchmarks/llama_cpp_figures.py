@@ -1,49 +1,70 @@
-"""llama.cpp's own figures for some models at Q8_0: cache, state, perplexity and decode speed.
+"""Converted models in llama.cpp, beside their source: agreement with transformers, cache and decoding speed.
 
-LLAMA_CPP=llama.cpp python benchmarks/llama_cpp_figures.py SOURCE CONVERTED... --score wiki.test.raw
+LLAMA_CPP=.venv/llama.cpp python benchmarks/llama_cpp_figures.py SOURCE CONVERTED...
+
+`make test-gguf` builds that llama.cpp. It runs on one thread, with weights in float32 and a 16-bit cache.
 """
 
-import json
-import re
-import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
+import llama_cpp_runs
 import records
+import torch
+import torch.nn.functional as F
 
 import surgery
-from surgery.exporting.gguf import TOKENISER, LlamaCpp
+from surgery.architecture.allocation import allocated_bytes
+from surgery.checkpoint.loading import load_model
+from surgery.checkpoint.source import Source
+from surgery.common.runtime import Runtime
+from surgery.data.encoding import Encoder
+from surgery.data.shipped import shipped_texts
+
+DECODED = 32
 
 
-def run(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
-    path = LlamaCpp.find(None, "F32").programs[TOKENISER].with_name(program)
-    return subprocess.run([path, *map(str, arguments)], capture_output=True, text=True, check=True)
+@torch.no_grad()
+def figures(model: str, scored: int, context: int) -> dict[str, float]:
+    source, runtime = Source.locate(model), Runtime.choose("cpu", "float32")
+    tokens = torch.tensor(Encoder.of(source).ids("".join(shipped_texts("evaluation")["prose"]))[:context])
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        gguf = surgery.export(model, gguf=True, quant="F32", output=Path(scratch, "gguf")).gguf
+        found = llama_cpp_runs.run(gguf, tokens, DECODED, "f16")
+    loaded, read = load_model(source, runtime), tokens[None, :scored]
+    loss = F.cross_entropy(found.logits[: scored - 1], tokens[1:scored]) - loaded(read, labels=read).loss
+    said = allocated_bytes(source.architecture.shapes, "llama.cpp", context)
+    return {
+        "perplexity": loss.exp().item(),
+        "cache": found.cache_bytes / said,
+        "seconds": found.step_seconds,
+        "bytes": said + 4 * loaded.num_parameters(),
+    }
+
+
+def rows(models: tuple[str, ...], scored: int, context: int) -> Iterator[dict[str, Any]]:
+    first = None
+    for model in models:
+        found = figures(model, scored, context)
+        first = first or found
+        yield {
+            "Model": f"`{Path(model).name}`",
+            "Perplexity, % over transformers'": 100 * (found["perplexity"] - 1),
+            "Cache, times what we say": found["cache"],
+            "Decoding speed-up": first["seconds"] / found["seconds"],
+            "Bound from bytes": first["bytes"] / found["bytes"],
+        }
 
 
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, required=True)
-@click.option("--score", required=True)
-@click.option("--context", default=2048, help="Of the cache, of each scored sequence, and before decoding.")
-@click.option("--windows", default=2)
-@click.option("--threads", default=1)
-def main(models: tuple[str, ...], score: str, context: int, windows: int, threads: int) -> None:
-    rows = []
-    for model in models:
-        with tempfile.TemporaryDirectory(dir=".") as scratch:
-            gguf = surgery.export(model, gguf=True, quant="Q8_0", output=Path(scratch, "gguf")).gguf
-            common = "-m", gguf, "-t", threads
-            shape = "-c", context, "-b", context, "--chunks", windows
-            scored = run("llama-perplexity", *common, "-f", score, *shape, "-v")
-            log = scored.stdout + scored.stderr
-            held = dict(re.findall(r"(llama_kv_cache|llama_memory_recurrent): size = +([\d.]+ MiB)", log))
-            timed = run("llama-bench", *common, "-p", 0, "-n", 32, "-d", context, "-r", 5, "-o", "json")
-            (speed,) = json.loads(timed.stdout)
-        perplexity = re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0]
-        rows.append(
-            {"Model": model, **held, "Perplexity": float(perplexity), "Tokens a second": speed["avg_ts"]}
-        )
-    records.save(rows, models[0])
+@click.option("--scored", default=4096, help="The tokens that perplexity is measured on.")
+@click.option("--context", default=8192, help="Of the cache, and of decoding.")
+def main(models: tuple[str, ...], scored: int, context: int) -> None:
+    records.save(rows(models, scored, context), models[0])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Write the manual's tables and plots from the benchmarks' JSON and from the product: python docs/render.py
 
 A page asks for a table with a line `<!-- table: NAME -->`, and ends it with `<!-- end -->`. NAME is a file in
-benchmarks/results, or `families`. After NAME, `brief` leaves out the command and the machine.
+benchmarks/results, `families` or `engines`. After NAME, `brief` leaves out the command and the machine.
 """
 
 import json
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from surgery.architecture.model import Architecture
 from surgery.common import markdown
 from surgery.errors import SurgeryError
+from surgery.exporting.engines import ENGINE_VERSIONS, TESTED_FORMS
 from surgery.modeling.families import FAMILIES
 from surgery.modeling.family import Family
 from surgery.settings.convert import ConvertSettings
@@ -57,6 +58,12 @@ def families() -> str:
     return markdown.table(["Family", "`model_type`", *CONVERSIONS], rows)
 
 
+def engines() -> str:
+    forms = dict.fromkeys(form for tested in TESTED_FORMS.values() for form in tested)
+    rows = [[f"`{form}`", *("run" * (form in tested) for tested in TESTED_FORMS.values())] for form in forms]
+    return markdown.table(["Stock form", *ENGINE_VERSIONS.values()], rows)
+
+
 def cell(value: Any) -> str:
     if isinstance(value, float):
         return (
@@ -77,7 +84,8 @@ def pages() -> Iterator[tuple[Path, str]]:
     """Each page, and its text with the tables made afresh."""
 
     def filled(block: re.Match[str]) -> str:
-        table = families() if block[2] == "families" else measured(block[2], bool(block[3]))
+        made = {"families": families, "engines": engines}.get(block[2])
+        table = made() if made else measured(block[2], bool(block[3]))
         return f"{block[1]}{table}\n{block[4]}"
 
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):

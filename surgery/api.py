@@ -47,6 +47,7 @@ def inspect(
     context: int | str | None = None,
     batch_size: int = 1,
     tensor_parallel: int = 1,
+    gpu_memory: int | str | None = None,
     dtype: StoredDtype | None = None,
 ) -> Inspection:
     """Describe a model's attention, and what each valid number of K/V heads would save."""

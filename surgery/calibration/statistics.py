@@ -144,7 +144,7 @@ class Observer:
         self._accumulate(
             by_distance=by_distance.index_add_(1, distance, to_later.square().flatten(1)),
             on_first=sensitivity[..., 0].square().sum(dim=1),
-            anchor_kernel=common.mT @ common.conj(),
+            anchor_kernel=common.mT @ common.conj_physical(),
             first_cross=(common * sensitivity[..., :1]).sum(dim=1),
         )
 
@@ -213,7 +213,7 @@ class Observer:
             query_moment=queries @ moment @ queries.mT,
             rope_phases=rope_phases,
             distance_kernel=tempering
-            * torch.stack([(rope_phases.T * each) @ rope_phases.conj() for each in by_distance]),
+            * torch.stack([(rope_phases.T * each) @ rope_phases.conj_physical() for each in by_distance]),
             anchor_kernel=tempering * means["anchor_kernel"],
             later_mass=(tempering * importance).flatten(),
             phase_sum=tempering[:, 0] * (by_distance.to(rope_phases) @ rope_phases),

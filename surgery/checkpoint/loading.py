@@ -79,7 +79,12 @@ def load_checked(loader: Any, source: Checkpoint, **options: Any) -> PreTrainedM
     """transformers would leave missing weights random."""
     with quiet_transformers(), _without_adapter(source) as folder:
         model, report = loader.from_pretrained(
-            folder, weights_only=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            folder,
+            weights_only=True,
+            use_kernels=False,  # on CUDA it would fetch kernels from the Hub, and run them
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
         )
     faults = {
         "lacks": report["missing_keys"],

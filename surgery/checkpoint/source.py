@@ -250,6 +250,10 @@ def _hub_errors(name: str) -> Iterator[None]:
             f"Is it a LoRA adapter? {MERGE_FIRST}"
         ) from error
     except errors.HfHubHTTPError as error:
+        if (status := error.response.status_code) == 429 or status >= 500:
+            raise SurgeryError(
+                f"The Hub answered {status} for {name}: it is busy. Try again later."
+            ) from error
         raise SurgeryError(
             f"There is no folder {name}, and the Hub answered {error.response.status_code} for that id. "
             "Check the spelling; for a private model, run `hf auth login`."

@@ -32,7 +32,7 @@ NOT_SETTINGS = {
     "overwrite": Flag("Replace an earlier output."),
     "resume": Flag("Continue from what an interrupted run had saved."),
     "dry_run": Flag("Only estimate the download, disk, memory and time."),
-    "trust_remote_code": Flag("Let a checkpoint's own tokenizer code run."),
+    "trust_remote_code": Flag("Let a checkpoint's own tokenizer code run, and in eval its model's."),
 }
 # Flags that mean something else, or exist only, in one command.
 BY_COMMAND = {

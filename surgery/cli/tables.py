@@ -37,6 +37,7 @@ def _inspection(result: Inspection) -> None:
         "Parameters saved",
     ]
     parallel = result.tensor_parallel > 1
+    fitted = any(option.sequences_that_fit is not None for option in (result.current, *result.options))
     rows = []
     for option in (result.current, *result.options):
         per_gpu = format_bytes(option.cache_bytes_per_gpu) if option.cache_bytes_per_gpu else "will not load"
@@ -48,9 +49,13 @@ def _inspection(result: Inspection) -> None:
                 format_bytes(option.cache_bytes),
                 f"{option.parameters_saved:,}",
                 *[per_gpu] * parallel,
+                *([] if option.sequences_that_fit is None else [f"{option.sequences_that_fit:,}"]),
             ]
         )
-    table(headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel, rows)
+    table(
+        headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel + ["Sequences that fit"] * fitted,
+        rows,
+    )
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
     line(f"Cache in {result.dtype}. A converted model {kind}.")
     rivals = " and ".join(
@@ -82,6 +87,8 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
                 *(format_bytes(shape.cache_bytes_per_token) for shape in shapes),
             ],
             [f"Cache at {result.context:,}", *(format_bytes(shape.cache_bytes or 0) for shape in shapes)],
+            *[["In the engine, 16 bits", *(format_bytes(s.engine_cache_bytes or 0) for s in shapes)]]
+            * bool(result.after.engine_cache_bytes),
             *[["Fixed state", *(format_bytes(shape.state_bytes) for shape in shapes)]]
             * bool(result.after.state_bytes),
         ],
@@ -144,8 +151,15 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
             str(result.context),
         )
         line(f"Measure it: {shlex.join(command)}")
+    if not result.estimate:
+        _serve(result.serve)
     for warning in result.warnings:
         say(f"Warning: {warning}")
+
+
+def _serve(commands: dict[str, list[str]]) -> None:
+    for engine, lines in commands.items():
+        line("\n  ".join([f"Serve it in {engine}:", *lines]))
 
 
 def _calibration(result: Calibration) -> None:
@@ -227,6 +241,7 @@ def _export(result: Export) -> None:
         )
     if result.gguf:
         line("llama.cpp reads the same token ids from it, and any chat template is whole.")
+    _serve(result.serve)
 
 
 def _push(result: Push) -> None:

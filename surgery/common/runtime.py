@@ -25,6 +25,8 @@ class Runtime:
         chosen = _best_device() if device == "auto" else _named_device(device)
         if dtype == "auto":
             dtype = "bfloat16" if _has_bf16_hardware(chosen) else "float32"
+        if chosen.type == "cuda":  # cuDNN's attention corrupts decoding with few K/V heads (pytorch#193893)
+            torch.backends.cuda.enable_cudnn_sdp(False)
         return cls(chosen, getattr(torch, dtype))
 
     @property

@@ -41,3 +41,13 @@ def format_duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def parse_bytes(text: str) -> int:
+    """`80G`, `80GB` or `80GiB`, which are the same."""
+    try:
+        return parse_count(
+            re.sub(r"\s*([kmgt])i?b?$", lambda unit: unit[1].replace("g", "b"), text.strip().lower())
+        )
+    except ValueError:
+        raise ValueError(f"{text!r} is not a size. Write it as 80G or 512M.") from None

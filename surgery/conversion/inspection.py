@@ -1,5 +1,6 @@
 """What each choice of K/V heads would save, from the config alone. No torch."""
 
+from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.cache_size import DEFAULT_CONTEXT, ROUNDED_SHARES
 from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.results.inspection import GroupOption, Inspection
@@ -8,6 +9,8 @@ from surgery.transforms.group import grouped, valid_groups
 from surgery.transforms.latent import latent_shape
 from surgery.transforms.linear import linear_shapes
 from surgery.transforms.registry import describe_layers
+
+USABLE_MEMORY = 0.9  # of a GPU, for the weights and the cache
 
 
 def loads_in_parallel(architecture: Architecture, gpus: int) -> bool:
@@ -30,6 +33,17 @@ def parallel_warning(source: Architecture, groups: int) -> str | None:
     return f"{groups} K/V heads do not suit {ways} tensor parallelism; --groups {nearest} does."
 
 
+def _sequences_that_fit(model: Architecture, settings: InspectSettings, context: int) -> int:
+    from surgery.checkpoint.loading import count_parameters  # imports torch
+
+    dtype, gpus = settings.dtype or model.dtype, settings.tensor_parallel
+    room = (
+        USABLE_MEMORY * (settings.gpu_memory or 0) - sum(count_parameters(model)) * DTYPE_BYTES[dtype] / gpus
+    )
+    each = allocated_bytes(model.shapes, "vllm", context) * DTYPE_BYTES[dtype] / 2
+    return max(0, int(room * min(gpus, model.largest_shape.cached_heads) / each))
+
+
 def inspect_architecture(architecture: Architecture, settings: InspectSettings) -> Inspection:
     dtype = settings.dtype or architecture.dtype
     context = architecture.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
@@ -48,6 +62,9 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
             loads=loads,
             # A head cannot be split, so past one head a GPU the cache is replicated.
             cache_bytes_per_gpu=cache // min(gpus, model.largest_shape.cached_heads) if loads else None,
+            sequences_that_fit=_sequences_that_fit(model, settings, context)
+            if loads and settings.gpu_memory
+            else None,
         )
 
     current = option(architecture)

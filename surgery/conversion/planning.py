@@ -52,7 +52,7 @@ def plan_for_engine(source: Architecture, settings: ConvertSettings) -> ShapePla
     """`plan_shapes`, which also refuses what the engine of --for would not load."""
     shapes = plan_shapes(source, settings)
     if settings.engine:
-        from surgery.exporting.targets.registry import require_engine  # imports torch
+        from surgery.exporting.engines import require_engine  # imports torch
 
         require_engine(shapes.converted, settings.engine, shapes.layers_known)
     return shapes

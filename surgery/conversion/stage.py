@@ -4,10 +4,11 @@ import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.model import Architecture
 from surgery.calibration.layer import Layer
 from surgery.checkpoint.reader import TensorReader
@@ -19,6 +20,7 @@ from surgery.common.progress import say, track
 from surgery.conversion.inspection import parallel_warning
 from surgery.conversion.planning import Plan
 from surgery.data.lengths import context_of
+from surgery.exporting.engines import serve_commands, untested_warning
 from surgery.exporting.targets.registry import find_route
 from surgery.provenance import record as provenance
 from surgery.results.calibration import Calibration, SearchPoint
@@ -65,8 +67,11 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
             "before": asdict(_cache_shape(source.architecture, settings)),
             "after": asdict(_cache_shape(converted, settings)),
         }
-        details = {"cache": ends | {"dtype": converted.dtype, "context": context_of(converted, settings)}}
+        details: dict[str, Any] = {
+            "cache": ends | {"dtype": converted.dtype, "context": context_of(converted, settings)}
+        }
         details |= {"calibration": asdict(replace(calibration, warnings=[]))} if calibration else {}
+        details["serve"] = serve_commands(converted, "MODEL", context_of(converted, settings))
         details |= {"inputs": plan.inputs()} if plan.inputs else {}
         stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
         provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
@@ -90,6 +95,8 @@ def _describe(
     method = settings.method or "widen"
     before, after = (_cache_shape(model, settings) for model in (source.architecture, converted))
     warnings: list[str | None] = [*source.warnings, *(calibration.warnings if calibration else [])]
+    if settings.engine:
+        warnings.append(untested_warning(converted, settings.engine))
     if calibration:
         warnings.append(_too_much(calibration))
     if settings.groups:
@@ -124,6 +131,7 @@ def _describe(
         calibration=calibration,
         estimate=estimate,
         context=context_of(converted, settings),
+        serve=serve_commands(converted, str(plan.output.path), context_of(converted, settings)),
         chosen_layers=plan.shapes.chosen_layers,
         warnings=[warning for warning in warnings if warning],
     )
@@ -205,4 +213,7 @@ def _cache_shape(model: Architecture, settings: ConvertSettings) -> CacheShape:
         description=describe_layers(model),
         cache_bytes=model.cache_size(model.dtype).at(context_of(model, settings)),
         windows=model.sliding_windows,
+        engine_cache_bytes=allocated_bytes(model.shapes, settings.engine, context_of(model, settings))
+        if settings.engine
+        else None,
     )

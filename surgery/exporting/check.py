@@ -92,6 +92,7 @@ def _load_stock(folder: Path, source: Source, runtime: Runtime) -> Any:
         dtype=runtime.dtype,
         device_map=placement(lambda: sum(count_parameters(source.architecture)), runtime),
         trust_remote_code=False,
+        use_kernels=False,
         output_loading_info=True,
     )
     if unmatched := sorted({*report["missing_keys"], *report["unexpected_keys"]}):

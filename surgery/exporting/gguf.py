@@ -1,23 +1,22 @@
 """Drive the converter and the quantiser of the user's own llama.cpp, and check what they wrote. No torch."""
 
 import json
-import mmap
 import os
 import re
 import shutil
-import struct
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from surgery.common.progress import say
 from surgery.errors import SurgeryError
+from surgery.exporting.gguf_file import Metadata, encoded, read_metadata, rewrite
 
 CONVERTER, QUANTISER, TOKENISER = "convert_hf_to_gguf.py", "llama-quantize", "llama-tokenize"
 UNQUANTISED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-GGUF_UINT32, GGUF_STRING = 4, 8
 HOW_TO_GET = (
     "Get it with: git clone https://github.com/ggml-org/llama.cpp && cd llama.cpp && cmake -B build && "
     "cmake --build build && pip install sentencepiece. Then name that folder with --llama-cpp."
@@ -51,7 +50,8 @@ class LlamaCpp:
         self,
         checkpoint: Path,
         dtype: str,
-        corrections: dict[str, int],
+        corrected: Callable[[Metadata], Metadata],
+        flags: tuple[str, ...],
         quant: str,
         output: Path,
         scratch: Path,
@@ -68,9 +68,11 @@ class LlamaCpp:
             "--outtype",
             kind.lower(),
             f"--model-name={output.stem}",
+            *(flag for flag in flags if flag in self.programs[CONVERTER].read_text("utf-8")),
         )
-        for key, value in corrections.items():
-            _set_integer(whole, key, value)
+        if (metadata := corrected(written := read_metadata(whole))) != written:
+            rewrite(whole, draft := whole.with_suffix(".corrected"), metadata)
+            draft.replace(whole)
         if whole != output:
             say(f"Quantising to {quant}...")
             self._run(QUANTISER, whole, output, quant)
@@ -78,7 +80,7 @@ class LlamaCpp:
     def check(self, gguf: Path, tokenizer: Any, texts: list[str]) -> None:
         template = tokenizer.chat_template
         template = template.get("default") if isinstance(template, dict) else template
-        if template and not _holds_string(gguf, "tokenizer.chat_template", template):
+        if template and read_metadata(gguf).get("tokenizer.chat_template") != encoded(template):
             raise SurgeryError(
                 "llama.cpp's converter lost or changed the chat template. Nothing was written."
             )
@@ -96,19 +98,8 @@ class LlamaCpp:
         done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace")
         if done.returncode:
             ending = "\n".join(done.stderr.strip().splitlines()[-8:])
-            raise SurgeryError(f"llama.cpp's {name} failed, and nothing was written. It ended:\n{ending}")
+            raise SurgeryError(
+                f"llama.cpp's {name} failed, and nothing was written. Is it older than the build that "
+                f"docs/serving.md names? It ended:\n{ending}"
+            )
         return done.stdout
-
-
-def _set_integer(gguf: Path, key: str, value: int) -> None:
-    entry = key.encode() + struct.pack("<I", GGUF_UINT32)
-    with gguf.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
-        if (place := content.find(entry)) < 0:
-            raise SurgeryError(f"llama.cpp's converter wrote no {key}. Nothing was written. Try build 9222.")
-        struct.pack_into("<I", content, place + len(entry), value)
-
-
-def _holds_string(gguf: Path, key: str, value: str) -> bool:
-    entry = key.encode() + struct.pack("<IQ", GGUF_STRING, len(value.encode())) + value.encode()
-    with gguf.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(entry) >= 0

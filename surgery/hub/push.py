@@ -26,6 +26,7 @@ from surgery.results.evaluation import SHIP
 from surgery.results.export import Push
 from surgery.settings.publishing import PushSettings
 
+TOO_MANY_REQUESTS = 429
 PAUSES = 1, 4, 15, 60  # seconds before each retry
 
 Answer = TypeVar("Answer")
@@ -117,7 +118,7 @@ def _with_retries(request: Callable[[], Answer]) -> Answer:
         try:
             return request()
         except errors.HfHubHTTPError as error:
-            if error.response.status_code < 500:
+            if error.response.status_code < 500 and error.response.status_code != TOO_MANY_REQUESTS:
                 raise
             say(f"The Hub answered {error.response.status_code}. Trying again in {pause} s...")
             time.sleep(pause)

@@ -34,7 +34,7 @@ def render_card(record: dict[str, Any]) -> str:
         "\n".join(f"{number}. {_stage(stage)}" for number, stage in enumerate(stages, start=1)),
         *[f"![Loss and gradients in training]({PLOT})"] * (PLOT in record["files"]),
         "## Loading it",
-        _loading(record),
+        *_loading(record),
         "## Making it again",
         markdown.block("sh", list(commands(stages))),
     ]
@@ -48,7 +48,8 @@ def with_evaluations(card: str, record: dict[str, Any]) -> str:
 
 def _metadata(record: dict[str, Any]) -> dict[str, Any]:
     origin, gguf = record["stages"][0]["source"], record["stages"][-1].get("gguf")
-    base = {"base_model": origin["model"]} if origin["revision"] else {}
+    # Unless it is stated, the Hub would list a GGUF as a quantisation of the source.
+    base = {"base_model": origin["model"], "base_model_relation": "finetune"} if origin["revision"] else {}
     library = {"library_name": "gguf" if gguf else "transformers"}
     return base | record.get("licence", {}) | library | {"tags": ["surgery", "kv-cache"]}
 
@@ -146,7 +147,15 @@ def _evaluation(result: dict[str, Any]) -> Iterator[str]:
         yield markdown.table(["", "Share of a 16-bit cache", "Worst KL"], rows)
 
 
-def _loading(record: dict[str, Any]) -> str:
+def _loading(record: dict[str, Any]) -> Iterator[str]:
+    stages = record["stages"]
+    serve: dict[str, list[str]] = next((stage["serve"] for stage in reversed(stages) if "serve" in stage), {})
+    if not (serve and stages[-1].get("gguf")):
+        yield _in_transformers(record)
+    yield from (markdown.block("sh", lines) for lines in serve.values())
+
+
+def _in_transformers(record: dict[str, Any]) -> str:
     if gguf := record["stages"][-1].get("gguf"):
         return markdown.block("sh", [shlex.join(["llama-server", "-m", gguf])])
     auto = record.get("loader", "AutoModelForCausalLM")

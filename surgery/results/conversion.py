@@ -21,6 +21,7 @@ class CacheShape:
     description: list[str]  # of the layers that are not ordinary attention
     cache_bytes: int | None = None  # of one sequence at the conversion's context, with the fixed state
     windows: list[int | None] = field(default_factory=list)  # by layer
+    engine_cache_bytes: int | None = None  # the same in 16 bits, as the engine of --for sets it aside
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,5 @@ class Conversion:
     chosen_layers: list[int] | None = None  # by measurement. In a dry run, evenly spaced stand-ins
 
     context: int | None = None
+
+    serve: dict[str, list[str]] = field(default_factory=dict)  # commands, by engine

@@ -28,6 +28,7 @@ class Export:
     gaps: list[Gap]  # of the stock model from the unexported one. Empty if it was stock already
     seconds: float
     estimate: Estimate | None = None  # of a dry run, which writes nothing
+    serve: dict[str, list[str]] = field(default_factory=dict)  # commands, by engine
 
 
 @dataclass(frozen=True)

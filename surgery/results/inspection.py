@@ -15,6 +15,7 @@ class GroupOption:
     parameters_saved: int
     loads: bool  # under the tensor parallelism asked for
     cache_bytes_per_gpu: int | None
+    sequences_that_fit: int | None = None  # of the context, beside the weights, in --gpu-memory
 
 
 @dataclass(frozen=True)

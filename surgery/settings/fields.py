@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from surgery.common.units import parse_count, parse_duration, parse_share
+from surgery.common.units import parse_bytes, parse_count, parse_duration, parse_share
 from surgery.modeling.layer_shape import Part
 from surgery.settings.base import Flag
 
@@ -17,6 +17,9 @@ Count = Annotated[int, Field(gt=0, strict=True)]
 Length = Annotated[int, Field(gt=1, strict=True)]
 Tokens = Annotated[
     Count, BeforeValidator(lambda given: parse_count(given) if isinstance(given, str) else given)
+]
+Bytes = Annotated[
+    Count, BeforeValidator(lambda given: parse_bytes(given) if isinstance(given, str) else given)
 ]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Seconds = Annotated[

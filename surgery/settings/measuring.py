@@ -10,6 +10,7 @@ from surgery.settings.choices import Dtype, StoredDtype
 from surgery.settings.fields import (
     DTYPE_FLAG,
     Amount,
+    Bytes,
     Context,
     Count,
     Counts,
@@ -34,6 +35,9 @@ class InspectSettings(Settings):
     ] = None
     batch_size: Annotated[Count, Flag("Sequences served at once.", "B", aliases=("--batch",))] = 1
     tensor_parallel: Annotated[Count, Flag("Show the cache on each of N GPUs, and what loads.", "N")] = 1
+    gpu_memory: Annotated[
+        Bytes | None, Flag("Show how many sequences fit in GPUs of this size, as 80G.", "SIZE")
+    ] = None
     dtype: Annotated[StoredDtype | None, Flag("Of the cache.", default="the model's")] = None
 
 

@@ -42,9 +42,18 @@ class Latent(Transform):
                 )
 
     def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
+        if settings.engine:  # what its stock form needs, unless the user has said otherwise
+            rope_dim = (
+                VLLM_LATENT[1]
+                if settings.engine == "vllm" and settings.latent_dim == VLLM_LATENT[0]
+                else None
+            )
+            settings = settings.override(
+                latent_norm=settings.latent_norm is not False, rope_dim=settings.rope_dim or rope_dim
+            )
         shape = _shape(model, settings)
         shapes = dict(enumerate(map(shape.with_window, model.sliding_windows)))
-        return Change(shapes, {"rope_dim": shape.rope_dim})
+        return Change(shapes, {"rope_dim": shape.rope_dim, "latent_norm": settings.latent_norm})
 
     def apply(self, layer: "Layer", shape: LatentShape, settings: ConvertSettings) -> "Replacement":
         from surgery.calibration.layer import Replacement
@@ -71,7 +80,7 @@ class Latent(Transform):
             )
 
     def candidates(self, model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
-        if engine:
+        if engine == "vllm":
             yield {"latent_dim": VLLM_LATENT[0], "rope_dim": VLLM_LATENT[1], "latent_norm": True}
             return
         # At the sizes of the grouped points, so that the two can be compared.

@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+from surgery.architecture.allocation import vllm_padded
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.settings.base import flag_name
@@ -40,5 +41,12 @@ def take_layers(
             f"{len(free)} "
             "are neither converted otherwise nor windowed as tightly already. Lower that share."
         )
+    if settings.engine == "vllm":
+        count = _unpadded(model, count)
     spread = [free[(place + 1) * len(free) // count - 1] for place in range(count)]
     return sorted(free[:count] if room.ranked else spread), count < len(free)
+
+
+def _unpadded(model: Architecture, count: int) -> int:
+    """The fewest layers to convert that leave vLLM with no more full ones, padding included."""
+    return min(range(1, count + 1), key=lambda each: (vllm_padded([model.layers - each, each])[0], each))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surgery.architecture.model import Architecture, rope_settings
 from surgery.checkpoint.reader import TensorReader
+from surgery.exporting.gguf_file import Metadata
 from surgery.settings.choices import Engine
 
 Tensors = dict[str, Tensor]
@@ -22,6 +23,7 @@ class ExportTarget(ABC):
     model_type: ClassVar[str]
     architecture: ClassVar[str]
     blocks: ClassVar[str] = "model.layers"
+    converter_flags: ClassVar[tuple[str, ...]] = ()  # for llama.cpp's, where it has them
     holds_windows: ClassVar[bool] = False  # those that a conversion adds
 
     @classmethod
@@ -36,13 +38,18 @@ class ExportTarget(ABC):
 
     @staticmethod
     def engine_obstacles(model: Architecture, engine: Engine, layers_known: bool) -> Iterator[str]:
-        """As read from the source of vLLM 0.35 and llama.cpp b9222."""
+        """engines.py says which of the routes that are left have been run."""
         return iter(())
 
-    @staticmethod
-    def gguf_corrections(model: Architecture) -> dict[str, int]:
-        """Keys that llama.cpp's converter gets wrong, with their right values."""
-        return {}
+    @classmethod
+    def for_converter(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """The export's config, as llama.cpp's converter must see it."""
+        return config
+
+    @classmethod
+    def corrected_gguf(cls, model: Architecture, metadata: Metadata) -> Metadata:
+        """With whatever that converter gets wrong or leaves out."""
+        return metadata
 
     def __init__(self, reader: TensorReader) -> None:
         from surgery.checkpoint.loading import model_config  # slow, and pooling only asks for obstacles
@@ -59,6 +66,10 @@ class ExportTarget(ABC):
     @abstractmethod
     def block(self, tensors: Tensors, layer: int) -> Tensors:
         """Both by their names inside the block."""
+
+    def with_own_head(self, tensors: Tensors) -> Tensors:
+        """For an engine that never ties the head to the embedding."""
+        return {"lm_head.weight": tensors[self.model.embedding_weight].clone()} | tensors
 
     def kept(self, *keys: str) -> dict[str, Any]:
         tokens = "vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"

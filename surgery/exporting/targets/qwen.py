@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.model import Architecture
+from surgery.exporting.gguf_file import Metadata, encoded
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, rope_scaling, unlike_llama
 from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, EPSILON, LinearShape
 from surgery.settings.choices import Engine
@@ -25,6 +26,7 @@ QWEN = "qwen3_5_text"
 class Qwen(ExportTarget):
     model_type = QWEN
     architecture = "Qwen3_5ForCausalLM"
+    converter_flags = ("--no-mtp",)  # or it expects a layer that predicts further tokens
 
     @classmethod
     def suits(cls, model: Architecture) -> bool:
@@ -50,6 +52,8 @@ class Qwen(ExportTarget):
         if engine != "llama.cpp":
             return
         shapes = linear_shapes(model).values()
+        if model.biases:
+            yield f"It has no Q, K or V biases in {QWEN}. Use --window-layers or --groups."
         if rope_scaling(model) != "default":
             yield f"Its converter does not carry RoPE scaling over to {QWEN}. Use --groups alone."
         if any(shape.key_dim != shape.value_dim for shape in shapes):
@@ -58,10 +62,10 @@ class Qwen(ExportTarget):
             layers = layers_between(model, max(2, round(model.layers / (model.layers - len(shapes)))))
             yield f"It needs the softmax layers evenly spaced. Use --linear-layers {layers}."
 
-    @staticmethod
-    def gguf_corrections(model: Architecture) -> dict[str, int]:
+    @classmethod
+    def corrected_gguf(cls, model: Architecture, metadata: Metadata) -> Metadata:
         # The converter looks for the rotary share where transformers no longer puts it, and takes 1/4.
-        return {"qwen35.rope.dimension_count": model.head_dim}
+        return metadata | {"qwen35.rope.dimension_count": encoded(model.head_dim)}
 
     @property
     def _stream_scale(self) -> float:
@@ -88,6 +92,7 @@ class Qwen(ExportTarget):
             "head_dim": model.head_dim,
             "partial_rotary_factor": 1.0,
             "attention_bias": bool(model.biases),
+            "qkv_bias": bool(model.biases),  # vLLM's name for it
             "rms_norm_eps": EPSILON,
             "linear_conv_kernel_dim": CONVOLUTION_WIDTH,
             "linear_num_key_heads": max(shape.query_heads, shape.key_heads),

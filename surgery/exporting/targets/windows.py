@@ -1,12 +1,14 @@
 """Windowed models as stock architectures: Granite for sink logits, and others for plain windows."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 
 from surgery.architecture.model import Architecture
-from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases
+from surgery.exporting.gguf_file import Metadata, encoded
+from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, rope_scaling
 from surgery.modeling.softmax_shape import SoftmaxShape
 from surgery.modeling.window_shape import SINK_LOGITS
 from surgery.settings.choices import Engine
@@ -91,8 +93,50 @@ class Mellum(_Windowed):
 
     model_type, architecture, titles = "mellum", "MellumForCausalLM", ("Qwen3",)
 
+    @staticmethod
+    def engine_obstacles(model: Architecture, engine: Engine, layers_known: bool) -> Iterator[str]:
+        if engine == "llama.cpp" and (model.biases or rope_scaling(model) != "default"):
+            yield (
+                "Its only architecture with windows and Q/K norms has no biases, and no RoPE scaling in "
+                "windows."
+            )
+
+    @classmethod
+    def for_converter(cls, config: dict[str, Any]) -> dict[str, Any]:
+        rope = {"rope_parameters": config["rope_parameters"]["full_attention"]}
+        return (
+            config
+            | rope
+            | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "use_sliding_window": True}
+        )
+
+    @classmethod
+    def corrected_gguf(cls, model: Architecture, metadata: Metadata) -> Metadata:
+        """llama.cpp's Qwen3 has no windows.
+
+        Its Step 3.5 has the same tensors, and halves a full layer's RoPE.
+        """
+        windows, renamed = (
+            _windows(model),
+            {re.sub(r"^qwen3\.", "step35.", key): value for key, value in metadata.items()},
+        )
+        return renamed | {
+            "general.architecture": encoded("step35"),
+            "step35.attention.sliding_window": encoded(max(filter(None, windows))),
+            "step35.attention.sliding_window_pattern": encoded(list(map(bool, windows))),
+            "step35.rope.freq_base_swa": renamed["step35.rope.freq_base"],
+            "step35.rope.dimension_count": encoded(2 * model.head_dim),
+            "step35.rope.dimension_count_swa": encoded(model.head_dim),
+            "step35.expert_feed_forward_length": encoded(model.mlp_width),
+        }
+
+    def outside_blocks(self, tensors: Tensors) -> Tensors:
+        return self.with_own_head(tensors)
+
     def config(self) -> dict[str, Any]:
-        config = super().config() | self.kept("attention_bias")
+        config: dict[str, Any] = (
+            super().config() | self.kept("attention_bias") | {"tie_word_embeddings": False}
+        )
         rope = {name: dict(config["rope_parameters"]) for name in ("full_attention", "sliding_attention")}
         return config | {"mlp_layer_types": ["dense"] * self.model.layers, "rope_parameters": rope}
 
@@ -103,12 +147,18 @@ class Granite(_Windowed):
 
     @staticmethod
     def engine_obstacles(model: Architecture, engine: Engine, layers_known: bool) -> Iterator[str]:
-        if engine == "llama.cpp" and model.head_dim * model.query_heads != model.hidden:
-            yield "Its converter takes the size of a Granite's heads to be hidden / heads."
+        return iter(())
+
+    @classmethod
+    def corrected_gguf(cls, model: Architecture, metadata: Metadata) -> Metadata:
+        # The converter takes a Granite's head size to be hidden / heads.
+        keys = "attention.key_length", "attention.value_length", "rope.dimension_count"
+        return metadata | {f"{cls.model_type}.{key}": encoded(model.head_dim) for key in keys}
 
     def config(self) -> dict[str, Any]:
         biases = {"attention_bias": True, "mlp_bias": bool(self.model.config.get("mlp_bias"))}
-        return super().config() | biases | {"attention_multiplier": self.model.head_dim**-0.5}
+        ones = dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0)
+        return super().config() | biases | ones | {"attention_multiplier": self.model.head_dim**-0.5}
 
     def block(self, tensors: Tensors, layer: int) -> Tensors:
         fill_biases(tensors, *(f"self_attn.{part}_proj" for part in "qkvo"))

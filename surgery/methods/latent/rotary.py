@@ -98,8 +98,8 @@ def _strongest_components(problem: KeyProblem, pairs: int, shape: LatentShape) -
     weight = weight.sqrt()
     moment *= weight[:, :, None] * weight[:, None]
     energies, directions = torch.linalg.eigh(moment)
-    if shape.normed and pairs % count == 0:  # stock DeepSeek can only space its frequencies evenly
-        frequencies, components = each[:: pairs // count], torch.full((count,), -1, device=device)
+    if shape.normed and count <= pairs:  # stock DeepSeek can only space its frequencies evenly
+        frequencies, components = each[:: pairs // count][:count], torch.full((count,), -1, device=device)
     else:
         ranked = energies.flatten().argsort(descending=True)
         chosen = ranked[torch.arange(count) % len(ranked)].sort().values

@@ -1,0 +1,57 @@
+"""Against a real llama.cpp: `make test-gguf`."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import surgery
+from benchmarks import llama_cpp_runs
+from surgery import SurgeryError
+from surgery.architecture.allocation import allocated_bytes
+from surgery.checkpoint.source import Source
+from surgery.exporting.gguf import LlamaCpp
+from surgery.hub.upload_files import pack
+from tests import tiny
+from tests.engines import routes
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="needs llama.cpp")]
+PROMPT = "The keeper of the lighthouse counted 12 ships, and then she went down to the harbour to meet them"
+
+
+@pytest.mark.parametrize("name", routes.names("llama.cpp"))
+@torch.no_grad()
+def test_it_gives_the_log_probabilities_of_transformers_and_holds_the_bytes_that_we_say(name, tmp_path):
+    folder, tokens = routes.convert(name, "llama.cpp", tmp_path), routes.tokens()
+    gguf, expected = surgery.export(folder, gguf=True).gguf, tiny.load(folder)(tokens[None]).logits[0]
+    found = llama_cpp_runs.run(gguf, tokens, routes.DECODED).logits
+    # Its GELU comes from a table of 16-bit values.
+    assert_close(
+        found.log_softmax(-1),
+        expected.log_softmax(-1),
+        atol=1e-2 if name == "GPT-2" else routes.tolerance(name),
+        rtol=0,
+    )
+    held = llama_cpp_runs.run(gguf, tokens.repeat(21), 0, "f16").cache_bytes
+    assert held == pytest.approx(
+        allocated_bytes(Source.locate(folder).architecture.shapes, "llama.cpp", 21 * len(tokens)), rel=0.05
+    )
+
+
+def test_it_quantises_and_checks_the_tokens_and_the_template(tmp_path, out):
+    folder, tokenizer = routes.convert("gqa", "llama.cpp", tmp_path), routes.tokenizer()
+    with pytest.raises(SurgeryError, match=r"Choose --quant from .*Q4_K_M"):
+        surgery.export(folder, gguf=True, quant="Q4_X")
+    gguf = Path(surgery.export(folder, gguf=True, quant="q4_k_m", output=out).gguf)
+    assert gguf.stat().st_size < (folder / "model.safetensors").stat().st_size / 2
+    assert tiny.contents(out).keys() == pack(out).keys() == {gguf.name, "README.md", "surgery.json"}
+
+    llama_cpp = LlamaCpp.find(None, "F32")
+    tokenizer.add_tokens(["lighthouse counted"])
+    with pytest.raises(SurgeryError, match="where the model expects"):
+        llama_cpp.check(gguf, tokenizer, [PROMPT])
+    tokenizer.chat_template += "!"
+    with pytest.raises(SurgeryError, match="chat template"):
+        llama_cpp.check(gguf, tokenizer, [])

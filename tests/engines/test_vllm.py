@@ -1,0 +1,67 @@
+"""Against vLLM's own wheel, on a CPU: `make test-engines`."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import surgery
+from surgery.architecture.allocation import allocated_bytes
+from surgery.checkpoint.source import Source
+from tests import tiny
+from tests.engines import routes
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif("VLLM" not in os.environ, reason="needs vLLM")]
+
+
+def served(folders, prompt, count):
+    """In one process, since vLLM is slow to import."""
+    (asked := folders[0].with_name("asked.json")).write_text(json.dumps({"prompt": prompt, "count": count}))
+    script = Path(__file__).with_name("in_vllm.py")
+    done = subprocess.run(
+        [Path(os.environ["VLLM"], "bin/python"), script, asked, *folders], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def result_in(folder):
+    assert not (error := folder / "vllm.error").exists(), error.read_text()[-3000:]
+    return json.loads((folder / "vllm.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def folders(request, tmp_path_factory):
+    """The converted and the stock folder of each route that was selected."""
+    found = {}
+    for item in request.session.items:
+        if "folders" in item.fixturenames:
+            model = routes.convert(
+                name := item.callspec.params["name"], "vllm", tmp_path_factory.mktemp("route")
+            )
+            bundled = Source.locate(model).architecture.bundled
+            found[name] = (
+                model,
+                Path(surgery.export(model, output=model.with_name("stock")).output) if bundled else model,
+            )
+    served([stock for _, stock in found.values()], routes.tokens().tolist(), routes.DECODED)
+    return found
+
+
+@pytest.mark.parametrize("name", routes.names("vllm"))
+@torch.no_grad()
+def test_it_gives_the_log_probabilities_of_transformers_and_pads_its_cache_as_we_say(name, folders):
+    model, stock = folders[name]
+    result = result_in(stock)
+    tokens = torch.tensor(result["tokens"])
+    expected = tiny.load(model)(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+    assert_close(torch.tensor(result["log_probabilities"]), expected, atol=routes.tolerance(name), rtol=0)
+
+    shapes, groups = Source.locate(model).architecture.shapes, result["groups"]
+    if not any(shape.recurrent for shape in shapes):  # a block is a page in each layer of the largest group
+        blocks = sum(-(-group["window"] // 16) + 1 if group["window"] else 1024 // 16 for group in groups)
+        in_float32 = blocks * groups[0]["page_bytes"] * max(group["layers"] for group in groups)
+        assert in_float32 == 2 * allocated_bytes(shapes, "vllm", 1024)
