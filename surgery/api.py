@@ -19,6 +19,7 @@ from surgery.results.recipes import RecipeList, Run, ShippedRecipe
 from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
 from surgery.settings.choices import (
+    CacheDtype,
     Dtype,
     Engine,
     Method,
@@ -58,6 +59,10 @@ def inspect(
 def convert(
     model: str | Path = ".",
     *,
+    max_cache: float | str | None = None,
+    max_kl: float | None = None,
+    layers: str | Mapping[str | int, str] | None = None,
+    cache_dtype: CacheDtype | None = None,
     groups: int | None = None,
     keep: float | None = None,
     method: Method | None = None,
@@ -93,8 +98,11 @@ def convert(
     dry_run: bool = False,
     trust_remote_code: bool = False,
 ) -> Conversion:
-    """Write a copy of `model` that keeps `groups` K/V heads, or at most the share `keep` of them.
+    """Write a copy of `model` with a smaller cache.
 
+    With `max_cache` or `max_kl`, each layer's shape is planned by measurement, and the result has a verdict.
+    `layers` gives such a plan. `cache_dtype` plans and tunes for a rounded cache.
+    Otherwise it keeps `groups` K/V heads, or at most the share `keep` of them.
     `linear_layers`, a share such as "50%" or indices, are swapped to linear attention. That and the method
     "fit" calibrate on `data`, or on text that the model writes. The default method is "fit" beside linear
     layers, and otherwise "mean". `value_heads` or `value_ratio` alone widens a model's linear layers.
@@ -105,10 +113,10 @@ def convert(
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
     plan = plan_conversion(recipe, overwrite, resume)
-    from surgery.conversion.stage import convert_checkpoint, estimate_conversion
+    from surgery.conversion.stage import convert_checkpoint, estimate_conversion, with_verdict
 
     with trusting(trust_remote_code):
-        return estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
+        return estimate_conversion(plan) if dry_run else with_verdict(convert_checkpoint(plan), plan)
 
 
 def uptrain(
@@ -185,6 +193,7 @@ def eval(
     tasks: str | Sequence[str] | None = None,
     task_limit: int | None = None,
     fp8_cache: bool = False,
+    cache_dtype: CacheDtype | None = None,
     prompt: str | None = None,
     record: bool = True,
     device: str = "auto",
@@ -298,6 +307,9 @@ def run(
     recipe: str | Path,
     model: str | Path | None = None,
     *,
+    max_cache: float | str | None = None,
+    layers: str | Mapping[str | int, str] | None = None,
+    cache_dtype: CacheDtype | None = None,
     groups: int | None = None,
     keep: float | None = None,
     method: Method | None = None,

@@ -17,6 +17,7 @@ sweeping
 recipe_runs
 training
 conversion
+planner
 evaluation exporting hub
 reporting
 provenance

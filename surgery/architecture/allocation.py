@@ -16,8 +16,8 @@ def vllm_padded(counts: list[int]) -> list[int]:
     return [_rounded_up(count, size) for count in counts]
 
 
-def allocated_bytes(shapes: Sequence[LayerShape], engine: str, context: int) -> int:
-    """In 16 bits, while decoding. Of a fixed state, the engine's own padding is left out."""
+def allocated_bytes(shapes: Sequence[LayerShape], engine: str, context: int, share: float = 1) -> int:
+    """In that share of 16 bits, while decoding. Of a fixed state, the engine's own padding is left out."""
 
     def tokens(window: int | None) -> int:
         if engine == "vllm":  # a window may straddle one more block
@@ -31,7 +31,8 @@ def allocated_bytes(shapes: Sequence[LayerShape], engine: str, context: int) -> 
         for shape in shapes
     )
     counts = vllm_padded(list(layers.values())) if engine == "vllm" else layers.values()
-    return sum(count * (cache + state) for count, (cache, state, _) in zip(counts, layers, strict=True))
+    pairs = zip(counts, layers, strict=True)
+    return round(sum(count * (cache * share + state) for count, (cache, state, _) in pairs))
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -25,9 +25,9 @@ def read_layout(name: str, config: dict[str, Any], stock: Sequence[LayerShape]) 
         ) from error
 
 
-def layout_of(shapes: Sequence[LayerShape], model: ModelSizes) -> dict[str, Any] | None:
+def layout_of(shapes: Sequence[LayerShape], model: ModelSizes, always: bool = False) -> dict[str, Any] | None:
     """None if the stock architecture holds these shapes."""
     entries = [shape.entry(model) for shape in shapes]
-    if all(entry == STOCK_ENTRY for entry in entries):
+    if not always and all(entry == STOCK_ENTRY for entry in entries):
         return None
-    return {"format_version": max(shape.first_format for shape in shapes), "layers": entries}
+    return {"format_version": max(shape.format_in(model) for shape in shapes), "layers": entries}

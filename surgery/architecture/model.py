@@ -1,7 +1,7 @@
 """A model's attention as its config.json describes it, and the config after a conversion. No torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
 from typing import Any
@@ -200,11 +200,10 @@ class Architecture:
         # Code that came with the source is not copied, so nothing may point to it.
         config = {key: value for key, value in self.config.items() if key != "auto_map" or self.bundled}
         counts = {heads for shape in shapes if (heads := shape.stated_heads(self))}
-        if len(counts) > 1:
-            raise SurgeryError(f"{self.family.title} needs the same number of K/V heads in every layer.")
-        if counts - {self.stock_shape.kv_heads}:
-            config["num_key_value_heads"] = counts.pop()
-        if layout := layout_of(shapes, self):
+        stated = replace(self.stock_shape, kv_heads=max(counts, default=self.stock_shape.kv_heads))
+        if stated != self.stock_shape:
+            config["num_key_value_heads"] = stated.kv_heads
+        if layout := layout_of(shapes, replace(self, stock_shape=stated), always=self.bundled):
             model_class = "Surgery" + self.family.architecture
             config |= {
                 "model_type": self.family.bundled_type,

@@ -29,8 +29,8 @@ class _Recorder(nn.Module):
 
 
 class BlockLoader:
-    def __init__(self, architecture: Architecture, runtime: Runtime) -> None:
-        self.architecture, self._runtime = architecture, runtime
+    def __init__(self, architecture: Architecture, runtime: Runtime, cache_bits: int | None = None) -> None:
+        self.architecture, self._runtime, self._cache_bits = architecture, runtime, cache_bits
         with init_empty_weights(include_buffers=False):
             model = model_class(architecture)(model_config(architecture))
         self._base = model.get_submodule(architecture.family.base).eval().requires_grad_(False)
@@ -63,8 +63,8 @@ class BlockLoader:
             else:
                 yield hidden if len(tokens) == 1 else run(tokens).last_hidden_state
 
-    def converted(self, architecture: Architecture) -> "BlockLoader":
-        loader = BlockLoader(architecture, self._runtime)
+    def converted(self, architecture: Architecture, cache_bits: int | None = None) -> "BlockLoader":
+        loader = BlockLoader(architecture, self._runtime, cache_bits)
         loader._arguments = self._arguments
         return loader
 
@@ -91,7 +91,7 @@ class BlockLoader:
             part.register_forward_hook(lambda *_: self._set_autocast(True))
         return Block(
             module.to(self._runtime.device), self.architecture, layer, self._arguments[layer], self._runtime
-        )
+        ).rounded(self._cache_bits)
 
     def needs_fp32(
         self, layer: int, tensors: Mapping[str, Tensor], sequence: Tensor, positions: Positions

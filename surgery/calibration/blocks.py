@@ -14,6 +14,7 @@ from surgery.calibration.call import Attend, AttentionCall, Heads, frequencies_o
 from surgery.checkpoint.qkv_layout import pairs_as_halves
 from surgery.common.runtime import Runtime
 from surgery.data.marked import Positions
+from surgery.inference.rounded_cache import rounded_cache
 from surgery.modeling.window_kernel import Reach
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what a block is called with, after its hidden states
@@ -77,6 +78,7 @@ class Block:
     """
 
     _positions: Positions | None
+    _bits: int | None = None
 
     def __init__(
         self,
@@ -99,6 +101,12 @@ class Block:
         """The same block, for hidden states at these positions. Otherwise they count from 0."""
         block = copy.copy(self)
         block._positions = positions
+        return block
+
+    def rounded(self, bits: int | None) -> "Block":
+        """The same block, with what it would cache rounded to that many bits."""
+        block = copy.copy(self)
+        block._bits = bits
         return block
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -191,5 +199,5 @@ class Block:
 
     def _forward(self, hidden: Tensor) -> Tensor:
         args, kwargs = self._arguments[self._positions or Positions(hidden.shape[1])]
-        with self._runtime.autocast():
+        with self._runtime.autocast(), rounded_cache(self._module, self._bits):
             return self._module(hidden, *args, **kwargs)

@@ -19,6 +19,7 @@ from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.held_out import HeldOutScores
 from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
+from surgery.calibration.rounds import Rounds
 from surgery.calibration.search import Choice, search_layers
 from surgery.calibration.state import FIT_STATE, FitState
 from surgery.calibration.text import choose_text, search_text
@@ -78,7 +79,7 @@ def calibrate(
     if (choice := plan.choice) and state.ranking is None:
         started = runtime.clock()
         ranks, curve = search_layers(
-            reader, search_text(source, settings, text), activations, runtime, choice
+            Rounds(source, search_text(source, settings, text), activations, runtime), choice
         )
         state.ranking, state.curve, searched = (
             list(map(asdict, ranks)),
@@ -90,7 +91,9 @@ def calibrate(
     if ranking:
         plan = plan.ranked([rank.layer for rank in ranking])
         say(f"Converting layers {', '.join(map(str, plan.chosen_layers or []))}.")
-    layerwise = LayerwisePass(reader, plan.converted, text, activations, runtime, settings.seed)
+    layerwise = LayerwisePass(
+        reader, plan.converted, text, activations, runtime, settings.seed, settings.cache_bits
+    )
     streams = [(stream, index) for stream in (SOURCE, CONVERTED) for index in range(len(text.batches))]
     if first := len(state.reports):
         state.restore(activations, streams)
@@ -194,7 +197,13 @@ def _finish(
 
     precise = [report["attention_in_fp32"] for report in state.reports]
     changed = [n for n, shape in enumerate(plan.converted.shapes) if shape != reader.architecture.shapes[n]]
-    model = FittedModel(reader, BlockLoader(plan.converted, runtime), state.tensors, precise, changed)
+    model = FittedModel(
+        reader,
+        BlockLoader(plan.converted, runtime, plan.settings.cache_bits),
+        state.tensors,
+        precise,
+        changed,
+    )
     # The few answers of recall can have a far higher KL than the rest, which would overstate the damage.
     kl = statistics.median(before.kl_by_kind.values() or [before.weighted_kl])
     tuner = Tuner(model, norm, head, activations, runtime, kl)

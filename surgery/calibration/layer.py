@@ -94,6 +94,10 @@ class Layer:
 
     def for_solving(self) -> tuple[AttentionWeights, "AttentionStatistics"]:
         """Both in float64."""
+        return self._exact
+
+    @cached_property
+    def _exact(self) -> tuple[AttentionWeights, "AttentionStatistics"]:
         solver = self.observed.runtime.solver
         return self.weights.to(solver).to(torch.float64), self.observed.gather(self.weights).exact(solver)
 

@@ -41,6 +41,7 @@ class LayerwisePass:
         activations: Activations,
         runtime: Runtime,
         seed: int,
+        cache_bits: int | None = None,
     ) -> None:
         self._reader, self._text, self._runtime, self._seed = reader, text, runtime, seed
         self.activations = activations
@@ -50,9 +51,9 @@ class LayerwisePass:
             self.source.embed(reader, ((b.tokens, b.positions) for b in text.batches))
         ):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
-        self._converted = self.source.converted(converted)
+        self._converted = self.source.converted(converted, cache_bits)
         same = map(eq, reader.architecture.shapes, converted.shapes)
-        self._first_changed = len(list(takewhile(bool, same)))
+        self._first_changed = 0 if cache_bits else len(list(takewhile(bool, same)))
 
     def convert_layer(self, layer: int, method: Replace) -> tuple[dict[str, Tensor], LayerReport]:
         """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""

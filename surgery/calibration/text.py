@@ -81,11 +81,7 @@ def text_plan(source: Source, settings: ConvertSettings, runtime: Runtime) -> Te
         # With --data, one layer at a time must stay enough.
         generates &= 2 * sum(count_parameters(model)) * runtime.dtype.itemsize < runtime.total_memory()
     # A window counts tokens and not positions, so it would see across a gap.
-    skips = (
-        model.family.rotary
-        and not any(model.sliding_windows)
-        and not (settings.window_layers or settings.sink)
-    )
+    skips = model.family.rotary and not any(model.sliding_windows) and not settings.may_add_windows
     plan = TextPlan(tokens, length, context_of(model, settings), skips, generates, settings.seed)
     return plan if plan.has_room else None
 

@@ -141,9 +141,7 @@ class Tuner:
         """Leaves the gains' gradients, and steps the offsets."""
         for layer in self._layers:
             self._activations["block_input", layer] = hidden
-            fitted, source = self._read(layer)
-            tensors = fitted | operator.or_(*self._changed(layer, fitted, source))
-            hidden = self._block(layer, tensors).at(batch.positions)(hidden)[1]
+            hidden = self._tuned_block(layer).at(batch.positions)(hidden)[1]
 
         weights = batch.weights.flatten().to(hidden)
         goal = TeacherLogits(self._norm(wanted).flatten(0, 1), self._head, weights / weights.sum())
@@ -175,6 +173,10 @@ class Tuner:
         attention = reader.architecture.attention_tensors(layer)
         source = reader.read_all(name for name in reader.names(layer) if name not in attention)
         return source | self._model.replaced(layer), source
+
+    def _tuned_block(self, layer: int) -> Block:
+        fitted, source = self._read(layer)
+        return self._block(layer, fitted | operator.or_(*self._changed(layer, fitted, source)))
 
     def _block(self, layer: int, tensors: dict[str, Tensor]) -> Block:
         return self._model.loader.block(layer, tensors, self._model.attention_in_fp32[layer])

@@ -15,7 +15,7 @@ from surgery.cli.process_setup import set_up_process
 LIMITS_MISSED = 3  # the exit code
 SUMMARIES = {
     "inspect": "Show heads, cache size and valid --groups values, from the config alone.",
-    "convert": "Convert a model to GQA, MQA, MLA or linear attention. MODEL defaults to the current folder.",
+    "convert": "Shrink a model's cache, to a budget or by one method. MODEL defaults to the current folder.",
     "uptrain": "Recover a converted model by training it.",
     "eval": "Measure quality, recall, cache and speed beside a baseline, and say whether to ship.",
     "sweep": "Try several conversions, and report quality against cache.",

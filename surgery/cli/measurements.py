@@ -34,7 +34,11 @@ def show_evaluation(result: Evaluation) -> None:
     _show_verdict(result)
     models = {"Model": result.model} | ({"Baseline": result.baseline} if result.baseline else {})
     for role, measured in models.items():
-        line(f"{role}: {measured.name}" + ", with an FP8 cache" * (result.fp8_cache and role == "Model"))
+        line(
+            f"{role}: {measured.name}"
+            + {None: "", 8: ", with an FP8 cache", 4: ", with a 4-bit cache"}[result.rounding]
+            * (role == "Model")
+        )
     amount = "pairs" if result.model.cache_bytes_per_source_token else f"x {result.seq_len:,} tokens"
     line(f"{result.windows} {amount} of {result.data}, on {result.device} in {result.dtype}")
 

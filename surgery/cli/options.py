@@ -49,6 +49,7 @@ BY_COMMAND = {
     },
     "push": {"dry_run": Flag("Only list what would be sent and deleted.")},
     "run": {
+        "max_kl": Flag("The most KL on the worst kind of text: for eval, and for a plan that has one.", "KL"),
         "data": data_flag("fit and train on, or to score if the recipe does neither", "each stage's"),
         "eval_data": data_flag("score", "the built-in texts"),
         "tokens": Flag("Tokens to train on, or if the recipe does not train, to fit on.", "N"),
@@ -89,7 +90,7 @@ def _option(argument: inspect.Parameter, flag: Flag, default: Any) -> click.Opti
         how |= {"multiple": True, "callback": lambda _context, _parameter, given: given or None}
     elif choices := [choice for each in types if get_origin(each) is Literal for choice in get_args(each)]:
         how["type"] = click.Choice(choices)
-    elif any(get_origin(each) is Mapping for each in types):
+    elif str not in types and any(get_origin(each) is Mapping for each in types):
         how |= {"multiple": True, "callback": _by_part}
     elif types in ({int}, {float}):
         how["type"] = types.pop()

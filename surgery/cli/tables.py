@@ -14,6 +14,7 @@ from surgery.results.estimate import Estimate
 from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push
 from surgery.results.inspection import Inspection
+from surgery.results.planning import Planning
 from surgery.results.recipes import RecipeList, Run
 from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
@@ -70,6 +71,8 @@ def _inspection(result: Inspection) -> None:
 
 
 def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
+    for note in result.plan.notes if result.plan else []:
+        line(note)
     if result.estimate:
         line(f"Would write {result.output} ({result.method})")
     else:
@@ -106,7 +109,9 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
             if route.model_type
             else f"It does not export to a stock architecture. {route.obstacle}"
         )
-    for sentence in result.after.description:
+    if result.plan:
+        _planning(result.plan)
+    for sentence in [] if result.plan else result.after.description:
         line(sentence)
     show_break_even(result.break_even_tokens)
     if result.calibration and (ranking := result.calibration.ranking):
@@ -140,6 +145,9 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         _calibration(result.calibration)
     if result.estimate:
         _estimate(result.estimate)
+    elif result.evaluation:
+        line("")
+        show_evaluation(result.evaluation)
     elif suggest_eval:
         command = (
             "surgery",
@@ -155,6 +163,31 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         _serve(result.serve)
     for warning in result.warnings:
         say(f"Warning: {warning}")
+
+
+def _planning(plan: Planning) -> None:
+    rows = [
+        [str(each.layer), each.shape, f"{each.cache_share:.0%}", f"{each.cost:.4f}"] for each in plan.layers
+    ]
+    table(["Layer", "Shape", "Its cache", "Estimated loss"], rows)
+    rows = [
+        [
+            p.name,
+            f"{p.cache_share:.1%}",
+            f"{p.kl:.4f}",
+            f"{p.recall_kl:.4f}",
+            f"{p.recalled:.0%}",
+            "yes" * p.chosen,
+        ]
+        for p in plan.tried
+    ]
+    table(["Run with rough layers", "Cache", "KL at the end", "On recall", "Recalled", "Chosen"], rows)
+    line(
+        f"Planning took {format_duration(plan.seconds)}. A sequence takes {format_bytes(plan.cache_bytes)}, "
+        "or "
+        f"{plan.cache_share:.1%} of the source's 16-bit cache. To change the plan, edit and run the "
+        "output's plan.yaml."
+    )
 
 
 def _serve(commands: dict[str, list[str]]) -> None:

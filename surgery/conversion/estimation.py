@@ -33,6 +33,7 @@ SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
 TUNING_COST = 5
 WRITING_COST = 3
 SEARCH_COST = 1.5 * 36  # in full contexts
+PLANNING_COST = 2.5 * SEARCH_COST
 FEWEST_TIMED_TOKENS, MOST_TIMED_TOKENS = 2**12, 2**23
 
 
@@ -63,8 +64,10 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
         )  # a bad text is refused now
     length = text.length if text and not settings.data else text_shape(source.architecture, settings)[1]
     work += sizes.tokens * plan.shapes.extra_flops
-    if not plan.shapes.layers_known:
-        work += SEARCH_COST * sizes.flops_of(sizes.longest, sizes.longest)
+    if not plan.shapes.layers_known or settings.has_budget:
+        work += (PLANNING_COST if settings.has_budget else SEARCH_COST) * sizes.flops_of(
+            sizes.longest, sizes.longest
+        )
     solving = (
         fits * SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
     )

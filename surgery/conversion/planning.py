@@ -1,15 +1,17 @@
 """Plan a conversion from the config alone, so that a refusal comes before any download. No torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
+from surgery.planner.menu import Menu
 from surgery.provenance.inputs import Inputs
 from surgery.settings.convert import ConvertSettings
+from surgery.settings.layer_specs import plan_groups, plan_text
 from surgery.settings.recipe import Recipe
 from surgery.transforms.registry import ShapePlan, asked_for, plan_shapes
 
@@ -51,6 +53,9 @@ def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Pl
 def plan_for_engine(source: Architecture, settings: ConvertSettings) -> ShapePlan:
     """`plan_shapes`, which also refuses what the engine of --for would not load."""
     shapes = plan_shapes(source, settings)
+    if settings.has_budget:  # until the planner has run, any plan within the budget stands in
+        layers = plan_text(plan_groups(Menu(source, settings).provisional()))
+        return replace(plan_shapes(source, settings.override(layers=layers)), settings=shapes.settings)
     if settings.engine:
         from surgery.exporting.engines import require_engine  # imports torch
 

@@ -1,6 +1,7 @@
 """The convert stage: from a source checkpoint to a finished folder with a smaller cache."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,21 +14,23 @@ from surgery.architecture.model import Architecture
 from surgery.calibration.layer import Layer
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
-from surgery.checkpoint.source import CONFIG
+from surgery.checkpoint.source import CONFIG, Source
 from surgery.checkpoint.writer import ShardWriter
 from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.inspection import parallel_warning
 from surgery.conversion.planning import Plan
 from surgery.data.lengths import context_of
+from surgery.errors import SurgeryError
 from surgery.exporting.engines import serve_commands, untested_warning
 from surgery.exporting.targets.registry import find_route
 from surgery.provenance import record as provenance
 from surgery.results.calibration import Calibration, SearchPoint
 from surgery.results.conversion import CacheShape, Conversion
 from surgery.results.estimate import Estimate
+from surgery.results.planning import Planning
 from surgery.settings.convert import ConvertSettings
-from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
+from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL, EvalSettings
 from surgery.transforms.latent import latent_shape
 from surgery.transforms.linear import linear_shapes
 from surgery.transforms.registry import describe_layers
@@ -50,18 +53,24 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
 
         plan = within_time(plan)
     source, settings = plan.source, plan.settings
-    if (settings.calibrates or len(plan.recipe["stages"]) > 1) and (
-        route := find_route(plan.converted)
-    ).obstacle:
+    if (
+        not settings.has_budget
+        and (settings.calibrates or len(plan.recipe["stages"]) > 1)
+        and (route := find_route(plan.converted)).obstacle
+    ):
         say(f"The result will not export to a stock architecture. {route.obstacle}")
-    with plan.output.writing() as folder:
+    with plan.output.writing() as folder, ExitStack() as cleanup:
         provenance.earlier_stages(source)  # refuses a later format before any work
-        new_tensors, calibration = _fit(plan, folder, text) if settings.calibrates else (None, None)
+        planning, scratch = None, Path(cleanup.enter_context(TemporaryDirectory(dir=folder)))
+        if settings.has_budget:
+            plan, text, planning = _planned(plan, folder, scratch, text)
+        new_tensors, calibration = _fit(plan, scratch, text) if settings.calibrates else (None, None)
         if calibration and calibration.ranking:
             plan = replace(plan, shapes=plan.shapes.ranked([rank.layer for rank in calibration.ranking]))
         reader, converted = TensorReader(source), plan.converted
         plan.output.require_space(reader.total_bytes)
         _write_weights(reader, folder, new_tensors or _streamed(reader, plan))
+        cleanup.close()  # only now, since tuned tensors may have been kept there
         write_side_files(source, converted, folder)
         ends = {
             "before": asdict(_cache_shape(source.architecture, settings)),
@@ -71,13 +80,30 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
             "cache": ends | {"dtype": converted.dtype, "context": context_of(converted, settings)}
         }
         details |= {"calibration": asdict(replace(calibration, warnings=[]))} if calibration else {}
+        details |= {"plan": asdict(planning)} if planning else {}
         details["serve"] = serve_commands(converted, "MODEL", context_of(converted, settings))
         details |= {"inputs": plan.inputs()} if plan.inputs else {}
         stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
         provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
         # Last, so that nothing loads what a killed run leaves.
         write_json(folder / CONFIG, converted.config)
-    return _describe(plan, time.perf_counter() - started, calibration=calibration)
+    return replace(_describe(plan, time.perf_counter() - started, calibration=calibration), plan=planning)
+
+
+def with_verdict(result: Conversion, plan: Plan) -> Conversion:
+    """A conversion to a budget ends with a quick evaluation."""
+    if not plan.settings.has_budget:
+        return result
+    from surgery.evaluation.preparation import prepare_evaluator
+    from surgery.evaluation.subject import Subject
+
+    shared = plan.settings.model_dump(include={"max_kl", "context", "cache_dtype", "device", "dtype"})
+    settings = EvalSettings.build(shared | {"baseline": plan.source.name, "quick": True})
+    subject = Subject(Source.locate(result.output))
+    try:
+        return replace(result, evaluation=prepare_evaluator(subject, settings).run(subject))
+    except SurgeryError as error:  # the model is still worth having
+        return replace(result, warnings=[*result.warnings, f"It is written, but was not evaluated. {error}"])
 
 
 def estimate_conversion(plan: Plan) -> Conversion:
@@ -161,14 +187,25 @@ def _too_much(found: Calibration) -> str | None:
     return f"This may be more than the model can bear: {', '.join(faults)}. {advice}"
 
 
-def _fit(plan: Plan, folder: Path, text: "CalibrationText | None") -> tuple["NewTensors", Calibration]:
+def _planned(
+    plan: Plan, folder: Path, scratch: Path, text: "CalibrationText | None"
+) -> tuple[Plan, "CalibrationText", Planning]:
+    from surgery.conversion.budget import with_planned_shapes, write_recipe
+    from surgery.conversion.estimation import require_disk
+
+    require_disk(plan)
+    plan, text, planning = with_planned_shapes(plan, scratch, text)
+    write_recipe(plan, planning, folder)
+    return plan, text, planning
+
+
+def _fit(plan: Plan, scratch: Path, text: "CalibrationText | None") -> tuple["NewTensors", Calibration]:
     # Here, so that pooling never waits for transformers to be imported.
     from surgery.calibration.driver import calibrate
     from surgery.conversion.estimation import require_disk
 
     require_disk(plan)
-    with TemporaryDirectory(dir=folder) as scratch:
-        return calibrate(plan.source, plan.shapes, plan.output.unfinished, plan.resume, Path(scratch), text)
+    return calibrate(plan.source, plan.shapes, plan.output.unfinished, plan.resume, scratch, text)
 
 
 def _streamed(reader: TensorReader, plan: Plan) -> "NewTensors":

@@ -77,7 +77,7 @@ class Evaluator:
     def run(self, subject: Subject, baseline: Baseline | None = None) -> Evaluation:
         """`baseline`, from `run_baseline`, saves running it again."""
         baseline, settings = baseline or self.run_baseline(), self.settings
-        outputs = self._outputs(subject, baseline, 8 if settings.fp8_cache else None)
+        outputs = self._outputs(subject, baseline, settings.cache_bits)
         compared = [
             *([baseline.outputs.states] if baseline else []),
             outputs.states,
@@ -101,7 +101,8 @@ class Evaluator:
             prompt=settings.prompt,
             device=str(self.runtime.device),
             dtype=self.runtime.dtype_name,
-            fp8_cache=settings.fp8_cache,
+            fp8_cache=settings.cache_bits == 8,
+            cache_bits=settings.cache_bits,
             task_limit=settings.task_limit,
             warnings=self.omitted.warnings(),
             machine=self.runtime.described(),

@@ -140,6 +140,6 @@ def _with_report_defaults(evaluator: Evaluator) -> Evaluator:
     settings = evaluator.settings
     longest = evaluator.context if evaluator.runtime.device.type == "cuda" else evaluator.seq_len
     contexts = settings.contexts or [max(2, longest // share) for share in (8, 2, 1)]
-    timed = evaluator.timed and not settings.fp8_cache
+    timed = evaluator.timed and not settings.cache_bits
     changes = {"prompt": settings.prompt or REPORT_PROMPT, "contexts": contexts if timed else None}
     return replace(evaluator, settings=settings.override(**changes))

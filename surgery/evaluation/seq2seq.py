@@ -36,7 +36,15 @@ class Seq2SeqEvaluator(Evaluator):
     def of(cls, source: Subject, blank: Evaluator) -> "Seq2SeqEvaluator":
         assert source.architecture is not None
         settings, packer = blank.settings, PairPacker(blank.encoder, blank.seq_len, source.architecture)
-        for key in ("recall_lengths", "contexts", "batch_sizes", "largest_batch", "fp8_cache", "min_recall"):
+        for key in (
+            "recall_lengths",
+            "contexts",
+            "batch_sizes",
+            "largest_batch",
+            "fp8_cache",
+            "cache_dtype",
+            "min_recall",
+        ):
             if getattr(settings, key):
                 raise SurgeryError(f"{source.name} does not continue text, so leave out {flag_name(key)}.")
         counts = apportion(settings.windows or DEFAULT_PAIRS, [corpus.weight for corpus in blank.corpora])

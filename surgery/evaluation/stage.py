@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from surgery.architecture.cache_size import SERVED_IN, CacheSize
+from surgery.architecture.cache_size import ROUNDED_SHARES, SERVED_IN, CacheSize
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Checkpoint
 from surgery.evaluation.costs import plan_evaluation
@@ -36,7 +36,7 @@ def evaluate(
 
 
 def _report(result: Evaluation, subject: Subject, evaluator: Evaluator) -> Report:
-    def size(model: Subject, measured: Measurements, itemsize: int) -> CacheSize:
+    def size(model: Subject, measured: Measurements, itemsize: float) -> CacheSize:
         """Of another family, as the figures imply it: only the whole at the context is exact."""
         if model.architecture:
             return model.architecture.cache_size(SERVED_IN)
@@ -44,9 +44,9 @@ def _report(result: Evaluation, subject: Subject, evaluator: Evaluator) -> Repor
         return CacheSize([(growth * 2 / itemsize, None)], measured.state_bytes)
 
     errors, itemsize = provenance.layer_errors(subject.files), evaluator.runtime.dtype.itemsize
-    name = "model + FP8" if result.fp8_cache else "model"
+    name = "model" + {None: "", 8: " + FP8", 4: " + q4_0"}[result.rounding]
     series = series_of(subject.architecture, "fit" if errors else None) if subject.architecture else "model"
-    ours = size(subject, result.model, 1 if result.fp8_cache else itemsize)
+    ours = size(subject, result.model, 2 * ROUNDED_SHARES[result.rounding] if result.rounding else itemsize)
     entries, title = [Entry(name, series, ours, result.model, result, errors)], subject.name
     if evaluator.baseline and result.baseline:
         theirs = size(evaluator.baseline, result.baseline, itemsize)

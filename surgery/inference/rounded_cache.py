@@ -61,8 +61,13 @@ class _RoundingCache:
         return getattr(self._cache, name)
 
     def update(self, keys: Tensor, values: Tensor, *where: Any, **more: Any) -> tuple[Tensor, Tensor]:
-        keys, values = (self._rounding(each) if each.numel() else each for each in (keys, values))
+        keys, values = (self._rounded(each) if each.numel() else each for each in (keys, values))
         return self._cache.update(keys, values, *where, **more)
+
+    def _rounded(self, cached: Tensor) -> Tensor:
+        """Gradients pass as if it were exact."""
+        rounded = self._rounding(cached.detach())
+        return rounded + (cached - cached.detach()) if cached.requires_grad else rounded
 
 
 def caching_modules(model: nn.Module) -> list[nn.Module]:

@@ -22,6 +22,8 @@ class ModelSizes(Protocol):
     def packing(self) -> Packing: ...
     @property
     def head_norms(self) -> HeadNorms | None: ...
+    @property
+    def stock_shape(self) -> "LayerShape": ...
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,11 @@ class LayerShape(ABC):
         return 0
 
     def stated_heads(self, model: ModelSizes) -> int | None:
-        """The K/V heads that the family's own keys must state, if it uses the family's module."""
+        """Its K/V heads, if it uses the family's module. The family's own keys state the largest count."""
         return None
+
+    def format_in(self, model: ModelSizes) -> int:
+        return self.first_format
 
     def output_module(self, model: ModelSizes) -> str:
         return "o_proj"

@@ -1,5 +1,6 @@
 """The shape of an ordinary attention layer: MHA, GQA or MQA. No torch."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ from .family import Family
 from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
 
 STOCK_ENTRY = {"kind": "stock"}  # in config.json, a layer that the family's own keys describe
+UNEVEN_FORMAT = 4  # the first in which a layer may have fewer K/V heads than those keys state
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class SoftmaxShape(LayerShape):
 
     def stated_heads(self, model: ModelSizes) -> int | None:
         return self.kv_heads if model.family.native_groups else None
+
+    def format_in(self, model: ModelSizes) -> int:
+        uneven = self.stated_heads(model) not in (None, model.stock_shape.cached_heads)
+        return UNEVEN_FORMAT if uneven else self.first_format
 
     def biases(self, model: ModelSizes) -> str:
         return model.biases
@@ -83,7 +89,7 @@ class SoftmaxShape(LayerShape):
         return {f"{module}.{name}": sizes[norms.layout] for name in ["weight"] + ["bias"] * norms.bias}
 
     def entry(self, model: ModelSizes) -> dict[str, Any]:
-        if model.family.native_groups:
+        if self.stated_heads(model) == model.stock_shape.cached_heads:
             return dict(STOCK_ENTRY)
         return super().entry(model) | {"bias": bool(model.biases)}
 
@@ -95,6 +101,8 @@ class SoftmaxShape(LayerShape):
     def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
         from .grouped_attention import GroupedAttention
 
+        if family.native_groups:
+            return self._with_own_heads(stock, index)
         settings = config.to_dict()
         return GroupedAttention(
             config,
@@ -107,3 +115,12 @@ class SoftmaxShape(LayerShape):
             attention_dropout=family.setting(settings, "attention_dropout") or 0.0,
             output_dropout=family.setting(settings, "output_dropout") or 0.0,
         )
+
+    def _with_own_heads(self, stock: Any, index: int) -> Any:
+        if stock.config.num_key_value_heads == self.kv_heads:
+            return stock
+        narrower = copy(stock.config)
+        narrower.num_key_value_heads = self.kv_heads
+        attention = type(stock)(narrower, index)
+        attention.config = stock.config  # so that it follows the model's choice of kernel
+        return attention

@@ -52,6 +52,4 @@ class WindowShape(SoftmaxShape):
     def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
         from .window_attention import with_window
 
-        return with_window(
-            stock if family.native_groups else super().build(stock, index, config, family), self
-        )
+        return with_window(super().build(stock, index, config, family), self)

@@ -31,6 +31,7 @@ def render_card(record: dict[str, Any]) -> str:
         _evaluations(record),
         "## Method",
         *_cache(stages),
+        *(_plan(stage["plan"]) for stage in stages if "plan" in stage),
         "\n".join(f"{number}. {_stage(stage)}" for number, stage in enumerate(stages, start=1)),
         *[f"![Loss and gradients in training]({PLOT})"] * (PLOT in record["files"]),
         "## Loading it",
@@ -69,6 +70,18 @@ def _cache(stages: list[dict[str, Any]]) -> Iterator[str]:
             rows.append(["Fixed state a sequence", *(format_bytes(end["state_bytes"]) for end in ends)])
         yield markdown.table([f"In {conversions[-1]['dtype']}", "Before", "After"], rows)
         yield from map(markdown.text, ends[1].get("description", []))
+
+
+def _plan(plan: dict[str, Any]) -> str:
+    rows = [
+        [
+            str(each["layer"]),
+            code(each["shape"]),
+            f"{'█' * round(20 * each['cache_share'])} {each['cache_share']:.0%}",
+        ]
+        for each in plan["layers"]
+    ]
+    return markdown.table(["Layer", "Shape", "Its cache, of the source's"], rows)
 
 
 def _stage(stage: dict[str, Any]) -> str:
@@ -113,6 +126,7 @@ def _evaluation(result: dict[str, Any]) -> Iterator[str]:
     yield from verdict_markdown(result["verdict"]) if result.get("verdict") else []
     models = [each for each in (result["measured"], result["baseline_measured"]) if each]
     beside = f", beside {code(result['baseline'])}" if result["baseline"] else ""
+    beside += f", with this model's cache in {result['cache_bits']} bits" if result.get("cache_bits") else ""
     yield (
         f"On {result['windows']} sequences of up to {result['seq_len']:,} tokens of {code(result['data'])}, "
         f"in {result['dtype']}{beside}:"

@@ -40,6 +40,14 @@ def layer_ranking(model: Source) -> list[int]:
     return [rank["layer"] for rank in _last_calibration(model).get("ranking") or []]
 
 
+def planned_layers(model: Checkpoint) -> dict[int, str]:
+    """Empty unless it was converted to a budget."""
+    plan: dict[str, Any] = next(
+        (stage["plan"] for stage in earlier_stages(model) if "plan" in stage), {"layers": []}
+    )
+    return {each["layer"]: each["shape"] for each in plan["layers"]}
+
+
 def _last_calibration(model: Checkpoint) -> dict[str, Any]:
     return next((s["calibration"] for s in reversed(earlier_stages(model)) if "calibration" in s), {})
 
@@ -91,13 +99,18 @@ def add_evaluation(source: Checkpoint, baseline: Checkpoint | None, result: dict
         return
     conditions = {key: result[key] for key in ("data", "seq_len", "windows", "dtype", "context")}
     conditions["baseline"] = baseline and describe_source(baseline)["model"]
+    conditions["cache_bits"] = result.get("cache_bits")
     kept = "verdict", "task_limit", "kl", "kl_by_kind", "worst_kl", "cache_share", "rivals"
     figures = {key: result[key] for key in kept}
     figures |= {
         "measured": _measured(result["model"]),
         "baseline_measured": result["baseline"] and _measured(result["baseline"]),
     }
-    others = [e for e in measured_on(record, source.digest)["evaluations"] if e | conditions != e]
+    others = [
+        e
+        for e in measured_on(record, source.digest)["evaluations"]
+        if any(e.get(key) != conditions[key] for key in conditions)
+    ]
     record["evaluations"] = [*others, conditions | figures | {"weights_sha256": source.digest}]
     models = [baseline.name] if baseline and baseline.revision else []
     record["hub_ids"] = sorted({*record.get("hub_ids", []), *models, *_hub_data(conditions["data"])})

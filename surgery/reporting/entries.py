@@ -24,7 +24,7 @@ class Entry:
         return bool(self.compared and self.compared.fp8_cache)
 
     def bytes_at(self, context: int) -> int:
-        return self.size.rounded(8 if self.fp8_cache else None).at(context)
+        return self.size.rounded(self.compared.rounding if self.compared else None).at(context)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ COLOURS = {
     "linear": "#cc79a7",
     "mean": "#d55e00",
     "windowed": "#56b4e9",
+    "planned": "#785ef0",
 }
 OTHER_COLOUR = "#e69f00"
 DASHES, MARKERS = ("-", "--", ":", "-."), "os^Dv"
@@ -73,6 +74,11 @@ def _quality(axes: Any, report: Report) -> None:
                 axes.plot(
                     *point, "o", color="black", markerfacecolor="none", markersize=16, label="the choice"
                 )
+    planned = [e for e in report.entries if e.series == "planned" and e.compared and not e.fp8_cache]
+    if len(planned) > 1:
+        kls = [max((e.compared and e.compared.worst_kl) or 0, LEAST_KL) for e in planned]
+        frontier = sorted(zip(map(report.cache_share, planned), kls, strict=True))
+        axes.plot(*zip(*frontier, strict=True), color=COLOURS["planned"], linewidth=1)
     marks = {("baseline", 8): "P", ("baseline", 4): "X", ("model", 8): "+", ("model", 4): "x"}
     for (of, bits), mark in marks.items():
         if alike := [rival for rival in report.rivals.values() if (rival.of, rival.bits) == (of, bits)]:
@@ -126,6 +132,23 @@ def _memory(axes: Any, report: Report) -> None:
     axes.set(xlabel="Context, tokens", ylabel="Cache and state of a sequence, MiB", ylim=(0, None))
 
 
+def _shapes(axes: Any, report: Report) -> None:
+    """Only where layers differ."""
+
+    def by_layer(entry: Entry) -> list[float]:
+        return [
+            growth * min(report.context, window or report.context) / 2**20
+            for growth, window in entry.size.layers
+        ]
+
+    if any(len(set(by_layer(entry))) > 1 for entry in report.entries):
+        _lines(
+            axes, report, lambda entry: list(enumerate(by_layer(entry))), drawstyle="steps-mid", markersize=3
+        )
+        axes.set(xlabel="Layer", ylabel=f"Cache at {report.context:,} tokens, MiB", ylim=(0, None))
+        axes.xaxis.get_major_locator().set_params(integer=True)
+
+
 def _decoding(axes: Any, report: Report) -> None:
     loads = report.entries[0].measured.loads or []
     batch_size = Counter(load.batch_size for load in reversed(loads)).most_common(1)[0][0] if loads else 1
@@ -148,6 +171,7 @@ def _errors(axes: Any, report: Report) -> None:
 _PLOTS: dict[str, tuple[str, Callable[[Any, Report], None]]] = {
     "quality": ("Quality against cache", _quality),
     "memory": ("Memory against context", _memory),
+    "shapes": ("Cache by layer", _shapes),
     "decoding": ("Decode speed against context", _decoding),
     "layers": ("Error by layer", _errors),
 }

@@ -6,7 +6,9 @@ from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.results.calibration import Calibration
 from surgery.results.estimate import Estimate
+from surgery.results.evaluation import Evaluation
 from surgery.results.export import Route
+from surgery.results.planning import Planning
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,10 @@ class Conversion:
     context: int | None = None
 
     serve: dict[str, list[str]] = field(default_factory=dict)  # commands, by engine
+
+    plan: Planning | None = None  # with --max-cache or --max-kl
+    evaluation: Evaluation | None = None  # the quick one that then ends `convert`
+
+    @property
+    def misses_limits(self) -> bool:
+        return self.evaluation is not None and self.evaluation.misses_limits

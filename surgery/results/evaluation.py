@@ -143,6 +143,12 @@ class Evaluation:
     quick: bool = False
     max_kl: float | None = None  # the limits, if they were given
     min_recall: float | None = None
+    cache_bits: int | None = None  # of the model's cache, if it was rounded
+
+    @property
+    def rounding(self) -> int | None:
+        """A released result has only `fp8_cache`."""
+        return 8 if self.fp8_cache else self.cache_bits
 
     @property
     def misses_limits(self) -> bool:

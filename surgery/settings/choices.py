@@ -12,3 +12,5 @@ Tracker = Literal["tensorboard", "wandb"]
 StoredDtype = Literal["float32", "bfloat16", "float16"]
 Dtype = Literal["auto", StoredDtype]
 TrainingDtype = Literal["auto", "float32", "bfloat16"]  # float16 would need loss scaling
+CacheDtype = Literal["fp8", "q4_0"]
+CACHE_BITS: dict[str | None, int] = {"fp8": 8, "q4_0": 4}

@@ -1,13 +1,16 @@
 """The settings of `convert`. No torch."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surgery.settings.base import Flag, Settings
-from surgery.settings.choices import Dtype, Engine, Method, Mixer, Sink
+from surgery.settings.choices import CACHE_BITS, CacheDtype, Dtype, Engine, Method, Mixer, Sink
 from surgery.settings.fields import (
     DTYPE_FLAG,
+    Amount,
+    Budget,
     Context,
     Count,
     Data,
@@ -22,7 +25,7 @@ from surgery.settings.fields import (
     data_flag,
     seq_len_flag,
 )
-from surgery.settings.layer_specs import GROWING, parse_layers, parse_ratios
+from surgery.settings.layer_specs import GROWING, parse_layers, parse_plan, parse_ratios, plan_text
 
 # Only a conversion that reads text uses these.
 CALIBRATION_KEYS = {
@@ -36,11 +39,13 @@ CALIBRATION_KEYS = {
     "device",
     "dtype",
 }
+PLAN_KEYS = "max_cache", "max_kl", "layers"
 CALIBRATED_SHAPE_KEYS = (
     "linear_layers",
     "latent_dim",
     "window_layers",
     "sink",
+    *PLAN_KEYS,
 )  # giving one makes it read text
 WIDENING_KEYS = "value_heads", "value_ratio"
 DEFAULT_WINDOW, DEFAULT_TEXT_SHARE = 256, 0.25
@@ -48,8 +53,32 @@ HEAD_SIZE = "the source's head size"
 
 
 class ConvertSettings(Settings):
-    alternatives: ClassVar = [{"groups", "keep"}, set(WIDENING_KEYS)]
+    alternatives: ClassVar = [{"groups", "keep"}, set(WIDENING_KEYS), set(PLAN_KEYS)]
 
+    max_cache: Annotated[
+        Budget | None,
+        Flag(
+            "Plan each layer's shape, for the least loss in this cache: 25%, or 64M a sequence.",
+            "SIZE",
+            added_later=True,
+        ),
+    ] = None
+    max_kl: Annotated[
+        Annotated[Amount, Field(gt=0)] | None,
+        Flag("Or plan the smallest cache within this KL.", "KL", added_later=True),
+    ] = None
+    layers: Annotated[
+        Annotated[
+            str, BeforeValidator(lambda given: plan_text(given) if isinstance(given, Mapping) else given)
+        ]
+        | None,
+        Flag(
+            "Or give the plan, as '0-3,7: window 256; 4: latent 96+32; 5: heads 1'.", "PLAN", added_later=True
+        ),
+    ] = None
+    cache_dtype: Annotated[
+        CacheDtype | None, Flag("Plan and tune for a cache that the engine rounds to this.", added_later=True)
+    ] = None
     groups: Annotated[int | None, Field(strict=True), Flag("K/V heads to keep; 1 is MQA.", "G")] = None
     keep: Annotated[
         float | None, Field(gt=0, lt=1), Flag("Or keep at most this share of them, as 0.25.", "SHARE")
@@ -130,6 +159,18 @@ class ConvertSettings(Settings):
         }
 
     @property
+    def has_budget(self) -> bool:
+        return self.max_cache is not None or self.max_kl is not None
+
+    @property
+    def may_add_windows(self) -> bool:
+        return bool(self.window_layers or self.sink or self.layers or self.has_budget)
+
+    @property
+    def cache_bits(self) -> int | None:
+        return CACHE_BITS.get(self.cache_dtype)
+
+    @property
     def widens(self) -> bool:
         return self.default_method is None
 
@@ -149,7 +190,16 @@ class ConvertSettings(Settings):
             raise ValueError("give groups or keep, not both.")
         if self.value_heads and self.value_ratio:
             raise ValueError("give value_heads or value_ratio, not both.")
+        if sum(getattr(self, key) is not None for key in PLAN_KEYS) > 1:
+            raise ValueError("give only one of max_cache, max_kl and layers.")
         return self
+
+    @field_validator("layers")
+    @classmethod
+    def _is_a_plan(cls, given: str | None) -> str | None:
+        if given is not None and not parse_plan(given):
+            raise ValueError("it names no layers. Write it as '0-3,7: window 256; 4: heads 1'.")
+        return given
 
     @field_validator("linear_layers", "window_layers")
     @classmethod

@@ -106,3 +106,15 @@ Context = Annotated[
     ),
 ]
 MIXTURE_SEPARATOR = " + "
+
+
+def _share_or_bytes(given: Any) -> Any:
+    if isinstance(given, str) and re.search(r"[A-Za-z]\s*$", given):
+        return parse_bytes(given)
+    number = parse_share(given)
+    if number >= 1 and (number < 1024 or number % 1 or str(given).strip().endswith("%")):
+        raise ValueError(f"{given!r} must be a share below 100%, as 25%, or a size, as 64M.")
+    return int(number) if number >= 1 else number
+
+
+Budget = Annotated[float | int, BeforeValidator(_share_or_bytes), Field(gt=0)]  # an int is bytes

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from surgery.common.units import parse_share
 from surgery.settings.base import Flag, Settings
-from surgery.settings.choices import Dtype, StoredDtype
+from surgery.settings.choices import CACHE_BITS, CacheDtype, Dtype, StoredDtype
 from surgery.settings.fields import (
     DTYPE_FLAG,
     Amount,
@@ -95,16 +95,24 @@ class EvalSettings(Limits):
     ] = None
     task_limit: Annotated[Count | None, Flag("Examples of each task.", "N", "all")] = None
     fp8_cache: Annotated[bool, Flag("Round the model's cache to FP8, and not the baseline's.")] = False
+    cache_dtype: Annotated[
+        CacheDtype | None,
+        Flag("The same, for either rounded cache, and recorded in the card.", added_later=True),
+    ] = None
     prompt: Annotated[str | None, Flag("Also show how each model continues this text.")] = None
     record: Annotated[bool, Flag("Add the result to an output's model card.")] = True
     device: Device = "auto"
     dtype: Annotated[Dtype, DTYPE_FLAG] = "auto"
 
+    @property
+    def cache_bits(self) -> int | None:
+        return CACHE_BITS.get(self.cache_dtype or ("fp8" if self.fp8_cache else None))
+
     @model_validator(mode="after")
     def _nothing_unused(self) -> Self:
-        if (self.contexts or self.batch_sizes or self.largest_batch) and (self.fp8_cache or not self.speed):
+        if (self.contexts or self.batch_sizes or self.largest_batch) and (self.cache_bits or not self.speed):
             raise ValueError(
-                "--no-speed and --fp8-cache time nothing, "
+                "--no-speed and a rounded cache time nothing, "
                 "so leave out --contexts, --batch-sizes and --largest-batch."
             )
         if 1 in (self.contexts or []):

@@ -85,14 +85,16 @@ class Recipe(Versioned):
     def with_flags(self, flags: dict[str, Any]) -> Self:
         """Give each flag to every stage that has the setting, except that training text is never scored."""
         convert, trains = self.stages[0].convert, any(stage.uptrain for stage in self.stages)
-        calibrates = convert is not None and convert.override(**flags).calibrates
+        # --max-kl is a limit for eval, unless the recipe plans by one.
+        shaping = flags if convert and convert.max_kl else flags | {"max_kl": None}
+        calibrates = convert is not None and convert.override(**shaping).calibrates
         # A budget for training would be far too much to calibrate on.
         withheld = (
             {"tokens", "max_time"} if calibrates and trains else set() if calibrates else CALIBRATION_KEYS
         )
         scored = flags.get("eval_data") or (None if calibrates or trains else flags.get("data"))
         by_verb = {
-            "convert": {key: flags[key] for key in flags.keys() - withheld},
+            "convert": {key: shaping[key] for key in flags.keys() - withheld},
             "uptrain": flags,
             "push": flags,
             "eval": flags | {"data": scored, "batch_size": None},

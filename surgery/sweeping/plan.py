@@ -1,15 +1,17 @@
 """Plan a sweep's points from the config alone, so that a refusal comes before any work. No torch."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from surgery.architecture.cache_size import DEFAULT_CONTEXT
+from surgery.architecture.cache_size import DEFAULT_CONTEXT, SERVED_IN
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
 from surgery.conversion.planning import plan_for_engine
+from surgery.data.lengths import context_of
 from surgery.errors import SurgeryError
 from surgery.provenance.commands import command
 from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
@@ -80,12 +82,20 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
     scoring = recipe.eval.override(
         **flags | {"data": flags["eval_data"], "baseline": source.name, "record": False}
     )
-    if scoring.fp8_cache:
-        raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out fp8_cache.")
+    if scoring.cache_bits:
+        raise SurgeryError(
+            "A sweep scores every point with and without an FP8 cache. Leave out fp8_cache and cache_dtype."
+        )
     context = source.architecture.fit_length(scoring.context, DEFAULT_CONTEXT, "--context")
-    flags = flags | {"context": scoring.context}
+    flags = flags | {
+        "context": scoring.context,
+        "max_kl": None,
+        "max_cache": None,
+    }  # those choose among points
     scoring = scoring.override(context=context)
-    plan = SweepPlan(source, _candidates(source, recipe, flags), training, scoring, settings, context, output)
+    plan = SweepPlan(
+        source, _candidates(source, recipe, flags, settings), training, scoring, settings, context, output
+    )
     for candidate in plan.candidates:
         if training:
             model = replace(source, architecture=candidate.shapes.converted)
@@ -93,12 +103,17 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
     return plan
 
 
-def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> list[Candidate]:
+def _candidates(
+    source: Source, recipe: SweepRecipe, flags: dict[str, Any], budget: SweepSettings
+) -> list[Candidate]:
     model, named = source.architecture, recipe.named_points()
     shared = ConvertSettings.build(recipe.convert).override(**flags)
     found: dict[str, Candidate] = {}
     refusals = []
-    for point in named or default_points(model, shared.engine):
+    own = [{"max_cache": budget.max_cache}] * (
+        0 < (budget.max_cache or 0) < 1 and not model.family.encoder_decoder
+    )
+    for point in named or [*default_points(model, shared.engine), *own]:
         settings = ConvertSettings.build(recipe.convert | point).override(**flags)
         if not settings.calibrates:
             settings = ConvertSettings.build(settings.model_dump(exclude=CALIBRATION_KEYS))
@@ -111,6 +126,11 @@ def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> l
                 ) from error
             refusals.append(f"Leaving out {_name(settings, point)}: {error}")
             continue
+        if not named and (
+            reason := _needless(shapes, budget, bool(recipe.uptrain or flags["uptrain_tokens"]))
+        ):
+            refusals.append(f"Leaving out {_name(settings, point)}: {reason}")
+            continue
         # Flags may have made two points the same.
         candidate = Candidate(_name(shapes.settings, point), shapes)
         found.setdefault(json.dumps(shapes.settings.recorded()), candidate)
@@ -119,6 +139,21 @@ def _candidates(source: Source, recipe: SweepRecipe, flags: dict[str, Any]) -> l
     for refusal in refusals:
         say(refusal)
     return _with_unique_names(list(found.values()))
+
+
+def _needless(shapes: ShapePlan, budget: SweepSettings, trains: bool) -> str | None:
+    """Why a default point is not worth making."""
+    model, settings = shapes.source, shapes.settings
+    if not (settings.calibrates or trains or model.family.encoder_decoder):
+        return "without training, pooling ruins a model."
+    context, bits = (
+        context_of(model, settings),
+        8 if budget.fp8 and not model.family.encoder_decoder else None,
+    )
+    share = shapes.converted.cache_size(SERVED_IN).rounded(bits).at(context) / model.cache_size(SERVED_IN).at(
+        context
+    )
+    return f"it keeps at least {share:.0%} of the cache." if share > (budget.max_cache or math.inf) else None
 
 
 def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:

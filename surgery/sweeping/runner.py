@@ -143,4 +143,4 @@ class _Runner:
         evaluations = [each.run(Subject(model), self._baseline) for each in (self._evaluator, *self._rounded)]
         chosen = provenance.layer_ranking(model)[: len(candidate.shapes.chosen_layers or [])]
         errors = provenance.layer_errors(model) if candidate.settings.calibrates else []
-        return Finished(evaluations, chosen, errors, seconds)
+        return Finished(evaluations, chosen, errors, seconds, provenance.planned_layers(model))

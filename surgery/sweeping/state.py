@@ -1,7 +1,7 @@
 """Save a sweep's finished points, during the run and then beside the report. No torch."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +21,7 @@ class Finished:
     chosen_layers: Annotated[list[int], Field(alias="linear_layers")]  # by measurement, from the cheapest
     layer_errors: list[float]
     seconds: float | None
+    planned: dict[int, str] = field(default_factory=dict)  # each layer's entry, of a point with a budget
 
 
 _FINISHED = TypeAdapter(dict[str, Finished])

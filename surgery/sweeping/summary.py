@@ -11,6 +11,7 @@ from surgery.results.sweep import FP8_SUFFIX, SOURCE, Point, Sweep
 from surgery.settings.measuring import SweepSettings
 from surgery.sweeping.plan import Candidate, SweepPlan
 from surgery.sweeping.state import Finished
+from surgery.transforms.registry import PLANNED
 
 Outcome = tuple[Candidate, Finished | str]  # a string says why it failed
 
@@ -65,6 +66,15 @@ def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome
         model, command = candidate.shapes.converted, plan.command(candidate)
         if isinstance(outcome, str):
             points.append(replace(unmeasured(plan, candidate.name, command, model, False), error=outcome))
+            continue
+        if outcome.planned:
+            add(
+                candidate.name,
+                "planned",
+                source.with_shapes(PLANNED.shapes(source, outcome.planned)),
+                command,
+                outcome,
+            )
             continue
         model = candidate.shapes.ranked(outcome.chosen_layers).converted
         add(candidate.name, series_of(model, candidate.settings.method), model, command, outcome)

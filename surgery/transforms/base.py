@@ -1,7 +1,7 @@
 """The interface of a conversion. No torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,7 +12,7 @@ from surgery.settings.convert import ConvertSettings
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.search import StandIn
+    from surgery.calibration.rounds import StandIn
 
 SWEEP_FACTORS = 2, 4  # by which the default points of a sweep shrink the cache
 
@@ -39,6 +39,9 @@ class Transform(ABC):
     size_keys: ClassVar[tuple[str, ...]]  # the settings that `label` states. The first asks for the transform
     layers_key: ClassVar[str | None] = None  # the setting that says which layers, if it does not take all
     encoder_decoders: ClassVar[bool] = False  # whether it converts those too
+    word: ClassVar[str | None] = None  # that starts its entries in --layers
+    entry_form: ClassVar[str] = ""  # as an error shows it
+    rough_stand_in: ClassVar[bool] = False  # whether `stand_in` may be much better than the real layer
 
     def asked(self, settings: ConvertSettings) -> bool:
         return getattr(settings, self.size_keys[0]) is not None
@@ -82,3 +85,15 @@ class Transform(ABC):
     def extra_flops(self, model: Architecture, shape: Any) -> float:
         """For a token in one layer, beyond what every calibrated conversion costs."""
         return 0
+
+    def read(self, model: Architecture, sizes: str) -> LayerShape | None:
+        """The shape of an entry of --layers, from what follows `word`. None if that is not its form."""
+        return None
+
+    def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
+        """The entries that the planner measures. It skips those that are refused."""
+        return iter(())
+
+    def rough_fits(self, layer: "Layer", shapes: Sequence[Any]) -> list[tuple["Replacement", float]]:
+        """For the planner, if it has no stand-in: each shape's closed-form fit, and its output's error."""
+        raise NotImplementedError

@@ -1,7 +1,8 @@
 """Fewer K/V heads: GQA and MQA. No torch."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from surgery.transforms.base import SWEEP_FACTORS, Change, Room, Transform
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
 
+MOST_OPTIONS = 3
 HOW_HEADS_ARE_SHARED = {
     "mean": "averaged in runs of consecutive heads",
     "first": "cut to the first of each run of heads",
@@ -25,6 +27,7 @@ HOW_HEADS_ARE_SHARED = {
 
 class Group(Transform):
     size_keys, encoder_decoders = ("groups", "keep", "method"), True
+    word, entry_form = "heads", "heads G"
 
     def asked(self, settings: ConvertSettings) -> bool:
         return settings.groups is not None or settings.keep is not None
@@ -66,6 +69,24 @@ class Group(Transform):
     def candidates(self, model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
         methods = "mean", "first" if model.family.encoder_decoder else "fit"
         return ({"groups": groups, "method": method} for method in methods for groups in swept_groups(model))
+
+    def read(self, model: Architecture, sizes: str) -> SoftmaxShape | None:
+        if not re.fullmatch("[0-9]+", sizes):
+            return None
+        if int(sizes) not in (valid := valid_groups(model)):
+            choices = f"Choose from {', '.join(map(str, valid))}." if valid else "It has none left to share."
+            raise SurgeryError(f"{model.name} cannot keep {sizes} K/V heads. {choices}")
+        return replace(model.stock_shape, kv_heads=int(sizes))
+
+    def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
+        return (f"heads {groups}" for groups in valid_groups(model)[::-1][:MOST_OPTIONS])
+
+    def rough_fits(self, layer: "Layer", shapes: Sequence[SoftmaxShape]) -> list[tuple["Replacement", float]]:
+        from surgery.calibration.layer import Replacement
+        from surgery.methods.fit import measured_fit
+
+        fits = (measured_fit(*layer.for_solving(), shape.kv_heads) for shape in shapes)
+        return [(Replacement(fit.fitted), fit.error) for fit in fits]
 
 
 def all_softmax(model: Architecture) -> bool:

@@ -1,6 +1,7 @@
 """Multi-head latent attention (MLA). No torch."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from surgery.architecture.model import Architecture
@@ -18,10 +19,13 @@ if TYPE_CHECKING:
 WIDEST_DEFAULT_ROPE_DIM = 64  # DeepSeek's
 # The latent, the rotary key and a head: the one shape that all of vLLM's dense CUDA kernels for MLA take.
 VLLM_LATENT = 512, 64, 128
+PLANNED_SHARES = 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 3 / 16, 1 / 8, 1 / 16  # of a layer's cache
+BLOCK = 32  # of a rounded cache, which a latent should fill
 
 
 class Latent(Transform):
     size_keys = "latent_dim", "rope_dim"
+    word, entry_form = "latent", "latent R[+r] [normed]"
 
     def check(self, model: Architecture, settings: ConvertSettings) -> None:
         if latent_shape(model):
@@ -36,7 +40,10 @@ class Latent(Transform):
             return
         for key, value in settings.shape_settings().items():
             beside = ("window_layers", "window", "sink", "groups", "keep") * bool(settings.window_layers)
-            if key not in (*self.size_keys, "latent_norm", *beside) and (key, value) != ("method", "fit"):
+            if key not in (*self.size_keys, "latent_norm", "cache_dtype", *beside) and (key, value) != (
+                "method",
+                "fit",
+            ):
                 raise SurgeryError(
                     f"--latent-dim fits every layer anew, so it does not go with {flag_name(key)}."
                 )
@@ -72,11 +79,15 @@ class Latent(Transform):
         return f"MLA {settings.latent_dim}" + (f"+{settings.rope_dim}" if settings.rope_dim else "")
 
     def describe_layers(self, model: Architecture) -> Iterator[str]:
-        if shape := latent_shape(model):
+        shapes = {n: s.with_window(None) for n, s in enumerate(model.shapes) if isinstance(s, LatentShape)}
+        for shape in (distinct := dict.fromkeys(shapes.values())):
+            layers = "".join(f" {n}," for n in shapes if shapes[n] == shape) if len(distinct) > 1 else ","
             yield (
-                f"In latent layers, all heads share a latent of {shape.latent_dim} and a rotary key of "
-                f"{shape.rope_dim}. "
-                "Under tensor parallelism, every GPU holds the whole of them."
+                f"In latent layers{layers} all heads share a latent of {shape.latent_dim} and a rotary key "
+                "of "
+                f"{shape.rope_dim}."
+                + " Under tensor parallelism, every GPU holds the whole of them."
+                * (shape == [*distinct][-1])
             )
 
     def candidates(self, model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
@@ -89,15 +100,48 @@ class Latent(Transform):
             rope = default_rope_dim(model, size * 3 // 4)
             yield {"latent_dim": min(size - rope, model.hidden), "rope_dim": rope}
 
+    def read(self, model: Architecture, sizes: str) -> LatentShape | None:
+        if not (found := re.fullmatch(r"([1-9][0-9]*)(?: ?\+ ?([0-9]+))?( normed)?", sizes)):
+            return None
+        asked = {
+            "latent_dim": int(found[1]),
+            "rope_dim": found[2] and int(found[2]),
+            "latent_norm": bool(found[3]),
+        }
+        return _shape(model, ConvertSettings.build(asked))
+
+    def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
+        if settings.engine == "vllm":
+            yield "latent {}+{} normed".format(*VLLM_LATENT)
+            return
+        whole = model.stock_shape.cached_numbers
+        step = BLOCK if whole >= 8 * BLOCK else 2
+        for size in (int(share * whole) // step * step for share in PLANNED_SHARES):
+            # With many K/V heads, one rotary key of a head's width is most of the error.
+            widest = model.head_dim * (1 if settings.engine or whole < 16 * model.head_dim else 2)
+            rope = default_rope_dim(model, size * 3 // 4, widest)
+            if size > rope:
+                yield f"latent {min(size - rope, model.hidden)}+{rope}" + " normed" * bool(settings.engine)
+
+    def rough_fits(self, layer: "Layer", shapes: Sequence[LatentShape]) -> list[tuple["Replacement", float]]:
+        from surgery.calibration.layer import Replacement
+        from surgery.methods.latent import fit_latents
+
+        fits: dict[LatentShape, tuple[dict[str, Any], float]] = {}
+        for rope_dim in dict.fromkeys(shape.rope_dim for shape in shapes):
+            alike = [shape for shape in shapes if shape.rope_dim == rope_dim]
+            fits |= zip(alike, fit_latents(*layer.for_solving(), alike), strict=True)
+        return [(Replacement(fits[shape][0]), fits[shape][1]) for shape in shapes]
+
 
 def latent_shape(model: Architecture) -> LatentShape | None:
     """Without the window of any one layer."""
     return next((shape.with_window(None) for shape in model.shapes if isinstance(shape, LatentShape)), None)
 
 
-def default_rope_dim(source: Architecture, latent_dim: int) -> int:
+def default_rope_dim(source: Architecture, latent_dim: int, widest: int | None = None) -> int:
     """At most a quarter of the cache, since a wider key leaves too little for the latent."""
-    width = min(WIDEST_DEFAULT_ROPE_DIM, source.head_dim) * source.family.rotary
+    width = (widest or min(WIDEST_DEFAULT_ROPE_DIM, source.head_dim)) * source.family.rotary
     while 3 * width > latent_dim and width % 4 == 0:
         width //= 2
     return width

@@ -21,7 +21,7 @@ from surgery.transforms.layers import take_layers
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.search import StandIn
+    from surgery.calibration.rounds import StandIn
 
 HEAD_KEYS = "mixer", "query_heads", "key_heads", "key_dim", "value_dim", "value_heads", "value_ratio"
 DESCENT_COST = 8  # in forward passes of the layer, for each epoch. Measured on CPUs
@@ -31,6 +31,8 @@ GROWING_RATIOS = Fraction(1), Fraction(2), Fraction(4)  # for each third of the 
 
 class Linear(Transform):
     size_keys, layers_key = ("linear_layers",), "linear_layers"
+    word = entry_form = "linear"
+    rough_stand_in = True
 
     def check(self, model: Architecture, settings: ConvertSettings) -> None:
         stray = [key for key in settings.shape_settings() if key in HEAD_KEYS]
@@ -93,6 +95,13 @@ class Linear(Transform):
         for factor in (factor for factor in SWEEP_FACTORS if factor <= model.layers):
             regular = engine == "llama.cpp"
             yield {"linear_layers": layers_between(model, factor) if regular else f"{100 - 100 // factor}%"}
+
+    def read(self, model: Architecture, sizes: str) -> LinearShape | None:
+        defaults = ConvertSettings.build({})
+        return None if sizes else with_value_heads([_shape(model, defaults)], defaults)[0]
+
+    def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
+        yield "linear"
 
 
 def linear_shapes(model: Architecture) -> dict[int, LinearShape]:

@@ -18,6 +18,7 @@ from surgery.transforms.group import Group
 from surgery.transforms.latent import Latent
 from surgery.transforms.layers import named_layers
 from surgery.transforms.linear import Linear
+from surgery.transforms.planned import Planned
 from surgery.transforms.widen import Widen
 from surgery.transforms.window import Window
 
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
     from surgery.calibration.search import Choice
 
 # Where two plan the same layer, the later converts it. A sweep tries them in this order, the cheapest first.
-TRANSFORMS: tuple[Transform, ...] = (Group(), Latent(), Linear(), Window(), Widen())
+METHODS: tuple[Transform, ...] = (Group(), Latent(), Linear(), Window(), Widen())
+PLANNED = Planned(METHODS)
+TRANSFORMS = (*METHODS, PLANNED)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class ShapePlan:
 
         layers = sorted({*candidates, *(self.chosen_layers or [])})
         savings = {layer: (held(self.source.shapes[layer]) - held(shape)) / whole for layer in layers}
-        return Choice(transform.stand_in(shape), len(self.chosen_layers or []), savings)
+        return Choice(repr(shape), transform.stand_in(shape), len(self.chosen_layers or []), savings)
 
     @property
     def extra_flops(self) -> float:
@@ -73,10 +76,13 @@ class ShapePlan:
 
     def replace(self, layer: "Layer") -> "Replacement":
         from surgery.calibration.layer import Replacement
+        from surgery.methods.balancing import balanced
 
         if transform := self.by_layer.get(layer.index):
-            return transform.apply(layer, self.converted.shapes[layer.index], self.settings)
-        return Replacement(layer.weights)  # the converted model may store them in another layout
+            new = transform.apply(layer, self.converted.shapes[layer.index], self.settings)
+        else:
+            new = Replacement(layer.weights)  # the converted model may store them in another layout
+        return balanced(new, layer) if self.settings.cache_dtype else new
 
 
 def plan_shapes(
@@ -89,7 +95,7 @@ def plan_shapes(
             f"{source.name} is an encoder-decoder, and those can only be pooled. "
             "Use --groups with --method mean, first or random, and then `surgery uptrain`."
         )
-    for transform in TRANSFORMS:
+    for transform in (PLANNED, *METHODS):
         transform.check(source, settings)
     settings, chooser = settings.override(method=settings.method or settings.default_method), None
     context_of(source, settings)  # refuses one that is too long

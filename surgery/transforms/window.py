@@ -1,5 +1,6 @@
 """A sliding window with an attention sink, in some softmax layers. No torch."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +20,7 @@ from surgery.transforms.layers import named_layers, take_layers
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.search import StandIn
+    from surgery.calibration.rounds import StandIn
 
 FIRST_TOKENS = 4  # as in StreamingLLM
 LOGIT_FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2"  # whose sink logits a stock architecture holds
@@ -32,6 +33,7 @@ SINK_WORDS = {
 
 class Window(Transform):
     size_keys, layers_key = ("window_layers", "window", "sink"), "window_layers"
+    word, entry_form = "window", "window W [first|logit|none] [heads G]"
 
     def asked(self, settings: ConvertSettings) -> bool:
         return settings.window_layers is not None or settings.sink is not None
@@ -58,10 +60,9 @@ class Window(Transform):
                     for layer, shape in own.items()
                 }
             )
-        for_engine = "logit" if model.family.title in LOGIT_FAMILIES else "none"
         window, sink = (
             settings.window or DEFAULT_WINDOW,
-            settings.sink or (for_engine if settings.engine else "first"),
+            settings.sink or _default_sink(model, settings),
         )
         first, context = FIRST_TOKENS * (sink == "first"), context_of(model, settings)
         if window + first >= context:
@@ -140,6 +141,23 @@ class Window(Transform):
     def candidates(self, model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
         if model.positions > 2 * DEFAULT_WINDOW:
             yield from ({"window_layers": share} for share in ("50%", "67%"))
+
+    def read(self, model: Architecture, sizes: str) -> WindowShape | None:
+        if not (found := re.fullmatch("([1-9][0-9]*)(?: (first|logit|none))?(?: heads ([0-9]+))?", sizes)):
+            return None
+        heads, sink = (found[3] and Group().read(model, found[3])) or model.stock_shape, found[2] or "first"
+        first = FIRST_TOKENS * (sink == "first")
+        return WindowShape(model.query_heads, heads.kv_heads, model.head_dim, int(found[1]), sink, first)
+
+    def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
+        usual = min(DEFAULT_WINDOW, context_of(model, settings) // 8)
+        sizes = [usual] if settings.engine else [usual, usual // 2, usual * 2]
+        return (f"window {size} {_default_sink(model, settings)}" for size in sizes if size)
+
+
+def _default_sink(model: Architecture, settings: ConvertSettings) -> str:
+    for_engine = "logit" if model.family.title in LOGIT_FAMILIES else "none"
+    return for_engine if settings.engine else "first"
 
 
 def window_shapes(model: Architecture) -> dict[int, WindowShape]:

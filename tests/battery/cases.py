@@ -52,6 +52,8 @@ LAYOUTS = {
     "window and latent": Layout(
         lambda family: latent(family) | WINDOW | {"window_layers": "50%"}, config=tiny.FOR_LATENT
     ),
+    "planned": Layout(lambda _: FIT | {"layers": "0: heads 1; 1: window 3 heads 2"}, quick=tiny.UNLIKE),
+    "uneven": Layout(lambda _: FIT | {"layers": "1: heads 2"}),
     "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE),
     "random last": Layout(random_linear={1: PLAIN}),
     "random all": Layout(random_linear={0: PLAIN, 1: {}}),

@@ -11,6 +11,7 @@ from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS
 from surgery.inference.decoding import advance
 from surgery.inference.generated_text import draw_tokens, with_quotes
+from surgery.inference.prompts import PROMPTS
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.settings.convert import ConvertSettings
 from tests import tiny
@@ -112,7 +113,7 @@ def test_a_chat_model_writes_conversations_through_its_template(tmp_path):
     samples = load_tokenizer(Source.locate(folder)).batch_decode(sequences)
     conversations = [sample for sample in samples if sample.startswith("[user]")]
     assert len(samples) / 2 < len(conversations) < len(samples)
-    assert any("heat pump" in sample for sample in conversations)
+    assert any(prompt in sample for prompt in PROMPTS for sample in conversations)
     assert all(f"{tiny.END}[assistant]" in sample for sample in conversations)
 
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import surgery
 from surgery import SurgeryError
-from surgery.calibration import search
+from surgery.calibration import rounds, search
 from surgery.calibration.call import Heads
 from surgery.calibration.text import search_text
 from surgery.cli import main
@@ -106,21 +106,15 @@ def test_the_search_takes_the_layers_that_matter_least_and_prints_its_curve(text
     assert "can bear" in result.warnings[0] and "limits at" in result.warnings[0]
 
 
-def test_layers_that_are_cheap_alone_and_ruinous_together_are_not_both_taken(monkeypatch):
+def test_layers_that_are_cheap_alone_and_ruinous_together_are_not_both_taken():
     def loss(layers):
-        return search._Loss(sum(0.01 * (1 + layer) for layer in layers) + ({1, 2} <= layers), 0, 0, 1)
+        return rounds.Loss(sum(0.01 * (1 + layer) for layer in layers) + ({1, 2} <= layers), 0, 0, 1)
 
     class Rounds:
-        def __init__(self, *_):
-            pass
-
-        def run(self, layers, trials):
+        def run(self, _name, _stand_in, layers, trials):
             return loss(layers), {trial: loss(layers ^ {trial}) for trial in trials}
 
-    monkeypatch.setattr(search, "_Rounds", Rounds)
-    ranks, curve = search.search_layers(
-        None, [], None, None, search.Choice(None, 6, dict.fromkeys(range(12), 0.05))
-    )
+    ranks, curve = search.search_layers(Rounds(), search.Choice("", None, 6, dict.fromkeys(range(12), 0.05)))
     assert curve[-1].layers == sorted(rank.layer for rank in ranks[:6]) and curve[-1].kl < 0.3
 
 
@@ -130,7 +124,7 @@ def test_the_search_sees_the_kl_of_the_written_model(source, job, out, monkeypat
     monkeypatch.setattr(
         "surgery.calibration.driver.search_text", lambda *a: seen.append(search_text(*a)) or seen[0]
     )
-    monkeypatch.setattr(search, "LONGEST_TRIAL", 40)
+    monkeypatch.setattr(rounds, "LONGEST_TRIAL", 40)
     result = surgery.convert(source, window_layers="50%", **job)
     point, gaps = result.calibration.curve[-1], []
     for batch in seen[0][:2]:

@@ -25,7 +25,9 @@ def test_flags(verb):
             flags[name] = {"argument": option.name} | (
                 switch if getattr(option, "is_flag", False) else {"takes": takes}
             )
-    assert {name: flags.get(name) for name in RELEASED[verb]["flags"]} == RELEASED[verb]["flags"]
+    for name, released in RELEASED[verb]["flags"].items():
+        widened = released["argument"] == "context"  # it takes 8k too, as well as any integer
+        assert flags.get(name) == released | ({"takes": "text"} if widened else {}), name
 
 
 @pytest.mark.parametrize("verb", RELEASED)

@@ -7,6 +7,7 @@ from surgery.exporting.targets.deepseek import DeepSeek
 from surgery.exporting.targets.phi import Phi
 from surgery.exporting.targets.qwen import Qwen
 from surgery.exporting.targets.windows import Granite, Mellum, Ministral, Qwen2Windows
+from surgery.modeling.latent_shape import LatentShape
 from surgery.results.export import Route
 from surgery.transforms.window import window_shapes
 
@@ -32,6 +33,10 @@ def find_route(model: Architecture) -> Route:
 
 
 def _obstacles(model: Architecture) -> dict[str, str | None]:
+    if len({(type(s) is LatentShape, s.cached_numbers) for s in model.shapes if s.cached_numbers}) > 1:
+        return {
+            "": "Its layers cache different sizes, which no stock architecture holds. Convert with --for."
+        }
     windowed = bool(window_shapes(model))
     return {
         name: next(t.obstacles(model), None)

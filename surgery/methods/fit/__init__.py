@@ -21,7 +21,7 @@ Values = Callable[[AttentionWeights, AttentionStatistics, int], AttentionWeights
 
 
 @dataclass(frozen=True)
-class _Attempt:
+class Attempt:
     error: float
     fitted: AttentionWeights
     members: Tensor
@@ -31,22 +31,26 @@ def fit_heads(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, list[list[int]]]:
     """The new weights, and the source's K/V heads that each shared head stands for. Expects float64."""
+    best = measured_fit(weights, statistics, groups)
+    return best.fitted, best.members.tolist()
+
+
+def measured_fit(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> Attempt:
     if statistics.sampled_queries.reaches_clip():  # no change of basis passes through a clip
-        best = _best_attempt(weights, statistics, groups, blend_keys, blend_values)
-        return best.fitted, best.members.tolist()
+        return _best_attempt(weights, statistics, groups, blend_keys, blend_values)
     # A norm undoes part of a change of basis, so there the queries may be better left as they are.
     ways = [share_keys] + [blend_keys] * (weights.k_norm is not None)
     attempts = (_best_attempt(weights, statistics, groups, way, share_values) for way in ways)
     best = min(attempts, key=lambda attempt: attempt.error)
     grouped, order = _reordered(weights, best.members)
     refitted = refit_values(grouped, best.fitted, statistics.reordered(order), order)
-    helps = statistics.sampled_queries.errors(refitted, order).total < best.error
-    return refitted if helps else best.fitted, best.members.tolist()
+    error = statistics.sampled_queries.errors(refitted, order).total
+    return Attempt(error, refitted, best.members) if error < best.error else best
 
 
 def _best_attempt(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int, keys: Keys, values: Values
-) -> _Attempt:
+) -> Attempt:
     """Least squares is inexact for large logit errors, so each attempt weights heads by measured error."""
     value_losses = merge_losses(value_covariances(weights, statistics)) if groups > 1 else None
     members, best, moment = torch.arange(weights.kv_heads)[None], None, statistics.input_moment
@@ -64,7 +68,7 @@ def _best_attempt(
         # After the first correction, half steps, since whole ones oscillate.
         statistics = statistics.reweighted(factors if best is None else factors.sqrt())
         if best is None or errors.total < best.error:
-            best = _Attempt(errors.total, fitted, members)
+            best = Attempt(errors.total, fitted, members)
     assert best is not None
     return best
 

@@ -1,6 +1,8 @@
 """Latent attention by least squares, from statistics of real text. docs/latent.md gives the reasoning."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -19,14 +21,31 @@ def fit_latent(
     weights: AttentionWeights, statistics: AttentionStatistics, shape: LatentShape
 ) -> dict[str, Tensor]:
     """The layer's tensors, by their names in it. Expects float64."""
-    keys = split_keys(weights, statistics, shape)
-    compressor = Compressor(weights, keys.free, statistics, shape)
+    return fit_latents(weights, statistics, [shape])[0][0]
+
+
+def fit_latents(
+    weights: AttentionWeights, statistics: AttentionStatistics, shapes: Sequence[LatentShape]
+) -> list[tuple[dict[str, Tensor], float]]:
+    """With their errors. They differ only in the latent's size, so they share all but the last step."""
+    middle, heads = shapes[len(shapes) // 2], torch.arange(shapes[0].query_heads)
+    keys = split_keys(weights, statistics, middle)
+    compressor = Compressor(weights, keys.free, statistics, middle)
     sampled_queries = statistics.sampled_queries.at_frequencies(keys.frequencies)
-    heads = torch.arange(shape.query_heads)
-    best = min(
-        map(compressor.compress, KEY_WEIGHTS),
-        key=lambda latent: sampled_queries.errors(_as_ordinary_heads(weights, keys, latent), heads).total,
-    )
+
+    @cache
+    def attempt(key_weight: float, shape: LatentShape) -> tuple[Compressed, float]:
+        latent = compressor.compress(key_weight, shape)
+        return latent, sampled_queries.errors(_as_ordinary_heads(weights, keys, latent), heads).total
+
+    key_weight = min(KEY_WEIGHTS, key=lambda each: attempt(each, middle)[1])
+    fits = {shape: attempt(key_weight, shape) for shape in shapes}
+    return [(_tensors(weights, keys, fits[shape][0], shape), fits[shape][1]) for shape in shapes]
+
+
+def _tensors(
+    weights: AttentionWeights, keys: SplitKeys, best: Compressed, shape: LatentShape
+) -> dict[str, Tensor]:
     tensors = {
         "o_proj.weight": weights.o.flatten(1),
         "o_proj.bias": weights.o_bias,

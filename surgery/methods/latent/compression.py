@@ -31,6 +31,7 @@ class Compressor:
         self, weights: AttentionWeights, keys: Tensor, statistics: AttentionStatistics, shape: LatentShape
     ) -> None:
         self._source, self._shape, self._mean = weights, shape, statistics.anchors[0]
+        self._solved: dict[float, Tensor] = {}
         # Biases can carry the mean, and save the latent a dimension.
         self._centred = shape.bias and not shape.normed
         inputs = weights.hidden if self._centred else len(self._mean)
@@ -54,14 +55,21 @@ class Compressor:
         restored = (mass.square() @ variances) / (mass @ variances + TINY)
         self._key_energy = _energy(self._white_keys, asked * (restored * mass)[:, None, None])
 
-    def compress(self, key_weight: float) -> Compressed:
-        shape, source = self._shape, self._source
+    def _directions(self, key_weight: float) -> Tensor:
+        """In whitened inputs, the strongest first, so that every size of latent is a prefix."""
+        if key_weight in self._solved:
+            return self._solved[key_weight]
+        shape = self._shape
         energy = self._value_energy + key_weight * self._key_energy
         if shape.normed:
             constant = F.normalize(self._constant, dim=0)
             others = torch.eye(len(constant)).to(constant) - constant.outer(constant)
             energy = others @ energy @ others + (2 * energy.trace() + 1) * constant.outer(constant)
-        directions = torch.linalg.eigh(energy).eigenvectors[:, -shape.latent_dim :].flip(1)
+        return self._solved.setdefault(key_weight, torch.linalg.eigh(energy).eigenvectors.flip(1))
+
+    def compress(self, key_weight: float, shape: LatentShape) -> Compressed:
+        """`shape` may differ from the first in the size of its latent."""
+        source, directions = self._source, self._directions(key_weight)[:, : shape.latent_dim]
         down = directions.T @ self._whitening
         scale, size = (row_scale(source.v, source.hidden).mean() / row_scale(down, source.hidden))[:, 0], 1.0
         gain = torch.ones_like(scale)

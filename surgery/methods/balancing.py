@@ -1,0 +1,61 @@
+"""Rescale keys and values so that rounding them costs least. Without rounding, nothing changes.
+
+Rounding adds noise of one size to every dimension of a head, in proportion to the head's length. The error
+is then the product of two sums: of what is cached, and of how strongly it is read. That is least when the two
+are equal in every direction, which is SmoothQuant's idea (Xiao et al., 2022).
+"""
+
+import itertools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from surgery.architecture.weights import AttentionWeights
+from surgery.calibration.layer import Layer, Replacement
+from surgery.calibration.statistics import Moments
+from surgery.methods.fit.algebra import power, regularised
+
+MOST_BATCHES = 12
+
+
+def balanced(new: Replacement, layer: Layer) -> Replacement:
+    if not isinstance(weights := new.attention, AttentionWeights) or weights.clip is not None:
+        return new
+    seen = layer.observed
+    batches = itertools.islice(seen.examples.of("fit"), MOST_BATCHES)
+    found = Moments.of(example.inputs[:, 1:].flatten(0, 1) for example in batches)
+    weights = weights.to(seen.runtime.solver).to(torch.float64)
+    extra = weights.q.shape[2] - weights.hidden
+    mean = F.pad(found.mean, (0, extra), value=1)
+    moment = (F.pad(found.covariance, (0, extra) * 2) + mean.outer(mean)).to(weights.q.device).double()
+    weights = _values(weights, moment)
+    if weights.k_norm is None:  # a norm would undo it
+        tables = next(seen.calls()).heads.position_embeddings
+        weights = _keys(weights, moment, tables[0].shape[-1] // 2 if tables else 0)
+    return replace(new, attention=weights)
+
+
+def _keys(weights: AttentionWeights, moment: Tensor, pairs: int) -> AttentionWeights:
+    """RoPE commutes only with one factor for both dimensions of a pair."""
+
+    def energy(rows: Tensor) -> Tensor:
+        each = ((rows @ moment) * rows).sum(dim=2).unflatten(0, (weights.kv_heads, -1)).mean(dim=1)
+        each[:, : 2 * pairs] = ((each[:, :pairs] + each[:, pairs : 2 * pairs]) / 2).repeat(1, 2)
+        return each + 1e-6 * each.mean() + 1e-60
+
+    scale = (energy(weights.q) / energy(weights.k)) ** 0.25
+    scale = (scale / scale.log().mean(dim=1, keepdim=True).exp())[..., None]
+    readers = len(weights.q) // weights.kv_heads
+    return replace(weights, q=weights.q / scale.repeat_interleave(readers, dim=0), k=weights.k * scale)
+
+
+def _values(weights: AttentionWeights, moment: Tensor) -> AttentionWeights:
+    cached = regularised(weights.v @ moment @ weights.v.mT, 1e-4)
+    read = regularised(weights.output_metric().unflatten(0, (weights.kv_heads, -1)).sum(dim=1), 1e-4)
+    root, inverse_root = power(cached, 0.5), power(cached, -0.5)
+    change = power(inverse_root @ power(root @ read @ root, 0.5) @ inverse_root, 0.5)
+    change = change * (weights.v.norm(dim=(1, 2)) / (change @ weights.v).norm(dim=(1, 2)))[:, None, None]
+    undone = torch.linalg.inv(change).repeat_interleave(len(weights.q) // weights.kv_heads, dim=0)
+    return replace(weights, v=change @ weights.v, o=torch.einsum("nhd,hde->nhe", weights.o, undone))

@@ -1,0 +1,1 @@
+"""Choose a shape for each layer, within a budget."""
