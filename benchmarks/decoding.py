@@ -92,7 +92,7 @@ class Step:
 
     def _cache(self, room: int) -> Any:
         model, latent = self.model, latent_shape(self.model)
-        cache = reserved_cache(model.layers, self.context + room)
+        cache = reserved_cache(model_config(model), self.context + room)
         widths = (latent.latent_dim, latent.rope_dim) if latent else (model.head_dim, model.head_dim)
         for layer, shape in enumerate(model.shapes):
             if shape.recurrent:

@@ -10,11 +10,15 @@ from surgery.architecture.cache_size import CacheSize
 from surgery.architecture.layout import layout_of, read_layout
 from surgery.architecture.supported import family_of
 from surgery.errors import SurgeryError
+from surgery.modeling.families import LINEAR_LAYER
 from surgery.modeling.family import Family, HeadNorms, Packing
 from surgery.modeling.layer_shape import LayerShape, TensorSpec
+from surgery.modeling.native_shape import NativeLinearShape
 from surgery.modeling.softmax_shape import SoftmaxShape
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DTYPE_KEYS = "dtype", "torch_dtype"
+DRAFT_KEYS = "num_nextn_predict_layers", "mtp_num_hidden_layers"  # count the layers for speculative decoding
 STRETCHING_ROPES = "linear", "dynamic", "yarn", "longrope"
 MOST_LAYERS_OR_HEADS, LARGEST_SIZE = 4096, 2**30
 
@@ -57,7 +61,7 @@ class Architecture:
             and family.feature(config, "use_sliding_window") is not False
         ):
             size("sliding_window")
-        kinds = config.get("layer_types") if "layer_types" in family.defaults else None
+        kinds = family.text_config(config).get("layer_types") if "layer_types" in family.defaults else None
         if kinds is not None and (not isinstance(kinds, list) or len(kinds) != layers):
             raise SurgeryError(f"{name}: layer_types in config.json must list all {layers} layers.")
         if query_heads % kv_heads:
@@ -65,9 +69,18 @@ class Architecture:
                 f"{name}: config.json gives {query_heads} query heads and {kv_heads} K/V heads, "
                 "which do not divide. Correct num_key_value_heads."
             )
-        positions = scaled_positions(config, positions) if family.rotary else positions
+        positions = scaled_positions(family.text_config(config), positions) if family.rotary else positions
         stock = SoftmaxShape(query_heads, kv_heads, head_dim)
         shapes: tuple[LayerShape, ...] = tuple(map(stock.with_window, _windows(family, config, layers)))
+        if family.linear_module:
+            keys, values = (
+                size(f"linear_num_{p}_heads") * size(f"linear_{p}_head_dim") for p in ("key", "value")
+            )
+            own = NativeLinearShape(
+                values * size("linear_key_head_dim"), (2 * keys + values) * size("linear_conv_kernel_dim")
+            )
+            pairs = zip(_layer_types(family, config, layers), shapes, strict=True)
+            shapes = tuple(own if stated == LINEAR_LAYER else shape for stated, shape in pairs)
         if config["model_type"] == family.bundled_type:
             shapes = read_layout(name, config, shapes)
         subclass = EncoderDecoder if family.encoder_decoder else Architecture
@@ -101,12 +114,45 @@ class Architecture:
 
     @property
     def auto_class(self) -> str:
+        if self.family.wrapper:
+            return "AutoModelForImageTextToText"
         return "AutoModelForSeq2SeqLM" if self.family.encoder_decoder else "AutoModelForCausalLM"
 
     @property
     def packing(self) -> Packing:
         """Of the softmax layers."""
         return Packing() if self.bundled and not self.family.native_groups else self.family.packing
+
+    @property
+    def convertible_layers(self) -> list[int]:
+        return [layer for layer, shape in enumerate(self.shapes) if shape.convertible]
+
+    def rotates(self, layer: int) -> bool:
+        """Whether RoPE acts in that layer."""
+        if stated := self.feature("no_rope_layers"):  # despite its name, 1 means RoPE
+            return bool(stated[layer])
+        return (
+            self.family.rotary
+            and (layer + 1) % (self.feature("no_rope_layer_interval") or self.layers + 1) > 0
+        )
+
+    @property
+    def rotated_dim(self) -> int:
+        """Of a head, in a family that lists `partial_rotary_factor`."""
+        if (default := self.feature("partial_rotary_factor")) is None:
+            return self.head_dim
+        return int(
+            self.head_dim
+            * rope_settings(self.family.text_config(self.config)).get("partial_rotary_factor", default)
+        )
+
+    def placed(self, shape: LayerShape, layer: int) -> LayerShape:
+        """With that layer's own window and RoPE."""
+        shape = shape.with_window(self.shapes[layer].sliding_window)
+        return shape if self.rotates(layer) else shape.without_rotary()
+
+    def attention_module(self, layer: int) -> str:
+        return self.family.attention if self.shapes[layer].convertible else str(self.family.linear_module)
 
     def output_module(self, layer: int) -> str:
         return self.shapes[layer].output_module(self)
@@ -131,8 +177,11 @@ class Architecture:
 
     @property
     def attention_kernel(self) -> str:
-        """The config's own choice is ignored, since it can name code on the Hub. SDPA cannot cap logits."""
-        return "eager" if "attn_logit_softcapping" in self.family.defaults else "sdpa"
+        """The config's own choice is ignored, since it can name code on the Hub.
+
+        SDPA has no caps or sinks.
+        """
+        return "eager" if "attn_logit_softcapping" in self.family.defaults or self.family.sinks else "sdpa"
 
     @property
     def biases(self) -> str:
@@ -141,7 +190,9 @@ class Architecture:
     @property
     def dtype(self) -> str:
         """The dtype that the config declares."""
-        declared = self.config.get("dtype") or self.config.get("torch_dtype")
+        declared = next(
+            filter(None, (*map(self.config.get, DTYPE_KEYS), *map(self.setting, DTYPE_KEYS))), None
+        )
         return str(declared) if str(declared) in DTYPE_BYTES else "float32"
 
     @property
@@ -157,6 +208,10 @@ class Architecture:
 
     def feature(self, key: str) -> Any:
         return self.family.feature(self.config, key)
+
+    @property
+    def has_draft_layers(self) -> bool:
+        return any(map(self.setting, DRAFT_KEYS))
 
     @property
     def depth(self) -> int:
@@ -196,13 +251,22 @@ class Architecture:
 
     def with_shapes(self, changes: Mapping[int, LayerShape]) -> "Architecture":
         """The same model with these layers changed, in its stock architecture if that can hold them."""
-        shapes = [changes.get(layer, shape) for layer, shape in enumerate(self.shapes)]
+        shapes = [
+            changes.get(layer, shape) if shape.convertible else shape
+            for layer, shape in enumerate(self.shapes)
+        ]
         # Code that came with the source is not copied, so nothing may point to it.
         config = {key: value for key, value in self.config.items() if key != "auto_map" or self.bundled}
         counts = {heads for shape in shapes if (heads := shape.stated_heads(self))}
         stated = replace(self.stock_shape, kv_heads=max(counts, default=self.stock_shape.kv_heads))
+        text = config
+        if self.family.text_config(config) is not config:
+            text = config["text_config"] = dict(config["text_config"])
+        # Layers for speculative decoding are left out. A Qwen2.5-VL may state its heads in both places.
+        text |= {key: 0 for key in DRAFT_KEYS if self.setting(key)}
         if stated != self.stock_shape:
-            config["num_key_value_heads"] = stated.kv_heads
+            for each in (text, config) if "num_key_value_heads" in config else (text,):
+                each["num_key_value_heads"] = stated.kv_heads
         if layout := layout_of(shapes, replace(self, stock_shape=stated), always=self.bundled):
             model_class = "Surgery" + self.family.architecture
             config |= {
@@ -257,19 +321,29 @@ def fit_length(name: str, positions: int, requested: int | None, default: int, f
     return requested or min(default, positions)
 
 
+def _layer_types(family: Family, config: dict[str, Any], layers: int) -> list[str]:
+    """Empty if the family has none. A row's default is a pattern, whose first type an interval repeats."""
+    if isinstance(stated := family.feature(config, "layer_types"), list):
+        return stated
+    if not (pattern := family.defaults.get("layer_types")):
+        return []
+    if type(interval := family.feature(config, "full_attention_interval")) is int:
+        pattern = pattern[:1] * (min(interval, MOST_LAYERS_OR_HEADS + 1) - 1) + pattern[1:]
+    last = family.feature(config, "max_window_layers") or layers
+    return [pattern[layer % len(pattern) if layer < last else -1] for layer in range(layers)]
+
+
 def _windows(family: Family, config: dict[str, Any], layers: int) -> list[int | None]:
     """Each layer's sliding window, or None where it attends to everything."""
     feature = partial(family.feature, config)
     window = None if feature("use_sliding_window") is False else feature("sliding_window")
-    if kinds := feature("layer_types") or family.defaults.get("layer_types"):
-        return [
-            window if kinds[layer % len(kinds)] == "sliding_attention" else None for layer in range(layers)
-        ]
+    if stated := _layer_types(family, config, layers):
+        return [window if each == "sliding_attention" else None for each in stated]
     first = feature("max_window_layers") or 0
     return [window if layer >= first else None for layer in range(layers)]
 
 
-def scaled_positions(config: dict[str, Any], positions: int) -> int:
+def scaled_positions(config: Mapping[str, Any], positions: int) -> int:
     """Some configs state the length before scaling. As in vLLM, linear and dynamic scaling multiply it."""
     rope = rope_settings(config)
     factor, original = (
@@ -281,7 +355,7 @@ def scaled_positions(config: dict[str, Any], positions: int) -> int:
     return max(positions, int(min(LARGEST_SIZE, factor * (original if type(original) is int else positions))))
 
 
-def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Under the old key or the new one, and always with a `rope_type`."""
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     rope = rope if isinstance(rope, dict) else {}

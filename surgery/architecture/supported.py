@@ -4,35 +4,34 @@ import re
 from typing import Any
 
 from surgery.errors import SurgeryError
-from surgery.modeling.families import FAMILIES
+from surgery.modeling.families import FAMILIES, WRAPPERS, wrapped
 from surgery.modeling.family import BUNDLED_PREFIX, Family
 
 QUANTISED = "is quantised. Convert the unquantised model first, and quantise the result."
+QUANTISATION_KEYS = "quantization_config", "quantization"
 NOT_GENERATIVE = re.compile(r"\w+(For(?!CausalLM|ConditionalGeneration)[A-Z]\w+|EncoderModel)")
-EXPORTED_TYPES = "qwen3_5_text", "deepseek_v3", "gpt_bigcode"
+
+
+def row_of(config: dict[str, Any]) -> Family | None:
+    def type_of(part: Any) -> str | None:
+        stated = part.get("model_type") if isinstance(part, dict) else None
+        # transformers reads a Mistral with layer types as a Ministral.
+        return "ministral" if stated == "mistral" and "layer_types" in part else stated and str(stated)
+
+    model_type = str(type_of(config)).removeprefix(BUNDLED_PREFIX)
+    if wrapper := WRAPPERS.get(model_type):
+        return wrapped(wrapper, type_of(config.get("text_config")))
+    return FAMILIES.get(model_type)
 
 
 def family_of(name: str, config: dict[str, Any]) -> Family:
-    model_type = config.get("model_type")
-    if model_type == "mistral" and "layer_types" in config:  # as transformers reads it
-        model_type = "ministral"
-    family = FAMILIES.get(str(model_type).removeprefix(BUNDLED_PREFIX))
-    if config.get("quantization_config") or config.get("quantization"):
-        raise SurgeryError(f"{name} {QUANTISED}")
-    if family is None and isinstance(config.get("text_config"), dict):
+    if (family := row_of(config)) is None:
+        model_type, inner = config.get("model_type"), config.get("text_config")
+        around = f", around {inner.get('model_type')!r}" if isinstance(inner, dict) else ""
         raise SurgeryError(
-            f"{name} is a multimodal wrapper ({model_type}) around a text model, which is not supported. "
-            "Save its language model on its own, and convert that."
-        )
-    if model_type in EXPORTED_TYPES:
-        raise SurgeryError(
-            f"{name} has model_type {model_type!r}, which surgery writes and evaluates but does not change. "
-            "If it is an export, use the model that it was exported from."
-        )
-    if family is None:
-        raise SurgeryError(
-            f"{name} has model_type {model_type!r}, which is not supported. "
-            f"Use one of: {', '.join(FAMILIES)}."
+            f"{name} has model_type {model_type!r}{around}, which is not supported for conversion. "
+            "`surgery inspect` says what its cache takes, and docs/families.md lists the families that "
+            "convert."
         )
     if fault := _fault(config, family):
         raise SurgeryError(f"{name} {fault}")
@@ -59,8 +58,11 @@ def _fault(config: dict[str, Any], family: Family) -> str | None:
     if config.get("transformers_weights"):
         return "names its own weights file (transformers_weights in config.json). Use the usual names."
     for key, supported in family.fixed.items():
-        if bool(config.get(key, supported)) != supported:
-            return f"has {key} set to {config[key]}, a variant of {family.title} that is not supported."
+        if bool(stated := family.text_config(config).get(key, supported)) != supported:
+            return f"has {key} set to {stated}, a variant of {family.title} that is not supported."
     if family.feature(config, "embedding_size") not in (None, family.setting(config, "hidden_size")):
         return f"projects its embeddings to another width, a variant of {family.title} that is not supported."
+    # Last, so that its advice leads to no other refusal.
+    if any(part.get(key) for part in (config, family.text_config(config)) for key in QUANTISATION_KEYS):
+        return QUANTISED
     return None

@@ -66,6 +66,8 @@ class AttentionWeights(_Tensors):
     q_norm: HeadNorm | None = None
     k_norm: HeadNorm | None = None
     clip: float | None = None  # the largest size of any query, key or value
+    sinks: Tensor | None = None  # [query_heads]
+    gate: Tensor | None = None  # like `q`. Its sigmoid multiplies each head's output, by element
 
     @property
     def kv_heads(self) -> int:

@@ -97,7 +97,7 @@ class BlockLoader:
         self, layer: int, tensors: Mapping[str, Tensor], sequence: Tensor, positions: Positions
     ) -> bool:
         """Some models have attention logits too large for 16 bits to resolve."""
-        if self._runtime.dtype == torch.float32:
+        if self._runtime.dtype == torch.float32 or not self.architecture.shapes[layer].convertible:
             return False
         rough, exact = (
             self.block(layer, tensors, p).at(positions).attend(sequence)[0].float() for p in (False, True)

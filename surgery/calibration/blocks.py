@@ -11,10 +11,11 @@ from transformers import AttentionInterface
 
 from surgery.architecture.model import Architecture
 from surgery.calibration.call import Attend, AttentionCall, Heads, frequencies_of
-from surgery.checkpoint.qkv_layout import pairs_as_halves
+from surgery.checkpoint.qkv_layout import pairs_as_halves, rotary_order
 from surgery.common.runtime import Runtime
 from surgery.data.marked import Positions
 from surgery.inference.rounded_cache import rounded_cache
+from surgery.modeling.softmax_shape import SINK_LOGITS
 from surgery.modeling.window_kernel import Reach
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what a block is called with, after its hidden states
@@ -29,7 +30,9 @@ class _Reached(Exception):
 
 
 def _intercept(module: Any, *tensors: Any, scaling: float, **options: Any) -> tuple[Tensor, None]:
-    return module.intercepted(*tensors[:3], scaling, options.get("softcap")), None
+    return module.intercepted(
+        *tensors[:3], scaling, options.get("softcap"), getattr(module, SINK_LOGITS, None)
+    ), None
 
 
 AttentionInterface.register(INTERCEPT, _intercept)
@@ -94,7 +97,8 @@ class Block:
         window = shape.sliding_window
         self._reach = Reach(window, getattr(shape, "first_tokens", 0)) if window else None
         self._dense = not shape.own_masks and (window or architecture.attention_kernel == "eager")
-        self._attention: Any = module.get_submodule(self._family.attention)
+        self._architecture, self._layer = architecture, layer
+        self._attention: Any = module.get_submodule(architecture.attention_module(layer))
         self._attention_output = self._attention.get_submodule(architecture.output_module(layer))
 
     def at(self, positions: Positions) -> "Block":
@@ -123,6 +127,10 @@ class Block:
 
     def bypass(self, hidden: Tensor) -> Tensor:
         """The residual: the part of the attended states that does not come from O."""
+        if multiplier := self._architecture.feature(
+            "residual_multiplier"
+        ):  # attended states are in O's units
+            return hidden / multiplier
         return torch.zeros_like(hidden) if self._family.normed_output else hidden
 
     def finish(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,16 +154,18 @@ class Block:
 
     def with_attention(self, hidden: Tensor, attend: Attend) -> Tensor:
         """The block's output, with `attend` in place of its attention kernel."""
+        if not self._architecture.shapes[self._layer].convertible:
+            return self._forward(hidden)
         module, tables = self._attention, self._rotary_tables(self._positions or Positions(hidden.shape[1]))
 
         def intercepted(
-            query: Tensor, key: Tensor, value: Tensor, scaling: float, cap: float | None
+            query: Tensor, key: Tensor, value: Tensor, scaling: float, cap: float | None, sinks: Tensor | None
         ) -> Tensor:
             if scaling != module.scaling:  # OPT has scaled its queries already
                 query = query * (scaling / module.scaling)
             if self._family.interleaved_rotary:
-                query, key = (each[..., pairs_as_halves(each.shape[-1])] for each in (query, key))
-            return attend(Heads(query, key, value, module.scaling, cap, self._reach, tables))
+                query, key = (each[..., rotary_order(self._architecture)] for each in (query, key))
+            return attend(Heads(query, key, value, module.scaling, cap, self._reach, tables, sinks))
 
         module.intercepted = intercepted
         try:
@@ -187,10 +197,16 @@ class Block:
     def _rotary_tables(self, positions: Positions) -> tuple[Tensor, Tensor] | None:
         """Cos and sin, in the order of dimensions that AttentionWeights uses."""
         tables = self._arguments[positions][1].get("position_embeddings")
-        if not self._family.interleaved_rotary:
-            return tables
-        cos, sin = (table[..., pairs_as_halves(table.shape[-1])] for table in tables)  # type: ignore[union-attr]
-        return cos, sin
+        if tables is None or not self._architecture.rotates(self._layer):
+            return None
+
+        def as_halves(table: Tensor) -> Tensor:
+            table = table[0] if table.ndim == 4 else table  # in text, M-RoPE's axes are all the same
+            if self._family.rotary_table == "pairs":
+                return table[..., pairs_as_halves(table.shape[-1])]
+            return table.repeat(1, 1, 2) if self._family.rotary_table == "once" else table
+
+        return as_halves(tables[0]), as_halves(tables[1])
 
     def _run(self, hidden: Tensor) -> Tensor:
         if self._dense and hidden.shape[1] > LONGEST_DENSE and hasattr(self._attention, "config"):

@@ -1,7 +1,7 @@
 """The inputs of a model's attention kernel, and the attention that follows from them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -22,10 +22,13 @@ class Heads:
     cap: float | None  # logits approach this, by a tanh
     reach: Reach | None  # the layer's own window
     position_embeddings: tuple[Tensor, Tensor] | None  # cos and sin, [1, tokens, rotated dimensions]
+    sinks: Tensor | None = None  # [query_heads]: the layer's own
 
     def attended(self, reach: Reach | None = None) -> Tensor:
         """[batch, queries, query_heads, head_dim], within `reach` or else the layer's own."""
         reach, tokens = reach or self.reach, self.key.shape[2]
+        if self.sinks is not None:
+            reach = replace(reach or Reach(tokens), sink_logits=self.sinks)
         if reach is None and self.cap is None and self.query.shape[2] == tokens:
             query, key = self.query.to(self.value), self.key.to(self.value)
             return F.scaled_dot_product_attention(
@@ -54,10 +57,13 @@ class AttentionCall:
     positions: Tensor  # [tokens]
 
 
-def attention_from(logits: Tensor, visible: Tensor, cap: float | None) -> Tensor:
-    """Overwrites `logits`."""
+def attention_from(logits: Tensor, visible: Tensor, cap: float | None, sinks: Tensor | None = None) -> Tensor:
+    """Overwrites `logits`, which with `sinks` are [heads, queries, tokens]."""
     logits = logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
-    return logits.masked_fill_(~visible, -torch.inf).softmax(dim=-1)
+    attention = logits.masked_fill_(~visible, -torch.inf).softmax(dim=-1)
+    if sinks is None:
+        return attention
+    return attention * (logits.logsumexp(dim=-1, keepdim=True) - sinks[:, None, None]).sigmoid()
 
 
 def frequencies_of(position_embeddings: tuple[Tensor, Tensor]) -> Tensor:

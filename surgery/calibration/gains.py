@@ -88,4 +88,6 @@ def _with_factors(tensor: Tensor, factors: Tensor, gain: Gain) -> Tensor:
         return _by_output(
             tensor, F.pad(factors.flatten(), (0, len(tensor) - factors.numel()), value=1), False
         )
+    if gain.stored_less:
+        return tensor * factors + gain.stored_less * (factors - 1)
     return tensor * (factors.flatten() if gain.along == "columns" else factors)

@@ -109,7 +109,7 @@ class Layer:
         else:
             named = named | new.attention
         tensors |= {converted.attention_prefix(self.index) + name: t.cpu() for name, t in named.items()}
-        dtype = next(iter(self.tensors.values())).dtype
+        dtype = next((tensor.dtype for tensor in self.tensors.values()), torch.float32)
         return {name: rounded(name, tensor, dtype) for name, tensor in tensors.items()}
 
 

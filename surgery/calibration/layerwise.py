@@ -93,14 +93,23 @@ class LayerwisePass:
             new.update(refitted)
 
         output = architecture.attention_prefix(layer) + self._converted.architecture.output_module(layer)
-        mlp, fits = architecture.family.mlp_output, bool(self._text.indices("fit"))
+        mlp, fits = (
+            architecture.family.mlp_output,
+            bool(self._text.indices("fit")) and architecture.shapes[layer].convertible,
+        )
         if fits:
             refit(
                 "attention_output", Projection(output, tensors, False), attend, "source_attended", "attended"
             )
         if fits and mlp:
             mlp, transposed = architecture.block_prefix(layer) + mlp, architecture.family.packing.transposed
-            refit("mlp_output", Projection(mlp, tensors, transposed), finish, SOURCE, CONVERTED)
+            refit(
+                "mlp_output",
+                Projection(mlp, tensors, transposed, architecture.feature("residual_multiplier") or 1),
+                finish,
+                SOURCE,
+                CONVERTED,
+            )
         else:
             for index, positions in enumerate(at):
                 streams[CONVERTED, index] = (

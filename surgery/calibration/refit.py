@@ -26,20 +26,30 @@ RunBatch = Callable[[int], tuple[Tensor, Tensor]]
 class Projection:
     """A linear layer among a block's stored tensors."""
 
-    def __init__(self, name: str, tensors: dict[str, Tensor], transposed: bool) -> None:
-        self._name, self._transposed = name, transposed
+    def __init__(
+        self, name: str, tensors: dict[str, Tensor], transposed: bool, multiplier: float = 1
+    ) -> None:
+        """The block multiplies its output by `multiplier`."""
+        self._name, self._transposed, self._multiplier = name, transposed, multiplier
         stored = tensors[f"{name}.weight"]
         self.weight, self.bias = stored.T if transposed else stored, tensors.get(f"{name}.bias")
 
     def corrected(self, correction: Correction, length: float) -> tuple[dict[str, Tensor], Correction]:
         """The tensors to store, and the correction that they amount to once they are rounded."""
+        length, multiplier = length / self._multiplier, self._multiplier
         weight, bias = length * correction.weight, length * correction.bias
-        new_weight = (self.weight + weight.cpu()).to(self.weight.dtype)
+        new_weight = (self.weight + weight.to(self.weight.device)).to(self.weight.dtype)
         tensors = {f"{self._name}.weight": new_weight.T if self._transposed else new_weight}
         if self.bias is not None:
-            new_bias = tensors[f"{self._name}.bias"] = (self.bias + bias.cpu()).to(self.bias.dtype)
+            new_bias = tensors[f"{self._name}.bias"] = (self.bias + bias.to(self.bias.device)).to(
+                self.bias.dtype
+            )
             bias = (new_bias.float() - self.bias).to(bias)
-        return tensors, replace(correction, weight=(new_weight.float() - self.weight).to(weight), bias=bias)
+        return tensors, replace(
+            correction,
+            weight=(new_weight.float() - self.weight).to(weight).mul_(multiplier),
+            bias=bias * multiplier,
+        )
 
 
 class Refitter:

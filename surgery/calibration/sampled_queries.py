@@ -42,7 +42,9 @@ class Sample:
             query = rotate(query[None], *(table[:, self.rows] for table in tables))[0]
             key = rotate(key[None], *tables)[0]
         logits = (query * self.scaling).reshape(len(key), -1, weights.head_dim) @ key.mT
-        return attention_from(logits.view(-1, *self.visible.shape), self.visible, self.cap).view_as(logits)
+        return attention_from(
+            logits.view(-1, *self.visible.shape), self.visible, self.cap, weights.sinks
+        ).view_as(logits)
 
 
 @dataclass(frozen=True)

@@ -113,10 +113,10 @@ class Observer:
         key, value = (
             t[0].float().repeat_interleave(heads // weights.kv_heads, dim=0) for t in (call.key, call.value)
         )
-        if call.cap is None:
+        if call.cap is None and call.sinks is None:
             mixed = F.scaled_dot_product_attention(query[None], key[None], value[None], visible, scale=1.0)[0]
         else:
-            mixed = attention_from(query @ key.mT, visible, call.cap) @ value
+            mixed = attention_from(query @ key.mT, visible, call.cap, call.sinks) @ value
         inputs, tables = self._with_bias(observed.inputs), call.position_embeddings
         sample = Sample(
             inputs, call.value[0], tables, call.scaling, call.cap, rows, visible, scale[rows, None], mixed
@@ -125,13 +125,14 @@ class Observer:
 
         sample = sample.first(DIFFERENTIATED_QUERIES)
         count = len(sample.rows)
-        attention = attention_from(query[:, :count] @ key.mT, sample.visible, call.cap)
+        attention = attention_from(query[:, :count] @ key.mT, sample.visible, call.cap, call.sinks)
         directions = torch.randn(count, weights.hidden, generator=generator).to(device)
         read = torch.einsum("qn,nhd->hqd", directions * sample.scale * call.scaling, weights.o)
         sensitivity = (read @ value.mT).sub_((read * sample.mixed).sum(dim=-1, keepdim=True)).mul_(attention)
         self._queries += count
         self._add_distances(sensitivity, observed.positions, sample.rows)
-        self._add_values(attention[..., :1], sample.mixed, sample.scale)
+        whole = 1 if call.sinks is None else attention.sum(dim=-1, keepdim=True)
+        self._add_values(whole - attention[..., :1], attention[..., :1], sample.mixed, sample.scale)
 
     def _add_distances(self, sensitivity: Tensor, positions: Tensor, rows: Tensor) -> None:
         # The rotation over a distance is the query's own, times the key's undone.
@@ -148,9 +149,9 @@ class Observer:
             first_cross=(common * sensitivity[..., :1]).sum(dim=1),
         )
 
-    def _add_values(self, on_first: Tensor, mixed: Tensor, scale: Tensor) -> None:
+    def _add_values(self, on_later: Tensor, on_first: Tensor, mixed: Tensor, scale: Tensor) -> None:
         weights = self._weights
-        shares = torch.cat([1 - on_first, on_first], dim=-1)  # [heads, queries, 2]
+        shares = torch.cat([on_later, on_first], dim=-1)  # [heads, queries, 2]
         anchors = (self._anchors() @ weights.v.mT).repeat_interleave(len(mixed) // weights.kv_heads, dim=0)
         varying, shares = (mixed - shares @ anchors) * scale, shares * scale
         self._accumulate(

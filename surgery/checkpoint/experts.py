@@ -15,7 +15,9 @@ def stacked(block: Mapping[str, Tensor], experts: Experts | None) -> dict[str, T
     tensors = {name.replace(f"{experts.stored}.", f"{experts.loaded}."): t for name, t in block.items()}
     prefix = f"{experts.loaded}.experts."
     for stack, projections in experts.stacks.items():
-        count = sum(name.endswith(f".{projections[0]}.weight") for name in tensors)
+        count = sum(
+            name.startswith(prefix) and name.endswith(f".{projections[0]}.weight") for name in tensors
+        )
         names = [f"{prefix}{expert}.{each}.weight" for expert in range(count) for each in projections]
         if names and tensors.keys() >= set(names):
             tensors[prefix + stack] = torch.cat(list(map(tensors.pop, names))).unflatten(0, (count, -1))

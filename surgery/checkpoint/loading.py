@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from surgery.architecture.model import Architecture
-from surgery.checkpoint.reader import STALE_BUFFERS, TensorReader
+from surgery.checkpoint.reader import STALE_BUFFERS, TensorReader, is_draft
 from surgery.checkpoint.source import ADAPTER, TOKENIZER_CONFIG, VOCABULARIES, Checkpoint, Source
 from surgery.checkpoint.trust import TRUSTED
 from surgery.common.json_yaml import read_json
@@ -86,9 +86,15 @@ def load_checked(loader: Any, source: Checkpoint, **options: Any) -> PreTrainedM
             ignore_mismatched_sizes=True,
             **options,
         )
+
+    def is_ignored(key: str) -> bool:
+        return bool(STALE_BUFFERS.search(key)) or (
+            isinstance(source, Source) and is_draft(key, source.architecture)
+        )
+
     faults = {
         "lacks": report["missing_keys"],
-        "has unexpected": [key for key in report["unexpected_keys"] if not STALE_BUFFERS.search(key)],
+        "has unexpected": [key for key in report["unexpected_keys"] if not is_ignored(key)],
         "has wrongly shaped": [key for key, *_ in report["mismatched_keys"]],
     }
     for fault, keys in faults.items():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surgery.architecture.model import Architecture
 from surgery.architecture.weights import AttentionWeights, HeadNorm
-from surgery.modeling.softmax_shape import SoftmaxShape
+from surgery.modeling.softmax_shape import SINK_LOGITS, SoftmaxShape
 
 
 def unpack(tensors: Mapping[str, Tensor], architecture: Architecture, layer: int) -> AttentionWeights:
@@ -30,8 +30,9 @@ def unpack(tensors: Mapping[str, Tensor], architecture: Architecture, layer: int
             return None
         stored = [tensors[prefix + name] for name in shape.norm_sizes(architecture, part)]
         bias = stored.pop()[None] if norms.bias else None
+        gain = torch.cat(stored).view(-1, architecture.head_dim)
         return HeadNorm(
-            torch.cat(stored).view(-1, architecture.head_dim),
+            gain.float() + offset if (offset := architecture.family.norm_gain_offset) else gain,
             bias,
             shared=norms.layout == "shared",
             centred=norms.centred,
@@ -48,8 +49,12 @@ def unpack(tensors: Mapping[str, Tensor], architecture: Architecture, layer: int
     o = weight(packing.output).unflatten(1, (-1, architecture.head_dim))
     o_bias, clip = tensors.get(f"{prefix}{packing.output}.bias"), architecture.feature("clip_qkv")
     weights = AttentionWeights(q, k, v, o, o_bias, norm("q"), norm("k"), clip)
+    if architecture.family.sinks:
+        weights = replace(weights, sinks=tensors[prefix + SINK_LOGITS])
+    if architecture.family.gated:
+        weights = replace(weights, q=q[0::2], gate=q[1::2])
     if architecture.family.interleaved_rotary:
-        return _permuted(weights, pairs_as_halves(architecture.head_dim))
+        return _permuted(weights, rotary_order(architecture))
     return weights
 
 
@@ -57,11 +62,14 @@ def pack(weights: AttentionWeights, architecture: Architecture, layer: int) -> d
     """For a converted `architecture`, whose weights are never transposed or fused by head."""
     packing, shape = architecture.packing, cast(SoftmaxShape, architecture.shapes[layer])
     if architecture.family.interleaved_rotary:
-        weights = _permuted(weights, pairs_as_halves(architecture.head_dim).argsort())
+        weights = _permuted(weights, rotary_order(architecture).argsort())
     tensors = {f"{packing.output}.weight": weights.o.flatten(1)}
     if weights.o_bias is not None:
         tensors[f"{packing.output}.bias"] = weights.o_bias
-    parts = [weights.q, weights.k, weights.v]
+    if weights.sinks is not None:
+        tensors[SINK_LOGITS] = weights.sinks
+    q = weights.q if weights.gate is None else torch.stack([weights.q, weights.gate], dim=1).flatten(0, 1)
+    parts = [q, weights.k, weights.v]
     for module, heads in zip(
         packing.qkv, parts if len(packing.qkv) == 3 else [torch.cat(parts)], strict=True
     ):
@@ -72,9 +80,8 @@ def pack(weights: AttentionWeights, architecture: Architecture, layer: int) -> d
     for part, norm in (("q", weights.q_norm), ("k", weights.k_norm)):
         if norm is not None:
             shapes = shape.norm_sizes(architecture, part)
-            values = (norm.gain if norm.bias is None else torch.cat([norm.gain, norm.bias])).chunk(
-                len(shapes)
-            )
+            gain = norm.gain - (architecture.family.norm_gain_offset or 0)
+            values = (gain if norm.bias is None else torch.cat([gain, norm.bias])).chunk(len(shapes))
             tensors |= {name: t.reshape(shapes[name]) for name, t in zip(shapes, values, strict=True)}
     return {architecture.attention_prefix(layer) + name: tensor for name, tensor in tensors.items()}
 
@@ -82,6 +89,12 @@ def pack(weights: AttentionWeights, architecture: Architecture, layer: int) -> d
 def pairs_as_halves(size: int) -> Tensor:
     """The order that moves each pair of neighbours to i and i + half."""
     return torch.arange(size).view(-1, 2).T.flatten()
+
+
+def rotary_order(architecture: Architecture) -> Tensor:
+    """Of a head whose leading dimensions RoPE rotates in pairs of neighbours."""
+    rotated = architecture.rotated_dim
+    return torch.cat([pairs_as_halves(rotated), torch.arange(rotated, architecture.head_dim)])
 
 
 def _permuted(weights: AttentionWeights, order: Tensor) -> AttentionWeights:

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from surgery.architecture.model import Architecture
 from surgery.architecture.supported import QUANTISED
 from surgery.checkpoint.shards import PickledShard, WeightFile, open_shard
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
+from surgery.modeling.family import Family
 
 # What old versions of transformers saved, and now rebuilds from the config or never reads.
 STALE_BUFFERS = re.compile(
@@ -26,15 +28,17 @@ class TensorReader:
         self.files = source.weight_files()
         self._locations: dict[str, tuple[WeightFile, str]] = {}
         self._last_read: WeightFile | None = None
-        for shard in map(open_shard, self.files):
+        shards, family = list(map(open_shard, self.files)), self.architecture.family
+        self._prefixes = _text_prefixes([key for shard in shards for key in shard.shapes], family)
+        for shard in shards:
             for key in shard.shapes:
-                if STALE_BUFFERS.search(key):
+                if STALE_BUFFERS.search(key) or is_draft(name := self._full_name(key), self.architecture):
                     continue
-                if key in shard.quantised:
+                if key in shard.quantised and not name.endswith(".position_ids"):
                     raise SurgeryError(
                         f"{self.name} stores {key} in fewer than 16 bits or as integers, so it {QUANTISED}"
                     )
-                self._locations[self._full_name(key)] = shard, key
+                self._locations[name] = shard, key
         self._by_layer: dict[int | None, list[str]] = defaultdict(list)
         layers = {self.architecture.block_prefix(layer): layer for layer in range(self.architecture.layers)}
         depth = next(iter(layers)).count(".")
@@ -54,7 +58,10 @@ class TensorReader:
     def head_weight(self) -> str:
         """A stored head wins even if the config ties it, as in transformers."""
         own = f"{self.architecture.family.head}.weight"
-        tied = self.architecture.setting("tie_word_embeddings") and own not in self
+        stated = self.architecture.setting("tie_word_embeddings")
+        if self.architecture.family.wrapper:  # each has its own default, and its own place for the key
+            stated = stated or self.architecture.config.get("tie_word_embeddings", True)
+        tied = stated and own not in self
         return self.architecture.embedding_weight if tied else own
 
     def names(self, layer: int | None) -> list[str]:
@@ -83,10 +90,18 @@ class TensorReader:
     def _full_name(self, key: str) -> str:
         """Checkpoints of a bare base model, the real GPT-2 among them, leave its prefix out."""
         family = self.architecture.family
+        if family.wrapper:
+            return _with_prefix(key, self._prefixes)
         root, prefix = key.partition(".")[0], family.base.partition(".")[0]
         if root == "lm_head":
             return family.head + key.removeprefix(root)
         return key if root in (prefix, family.head) or family.encoder_decoder else f"{prefix}.{key}"
+
+    def stored_name(self, name: str) -> str:
+        """For an output. A wrapper keeps its source's names, since its towers do."""
+        if not self._prefixes or (name in self and self._locations[name][1] == name):
+            return name
+        return _with_prefix(name, {full: stored for stored, full in self._prefixes.items() if full != stored})
 
     def _check_outside_attention(self) -> None:
         """transformers loads an incomplete checkpoint with random weights in the gaps, so look first."""
@@ -104,11 +119,18 @@ class TensorReader:
                     f"{self.name} holds {stack}{min(beyond)}, but its config.json gives {depth} layers. "
                     "Check that the config belongs to these weights."
                 )
-            varying = f"{family.attention}."
-            common = {
-                rest for _, rest in members if not (rest.startswith(varying) or rest.endswith(POSITION_BIAS))
-            }
-            needed += [f"{stack}{block}.{rest}" for block in range(depth) for rest in sorted(common)]
+            varying, blocks = f"{family.attention}.", defaultdict(set)
+            for number, rest in members:
+                if not (rest.startswith(varying) or rest.endswith(POSITION_BIAS)):
+                    blocks[int(number)].add(rest)
+            # A block with experts, or one that is linear already, is compared with its like.
+            alike = defaultdict(list)
+            for block in range(depth):
+                native = family.linear_module and not architecture.shapes[block].convertible
+                alike[native, any(".experts." in rest for rest in blocks[block])].append(block)
+            for group in alike.values():
+                common = sorted(set().union(*(blocks[block] for block in group)))
+                needed += [f"{stack}{block}.{rest}" for block in group for rest in common]
         for name in needed:
             self._locate(name)
 
@@ -128,3 +150,31 @@ class TensorReader:
                         f"{self.name} holds {name}, which its config.json does not call for. "
                         "Check that the config belongs to these weights, and that they are not quantised."
                     )
+
+
+def is_draft(name: str, architecture: Architecture) -> bool:
+    """Whether a tensor belongs to a layer for speculative decoding."""
+    extra = architecture.feature("num_nextn_predict_layers")
+    past = range(architecture.layers, architecture.layers + (min(extra, 8) if type(extra) is int else 0))
+    pattern = architecture.family.draft
+    return bool(pattern and re.search(rf"(^|\.){pattern}", name)) or name.startswith(
+        tuple(map(architecture.block_prefix, past))
+    )
+
+
+def _text_prefixes(keys: list[str], family: Family) -> dict[str, str]:
+    """Of a wrapper: the stored prefixes of its text model and its head, each with the loaded one."""
+    if not family.wrapper:
+        return {}
+    found = {}
+    for marker, full in ((f"{family.embedding}.weight", f"{family.base}."), (f"{family.head}.weight", "")):
+        if key := next((key for key in keys if key.endswith(marker)), None):
+            module = "" if full else f"{family.head}."
+            found[key.removesuffix(marker) + module] = full + module
+    return found
+
+
+def _with_prefix(name: str, prefixes: dict[str, str]) -> str:
+    """An older Qwen2.5-VL's text model is `model`, and a newer one's tower is `model.visual`."""
+    old = next((each for each in prefixes if name.startswith(each) and ".visual." not in name), "")
+    return prefixes.get(old, "") + name.removeprefix(old)

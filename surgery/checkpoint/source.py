@@ -40,6 +40,9 @@ SIDE_FILES = (
     "added_tokens.json",
     "merges.txt",
     "chat_template.*",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     "additional_chat_templates/*.jinja",
     *LICENCES,
 )
@@ -213,6 +216,8 @@ class Source(Checkpoint):
             warnings.append(
                 f"{self.name} is read as stock {family.title}. Its own code is not run or copied."
             )
+        if self.architecture.has_draft_layers:
+            warnings.append(f"Any layers that {self.name} has for speculative decoding are left out.")
         if self.has_adapter:
             warnings.append(f"The LoRA adapter in {self.name} is left out. Do you want it? {MERGE_FIRST}")
         return warnings

@@ -1,5 +1,6 @@
 """Write tensors to safetensors shards as they come, in bounded memory."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -40,8 +41,8 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 class ShardWriter:
     """Leaving the context without an error names the shards and writes their index."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, stored_name: Callable[[str], str] = str) -> None:
+        self._folder, self._stored_name = folder, stored_name
         self._pending: dict[str, Tensor] = {}
         self._shards: list[Path] = []
         self._total_bytes = self._pending_bytes = 0
@@ -67,7 +68,9 @@ class ShardWriter:
             self._start_shard()
         # Slices of one fused tensor share storage, which safetensors refuses.
         whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-        self._pending[name] = tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
+        self._pending[self._stored_name(name)] = (
+            tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
+        )
         self._total_bytes += tensor.nbytes
         self._pending_bytes += tensor.nbytes
         if tensor.nbytes > SHARD_BYTES:  # such as an embedding: never hold two of those

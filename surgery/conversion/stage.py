@@ -224,7 +224,7 @@ def _streamed(reader: TensorReader, plan: Plan) -> "NewTensors":
 def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors") -> None:
     """Copy the source's tensors, but for each layer's attention and whatever else `new_tensors` replaces."""
     architecture = reader.architecture
-    with ShardWriter(folder) as writer:
+    with ShardWriter(folder, reader.stored_name) as writer:
         new = new_tensors(None)
         for name in reader.names(None):
             writer.add(name, new[name] if name in new else reader.read(name))

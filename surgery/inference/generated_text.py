@@ -164,7 +164,7 @@ def _write_samples(
             if start >= fewest and time.perf_counter() > deadline:
                 written, samples = written[:start], samples[:start]
                 break
-            cache = reserved_cache(model.config.num_hidden_layers, work.length)
+            cache = reserved_cache(model.config, work.length)
             sampled = [0] * len(samples[rows])
         else:
             logits, cache = advance(model, written[rows, position - 1 : position], cache)

@@ -36,7 +36,7 @@ class Head:
     @classmethod
     def _around(cls, weight: Tensor, bias: Tensor | None, architecture: Architecture) -> "Head":
         scale, cap = map(architecture.feature, ("logit_scale", "final_logit_softcapping"))
-        return cls(weight, bias, scale or 1.0, cap)
+        return cls(weight, bias, (scale or 1.0) / (architecture.feature("logits_scaling") or 1.0), cap)
 
     def to(self, *where: Any, **options: Any) -> "Head":
         """Detached."""

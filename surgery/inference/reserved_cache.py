@@ -6,7 +6,7 @@ DynamicCache copies all that it holds at every step, and StaticCache attends ove
 from typing import Any
 
 from torch import Tensor
-from transformers import Cache, DynamicLayer
+from transformers import Cache, DynamicCache, DynamicLayer
 
 
 class _ReservedLayer(DynamicLayer):
@@ -28,9 +28,13 @@ class _ReservedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def reserved_cache(layers: int, length: int) -> Cache:
+def reserved_cache(config: Any, length: int) -> Cache:
     """Sliding-window layers keep every token too; their masks still hide the old ones."""
-    return Cache(layers=[_ReservedLayer(length) for _ in range(layers)])
+    cache = DynamicCache(config=config)
+    cache.layers = [
+        _ReservedLayer(length) if isinstance(layer, DynamicLayer) else layer for layer in cache.layers
+    ]
+    return cache
 
 
 def reserving(cache: Cache, length: int) -> Cache:

@@ -30,7 +30,8 @@ def balanced(new: Replacement, layer: Layer) -> Replacement:
     extra = weights.q.shape[2] - weights.hidden
     mean = F.pad(found.mean, (0, extra), value=1)
     moment = (F.pad(found.covariance, (0, extra) * 2) + mean.outer(mean)).to(weights.q.device).double()
-    weights = _values(weights, moment)
+    if weights.gate is None:  # which acts on each dimension
+        weights = _values(weights, moment)
     if weights.k_norm is None:  # a norm would undo it
         tables = next(seen.calls()).heads.position_embeddings
         weights = _keys(weights, moment, tables[0].shape[-1] // 2 if tables else 0)

@@ -40,10 +40,22 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Wrapper:
+    """A multimodal model around a text model, whose settings are its config's `text_config`."""
+
+    model_type: str
+    architecture: str
+    title: str
+    text_type: str  # unless `text_config` names another
+    base: str = "model.language_model"
+
+
+@dataclass(frozen=True)
 class Family:
     model_type: str
     architecture: str
     title: str
+    config_name: str | None = None  # its config's class, if that does not follow from `architecture`
     # Module names, outermost first: {base}.{blocks}.{layer}.{attention}
     base: str = "model"
     blocks: str = "layers"
@@ -60,6 +72,14 @@ class Family:
     # Which of q, k, v, o have a bias, and the config key that switches them, if any.
     biases: str = ""
     bias_switch: str | None = None
+    output_bias_switch: str | None = None  # where O has one of its own
+    sinks: bool = False  # each head has a logit that joins the softmax's denominator
+    gated: bool = False  # each head's rows of Q are followed by those of a gate on its output
+    linear_module: str | None = None  # in place of `attention`, in layers that are linear already
+    draft: str | None = (
+        None  # matches the tensors of layers for speculative decoding, beside those past the last
+    )
+    wrapper: Wrapper | None = None
     # Whether the stock architecture has a K/V head count. If not, outputs carry this package's code.
     native_groups: bool = True
     encoder_decoder: bool = False
@@ -67,6 +87,9 @@ class Family:
     norm_gain_offset: float | None = 0.0  # a gain is this plus its stored weight; None if norms store none
     rotary: bool = True
     interleaved_rotary: bool = False  # RoPE pairs neighbours, and not the two halves of a head
+    # Its tables of cos and sin hold each frequency in both halves, in neighbouring columns, or once.
+    rotary_table: Literal["halves", "pairs", "once"] = "halves"
+    latent_obstacle: str | None = None  # what it does that a latent layer does not
     head_bias: bool = False
     positions_from_mask: bool = False
     blocks_pass_arguments: bool = True  # on to attention, if they do not know them
@@ -86,15 +109,24 @@ class Family:
 
     @property
     def config_class(self) -> str:
-        return self.architecture.removesuffix("LMHeadModel").partition("For")[0] + "Config"
+        return (
+            self.config_name or self.architecture.removesuffix("LMHeadModel").partition("For")[0] + "Config"
+        )
 
     def setting(self, config: Mapping[str, Any], key: str) -> Any:
         """A value of config.json by its common name, as transformers would read it."""
+        config = self.text_config(config)
         return config.get(key, config.get(self.aliases.get(key, key), self.defaults.get(key)))
+
+    def text_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An older Qwen2.5-VL has its text model's settings at the top."""
+        nested = config.get("text_config") if self.wrapper else None
+        return nested if isinstance(nested, dict) else config
 
     def biased_parts(self, config: Mapping[str, Any]) -> str:
         """Which of q, k, v and o have a bias."""
-        return self.biases if self.bias_switch is None or self.setting(config, self.bias_switch) else ""
+        parts = self.biases if self.bias_switch is None or self.setting(config, self.bias_switch) else ""
+        return parts + "o" * bool(self.output_bias_switch and self.setting(config, self.output_bias_switch))
 
     def feature(self, config: Mapping[str, Any], key: str) -> Any:
         """Likewise, but None unless the row lists the key: a family's code ignores keys that it lacks."""

@@ -1,7 +1,7 @@
 """The shape of a latent-attention layer, as a checkpoint's config gives it. No torch."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from .family import Family
 from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
@@ -42,10 +42,13 @@ class LatentShape(LayerShape):
     def cached_numbers(self) -> int:
         return self.latent_dim + self.rope_dim
 
+    def without_rotary(self) -> Self:
+        return replace(self, latent_dim=self.cached_numbers, rope_dim=0)
+
     def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
         from .latent_attention import LatentAttention
 
-        return LatentAttention(config.hidden_size, index, self, stock.scaling, family.interleaved_rotary)
+        return LatentAttention(config.hidden_size, index, self, stock.scaling, family.rotary_table == "pairs")
 
     def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
         gains = dict.fromkeys(

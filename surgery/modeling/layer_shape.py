@@ -32,6 +32,7 @@ class Gain:
 
     along: Literal["rows", "columns", "elements", "offset"]
     size: tuple[int, ...]
+    stored_less: float = 0  # the tensor holds its values less this
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class LayerShape(ABC):
     first_format: ClassVar[int]  # the lowest checkpoint format that holds it
     recurrent: ClassVar[bool] = False  # whether it keeps a state in place of keys and values
     own_masks: ClassVar[bool] = False  # whether it finds padding and packed sequences by itself
+    convertible: ClassVar[bool] = True
 
     @property
     def label(self) -> str:
@@ -82,6 +84,10 @@ class LayerShape(ABC):
         """A kind that can slide has a field `window`. Any other is returned as it is."""
         changes: dict[str, Any] = {"window": window} if hasattr(self, "window") else {}
         return replace(self, **changes)
+
+    def without_rotary(self) -> Self:
+        """For a layer that has no RoPE."""
+        return self
 
     def cache_bytes(self, tokens: int, itemsize: int) -> int:
         """Of one sequence, without the fixed state."""

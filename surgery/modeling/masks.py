@@ -75,6 +75,8 @@ def mask_packed_sequences(attention: nn.Module) -> None:
 
 
 def _sequence_starts(positions: Tensor | None) -> Tensor | None:
+    if positions is not None and positions.ndim == 3:  # M-RoPE's three axes may follow the text's own
+        positions = positions[0] if len(positions) == 4 else None
     if positions is None or positions.shape[1] < 2:
         return None
     starts = positions.diff(prepend=positions[:, :1] - 1) != 1

@@ -14,7 +14,7 @@ from transformers.conversion_mapping import (
     register_checkpoint_conversion_mapping,
 )
 
-from .families import FAMILIES
+from .families import every_family, wrapped
 from .family import Family
 from .grouped_attention import group_t5_attention
 from .layer_shape import LayerShape
@@ -35,7 +35,9 @@ class SurgeryMixin:
             raise ValueError(f"This checkpoint has format {version}; this code reads up to {FORMAT_VERSION}.")
         super().__init__(config)  # type: ignore[call-arg]
         shapes = list(map(read_shape, layers))
-        family, base = self.family, self.get_submodule(self.family.base)
+        family, config = self.family, config.get_text_config() if self.family.wrapper else config
+        family = (family.wrapper and wrapped(family.wrapper, config.model_type)) or family
+        base = self.get_submodule(family.base)
         blocks = getattr(base, family.blocks)
         if family.encoder_decoder:
             modules = (m for b in blocks for m in (b.layer[0].SelfAttention, b.layer[1].EncDecAttention))
@@ -45,7 +47,9 @@ class SurgeryMixin:
             for index, (block, shape) in enumerate(zip(blocks, shapes, strict=True)):
                 _install(block, index, shape, config, family)
         if any(own_masks := [bool(shape and shape.own_masks) for shape in shapes]):
-            reads_mask = family.positions_from_mask or not all(own_masks)
+            reads_mask = bool(family.positions_from_mask or family.wrapper or not all(own_masks))
+            if family.wrapper:  # it may expand the mask before its text model sees it
+                base = self.get_submodule(family.base.rpartition(".")[0])
             base.register_forward_pre_hook(partial(supply_masks, reads_mask), with_kwargs=True)
             self.create_masks_for_generate = keep_padding_mask
             self._is_stateful = True  # so `generate` refuses what would have to take tokens back
@@ -55,6 +59,8 @@ class SurgeryMixin:
 def _install(
     block: nn.Module, index: int, shape: LayerShape | None, config: PreTrainedConfig, family: Family
 ) -> None:
+    if not hasattr(block, family.attention):  # it is linear already
+        return
     attention = getattr(block, family.attention)
     if shape is not None:
         attention = shape.build(attention, index, config, family)
@@ -83,7 +89,7 @@ def _define(family: Family) -> None:
 
 def __getattr__(name: str) -> type:
     """Classes are made when asked for, so that a checkpoint depends on its own family's code alone."""
-    for family in FAMILIES.values():
+    for family in every_family():
         if name in (f"Surgery{family.architecture}", f"Surgery{family.config_class}"):
             _define(family)
             return globals()[name]

@@ -24,7 +24,8 @@ class OwnCacheLayer(CacheLayerMixin):
         layers = cache.layers
         layers += [DynamicLayer() for _ in range(index + 1 - len(layers))]
         if not isinstance(layers[index], cls):
-            full = (layer.get_max_length() for layer in layers if not layer.is_sliding)
+            # A family's own linear layers have no length.
+            full = (layer.get_max_length() for layer in layers if not getattr(layer, "is_sliding", True))
             layers[index] = cls(max(full, default=-1))
         return layers[index]
 

@@ -8,6 +8,7 @@ from .family import Family
 from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
 
 STOCK_ENTRY = {"kind": "stock"}  # in config.json, a layer that the family's own keys describe
+SINK_LOGITS = "sinks"
 UNEVEN_FORMAT = 4  # the first in which a layer may have fewer K/V heads than those keys state
 
 
@@ -49,6 +50,9 @@ class SoftmaxShape(LayerShape):
         uneven = self.stated_heads(model) not in (None, model.stock_shape.cached_heads)
         return UNEVEN_FORMAT if uneven else self.first_format
 
+    def has_sinks(self, model: ModelSizes) -> bool:
+        return model.family.sinks
+
     def biases(self, model: ModelSizes) -> str:
         return model.biases
 
@@ -68,13 +72,26 @@ class SoftmaxShape(LayerShape):
 
         # A fused tensor counts as Q. A norm on Q would undo a gain before it, so there the norm takes it.
         fused, query_gain = len(packing.qkv) == 1, None if model.head_norms else Gain("rows", by_head)
-        add(packing.qkv[0], "q", sum(widths) if fused else widths[0], model.hidden, query_gain)
+        add(
+            packing.qkv[0],
+            "q",
+            sum(widths) if fused else widths[0] * (1 + model.family.gated),
+            model.hidden,
+            query_gain,
+        )
         if not fused:
             add(packing.qkv[1], "k", widths[1], model.hidden, None)
             add(packing.qkv[2], "v", widths[2], model.hidden, None)
         add(packing.output, "o", model.hidden, widths[0], Gain("columns", by_head))
+        if self.has_sinks(model):
+            heads = (self.query_heads,)
+            specs[SINK_LOGITS] = TensorSpec(heads, "k", Gain("offset", heads), logarithmic=True)
         for name, size in self.norm_sizes(model, "q").items():
-            specs[name] = TensorSpec(size, "q", Gain("elements", size))
+            specs[name] = TensorSpec(
+                size,
+                "q",
+                Gain("elements", size, (model.family.norm_gain_offset or 0) * name.endswith("weight")),
+            )
         return specs | {name: TensorSpec(size, "k") for name, size in self.norm_sizes(model, "k").items()}
 
     def norm_sizes(self, model: ModelSizes, part: str) -> dict[str, tuple[int, ...]]:

@@ -10,8 +10,9 @@ from transformers import AttentionInterface
 
 from .grouped_attention import find_cache
 from .own_cache_layer import OwnCacheLayer
+from .softmax_shape import SINK_LOGITS
 from .window_kernel import Places, Reach, attend, first_tokens
-from .window_shape import SINK_LOGITS, WindowShape
+from .window_shape import WindowShape
 
 KERNEL = "surgery_window"
 # Every checkpoint's copy of this file registers the name, so the kernel itself comes from the module.

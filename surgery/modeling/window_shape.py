@@ -4,11 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from .family import Family
-from .layer_shape import Gain, ModelSizes, TensorSpec
+from .layer_shape import ModelSizes
 from .softmax_shape import SoftmaxShape
 
 SINKS = "first", "logit", "none"
-SINK_LOGITS = "sinks"
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,8 @@ class WindowShape(SoftmaxShape):
     def biases(self, model: ModelSizes) -> str:
         return "qkvo" if self.sink == "logit" else model.biases
 
-    def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
-        heads = (self.query_heads,)
-        logits = {SINK_LOGITS: TensorSpec(heads, "k", Gain("offset", heads), logarithmic=True)}
-        return super().tensors(model) | (logits if self.sink == "logit" else {})
+    def has_sinks(self, model: ModelSizes) -> bool:
+        return self.sink == "logit" or model.family.sinks
 
     def entry(self, model: ModelSizes) -> dict[str, Any]:
         return {"kind": self.kind} | asdict(self)

@@ -62,7 +62,7 @@ class Menu:
         return self.shrunk_by(self.local[0].entry) if self.local else []
 
     def shrunk_by(self, entry: str) -> list[int]:
-        layers = range(self.model.layers)
+        layers = self.model.convertible_layers
         return [
             layer for layer in layers if self.layer_bytes(layer, entry) < self.layer_bytes(layer, UNCHANGED)
         ]
@@ -142,4 +142,4 @@ class Menu:
 
 def most_local(model: Architecture) -> int:
     """Some layers must see the whole context."""
-    return model.layers - math.ceil(model.layers / 8)
+    return len(model.convertible_layers) - math.ceil(len(model.convertible_layers) / 8)

@@ -37,7 +37,9 @@ class Trials:
         layer, found = self._layer(visit, hidden), dict[str, tuple[Replacement, float]]()
         for transform in dict.fromkeys(each.transform for each in options):
             own = [each for each in options if each.transform is transform]
-            fits = transform.rough_fits(layer, [each.shape for each in own])
+            fits = transform.rough_fits(
+                layer, [self.menu.model.placed(each.shape, visit.layer) for each in own]
+            )
             found |= {each.entry: fit for each, fit in zip(own, fits, strict=True)}
         return found
 

@@ -106,7 +106,7 @@ def load_student(plan: TrainingPlan, teacher: Teacher | None, distributed: Distr
 
 def _load_on_host(source: Source) -> PreTrainedModel:
     """In the stored dtype, so that the weights are mapped from disk and not copied."""
-    stored = TensorReader(source).read(next(iter(source.architecture.attention_tensors(0)))).dtype
+    stored = TensorReader(source).read(next(iter(source.architecture.all_attention_tensors))).dtype
     model = load_model(source, Runtime(torch.device("cpu"), stored))
     for name, module in list(model.named_modules()):
         # The same function in one kernel, which keeps one tensor for the backward pass and not five.

@@ -21,8 +21,9 @@ def choose_trained(model: PreTrainedModel, architecture: Architecture, settings:
         _add_adapters(model, architecture, settings)
         return
     attention = tuple(map(architecture.attention_prefix, range(architecture.layers)))
+    text = (architecture.family.base, "lm_head") if architecture.family.wrapper else ""  # and no tower
     for name, weight in model.named_parameters():
-        weight.requires_grad_(settings.train == "all" or name.startswith(attention))
+        weight.requires_grad_(name.startswith(text if settings.train == "all" else attention))
 
 
 def spec_of(name: str, architecture: Architecture) -> TensorSpec | None:

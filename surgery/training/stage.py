@@ -80,7 +80,7 @@ def _write_weights(trained: Iterable[tuple[str, Tensor]], reader: TensorReader, 
     """What did not train is copied from disk, so computing in 16 bits has not rounded it."""
     layers = [None, *range(reader.architecture.layers)]
     untouched = dict.fromkeys(name for layer in layers for name in reader.names(layer))
-    with ShardWriter(folder) as writer:
+    with ShardWriter(folder, reader.stored_name) as writer:
         for name, tensor in trained:
             writer.add(name, rounded(name, tensor, reader.read(name).dtype))
             del untouched[name]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
     from surgery.calibration.rounds import StandIn
 
+SEE_INSPECT = "`surgery inspect` lists the conversions that suit it."
 SWEEP_FACTORS = 2, 4  # by which the default points of a sweep shrink the cache
 
 

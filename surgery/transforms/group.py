@@ -11,7 +11,7 @@ from surgery.errors import SurgeryError
 from surgery.modeling.softmax_shape import SoftmaxShape
 from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.base import SWEEP_FACTORS, Change, Room, Transform
+from surgery.transforms.base import SEE_INSPECT, SWEEP_FACTORS, Change, Room, Transform
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
@@ -36,7 +36,9 @@ class Group(Transform):
         valid, groups = valid_groups(model), settings.groups
         heads, choices = model.largest_shape.cached_heads, ", ".join(map(str, valid))
         if heads == 1:
-            raise SurgeryError(f"{model.name} already has 1 K/V head (MQA), so there are none left to share.")
+            raise SurgeryError(
+                f"{model.name} already has 1 K/V head (MQA), so there are none left to share. {SEE_INSPECT}"
+            )
         if settings.keep is not None:
             groups = max((count for count in valid if count <= settings.keep * heads), default=1)
         if groups is None:
@@ -90,7 +92,7 @@ class Group(Transform):
 
 
 def all_softmax(model: Architecture) -> bool:
-    return all(type(shape) is SoftmaxShape for shape in model.shapes)
+    return all(type(shape) is SoftmaxShape for shape in model.shapes if shape.convertible)
 
 
 def valid_groups(model: Architecture) -> list[int]:

@@ -10,7 +10,7 @@ from surgery.modeling.latent_shape import LatentShape
 from surgery.settings.base import flag_name
 from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.base import Change, Room, Transform
+from surgery.transforms.base import SEE_INSPECT, Change, Room, Transform
 from surgery.transforms.group import swept_groups
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Latent(Transform):
                 latent_norm=settings.latent_norm is not False, rope_dim=settings.rope_dim or rope_dim
             )
         shape = _shape(model, settings)
-        shapes = dict(enumerate(map(shape.with_window, model.sliding_windows)))
+        shapes = {layer: model.placed(shape, layer) for layer in range(model.layers)}
         return Change(shapes, {"rope_dim": shape.rope_dim, "latent_norm": settings.latent_norm})
 
     def apply(self, layer: "Layer", shape: LatentShape, settings: ConvertSettings) -> "Replacement":
@@ -150,7 +150,7 @@ def default_rope_dim(source: Architecture, latent_dim: int, widest: int | None =
 def _shape(source: Architecture, settings: ConvertSettings) -> LatentShape:
     assert settings.latent_dim is not None
     if obstacle := _obstacle(source):
-        raise SurgeryError(f"{source.name} {obstacle}, so it cannot have latent attention. Use --groups.")
+        raise SurgeryError(f"{source.name} {obstacle}, so it cannot have latent attention. {SEE_INSPECT}")
     rope_dim = settings.rope_dim
     if rope_dim is None:
         rope_dim = default_rope_dim(source, settings.latent_dim)
@@ -165,7 +165,11 @@ def _shape(source: Architecture, settings: ConvertSettings) -> LatentShape:
             f"{source.name} caches {cached} numbers a token in each layer, so a latent of "
             f"{settings.latent_dim} and a rotary key of {rope_dim} save nothing. Lower one of them."
         )
-    if settings.latent_dim > source.hidden:
+    if (
+        settings.latent_dim
+        + rope_dim * (source.family.rotary and not all(map(source.rotates, range(source.layers))))
+        > source.hidden
+    ):
         raise SurgeryError(
             f"A latent of {source.hidden}, the hidden size of {source.name}, already loses nothing. "
             f"Use --latent-dim {source.hidden} or less."
@@ -190,4 +194,4 @@ def _obstacle(source: Architecture) -> str | None:
         return "clips its keys and values (clip_qkv), which a latent can give only through a linear map"
     if source.feature("attn_logit_softcapping"):
         return "caps its attention logits, which the latent layer does not do"
-    return None
+    return source.family.latent_obstacle

@@ -20,7 +20,14 @@ def named_layers(model: Architecture, settings: ConvertSettings, key: str) -> li
         raise SurgeryError(
             f"{model.name} has no layer {last}. Choose {flag_name(key)} from 0-{model.layers - 1}."
         )
-    return [layer for span in ranges for layer in span]
+    return require_convertible(model, [layer for span in ranges for layer in span])
+
+
+def require_convertible(model: Architecture, layers: list[int]) -> list[int]:
+    if native := sorted(set(layers) - set(model.convertible_layers)):
+        others = ", ".join(map(str, model.convertible_layers))
+        raise SurgeryError(f"Layer {native[0]} of {model.name} is linear already. Choose from {others}.")
+    return layers
 
 
 def take_layers(
@@ -29,11 +36,11 @@ def take_layers(
     """The layers, and whether they are to be chosen by measurement."""
     if not isinstance(share := parse_layers(getattr(settings, key)), Fraction):
         return sorted(set(named_layers(model, settings, key))), False
-    count, free = math.floor(share * model.layers + Fraction(1, 2)), room.free
+    count, free = math.floor(share * len(model.convertible_layers) + Fraction(1, 2)), room.free
     if not count:
         raise SurgeryError(
             f"That share of {model.name}'s {model.layers} layers is none of them. "
-            f"Give {flag_name(key)} {math.ceil(100 / model.layers)}% or more."
+            f"Give {flag_name(key)} {math.ceil(100 / len(model.convertible_layers))}% or more."
         )
     if count > len(free):
         raise SurgeryError(

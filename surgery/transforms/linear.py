@@ -16,7 +16,7 @@ from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.layer_specs import GROWING, parse_ratios
 from surgery.settings.uptrain import UptrainSettings
-from surgery.transforms.base import SWEEP_FACTORS, Change, Room, Transform
+from surgery.transforms.base import SEE_INSPECT, SWEEP_FACTORS, Change, Room, Transform
 from surgery.transforms.layers import take_layers
 
 if TYPE_CHECKING:
@@ -43,12 +43,13 @@ class Linear(Transform):
             )
 
     def plan(self, model: Architecture, settings: ConvertSettings, room: Room) -> Change:
+        shape = _shape(model, settings)
         layers, by_measurement = take_layers(model, settings, "linear_layers", room)
         if len(layers) == model.layers and settings.groups is not None:
             raise SurgeryError(
                 "With every layer linear, there are no K/V heads to group. Leave out --groups."
             )
-        shapes = with_value_heads([_shape(model, settings)] * len(layers), settings)
+        shapes = with_value_heads([shape] * len(layers), settings)
         return Change(
             dict(zip(layers, shapes, strict=True)),
             candidates=dict.fromkeys(room.free * by_measurement, shapes[0]),
@@ -115,6 +116,10 @@ def layers_between(model: Architecture, interval: int) -> str:
 
 def _shape(source: Architecture, settings: ConvertSettings) -> LinearShape:
     """With one value head for each key head."""
+    if source.family.linear_module:
+        raise SurgeryError(
+            f"{source.name} has linear layers of its own, and needs the rest for recall. {SEE_INSPECT}"
+        )
     heads = source.query_heads
     key_heads = settings.key_heads or heads
     _require_nested("--key-heads", key_heads, {f"{source.name}'s {heads} attention heads": heads})

@@ -14,6 +14,7 @@ from surgery.settings.choices import Engine
 from surgery.settings.convert import PLAN_KEYS, ConvertSettings
 from surgery.settings.layer_specs import UNCHANGED, parse_plan
 from surgery.transforms.base import Change, Room, Transform
+from surgery.transforms.layers import require_convertible
 
 if TYPE_CHECKING:
     from surgery.calibration.layer import Layer, Replacement
@@ -51,12 +52,12 @@ class Planned(Transform):
         entries = parse_plan(settings.layers or "")
         if (last := max(entries, default=0)) >= model.layers:
             raise SurgeryError(f"{model.name} has no layer {last}. In --layers, name 0-{model.layers - 1}.")
+        require_convertible(model, [layer for layer, entry in entries.items() if entry != UNCHANGED])
         return Change(self.shapes(model, entries))
 
     def shapes(self, model: Architecture, entries: Mapping[int, str]) -> dict[int, LayerShape]:
         read = {entry: self.entry(model, entry)[1] for entry in set(entries.values()) - {UNCHANGED}}
-        windows = model.sliding_windows
-        return {n: read[entry].with_window(windows[n]) for n, entry in entries.items() if entry in read}
+        return {n: model.placed(read[entry], n) for n, entry in entries.items() if entry in read}
 
     def entry(self, model: Architecture, entry: str) -> tuple[Transform, LayerShape]:
         word, _, sizes = entry.partition(" ")

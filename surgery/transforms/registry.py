@@ -78,6 +78,8 @@ class ShapePlan:
         from surgery.calibration.layer import Replacement
         from surgery.methods.balancing import balanced
 
+        if layer.index not in self.source.convertible_layers:
+            return Replacement({})
         if transform := self.by_layer.get(layer.index):
             new = transform.apply(layer, self.converted.shapes[layer.index], self.settings)
         else:
@@ -107,7 +109,7 @@ def plan_shapes(
         change = transform.plan(source, settings, Room(free, bool(ranking)))
         settings = settings.override(**change.defaults)
         shapes |= change.shapes
-        by_layer |= dict.fromkeys(change.shapes, transform)
+        by_layer |= dict.fromkeys(sorted(change.shapes.keys() & source.convertible_layers), transform)
         if transform.layers_key:
             free = [layer for layer in free if layer not in change.shapes]
         if change.candidates:
@@ -127,7 +129,7 @@ def _unnamed_layers(source: Architecture, settings: ConvertSettings, asked: Sequ
                     f"Layer {layer} is named twice, by {flag_name(owners[layer])} and by "
                     f"{flag_name(key)}. Keep one."
                 )
-    return [layer for layer in range(source.layers) if layer not in owners]
+    return [layer for layer in source.convertible_layers if layer not in owners]
 
 
 def asked_for(settings: ConvertSettings) -> list[Transform]:
@@ -136,7 +138,11 @@ def asked_for(settings: ConvertSettings) -> list[Transform]:
 
 
 def describe_layers(model: Architecture) -> list[str]:
-    return [sentence for transform in TRANSFORMS for sentence in transform.describe_layers(model)]
+    native = model.layers - len(model.convertible_layers)
+    own = [f"{native} of its {model.layers} layers are linear in the source, and stay as they are."] * bool(
+        native
+    )
+    return own + [sentence for transform in TRANSFORMS for sentence in transform.describe_layers(model)]
 
 
 def default_points(model: Architecture, engine: Engine | None) -> Iterator[dict[str, Any]]:
@@ -151,7 +157,7 @@ def other_kind(model: Architecture) -> str | None:
         (
             "windowed" if isinstance(shape, SoftmaxShape) else shape.label
             for shape in model.shapes
-            if type(shape) is not SoftmaxShape
+            if type(shape) is not SoftmaxShape and shape.convertible
         ),
         None,
     )

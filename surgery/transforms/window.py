@@ -11,7 +11,8 @@ from surgery.architecture.model import Architecture
 from surgery.common import markdown
 from surgery.data.lengths import context_of
 from surgery.errors import SurgeryError
-from surgery.modeling.window_shape import SINK_LOGITS, WindowShape
+from surgery.modeling.softmax_shape import SINK_LOGITS
+from surgery.modeling.window_shape import WindowShape
 from surgery.settings.choices import Engine
 from surgery.settings.convert import DEFAULT_WINDOW, ConvertSettings
 from surgery.transforms.base import Change, Room, Transform
@@ -56,7 +57,7 @@ class Window(Transform):
         if own := window_shapes(model):
             return Change(
                 {
-                    layer: replace(shape, sink=str(settings.sink), first_tokens=0)
+                    layer: _checked(model, replace(shape, sink=str(settings.sink), first_tokens=0))
                     for layer, shape in own.items()
                 }
             )
@@ -82,7 +83,7 @@ class Window(Transform):
         room = replace(room, free=[layer for layer in room.free if layer not in tight])
         layers, by_measurement = take_layers(model, settings, "window_layers", room)
         heads = settings.groups or model.stock_shape.kv_heads
-        shape = WindowShape(model.query_heads, heads, model.head_dim, window, sink, first)
+        shape = _checked(model, WindowShape(model.query_heads, heads, model.head_dim, window, sink, first))
         candidates = dict.fromkeys(room.free * by_measurement, shape)
         return Change(dict.fromkeys(layers, shape), {"window": window, "sink": sink}, candidates)
 
@@ -147,12 +148,21 @@ class Window(Transform):
             return None
         heads, sink = (found[3] and Group().read(model, found[3])) or model.stock_shape, found[2] or "first"
         first = FIRST_TOKENS * (sink == "first")
-        return WindowShape(model.query_heads, heads.kv_heads, model.head_dim, int(found[1]), sink, first)
+        return _checked(
+            model, WindowShape(model.query_heads, heads.kv_heads, model.head_dim, int(found[1]), sink, first)
+        )
 
     def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
         usual = min(DEFAULT_WINDOW, context_of(model, settings) // 8)
         sizes = [usual] if settings.engine else [usual, usual // 2, usual * 2]
         return (f"window {size} {_default_sink(model, settings)}" for size in sizes if size)
+
+
+def _checked(model: Architecture, shape: WindowShape) -> WindowShape:
+    if shape.sink == "logit" and (model.family.sinks or model.family.gated):
+        cause = "has sink logits of its own" if model.family.sinks else "gates its heads in place of a sink"
+        raise SurgeryError(f"{model.name} {cause}. Use --sink none or --sink first.")
+    return shape
 
 
 def _default_sink(model: Architecture, settings: ConvertSettings) -> str:

@@ -10,11 +10,11 @@ from filelock import FileLock
 
 import surgery
 from surgery.checkpoint.source import Source
-from surgery.modeling.families import FAMILIES
 from tests import tiny
 
 FIT = {"tokens": 512, "seq_len": 32, "dtype": "float32", "device": "cpu"}
 WINDOW = FIT | {"window": 3}
+NO_LINEAR = {name: None for name, row in tiny.ROWS.items() if row.linear_module}  # their layer 0 is already
 PLAIN = {"mixer": "plain", "query_heads": 8}
 
 
@@ -31,32 +31,45 @@ class Layout:
 
 
 def latent(family):
-    normed = tiny.DECODERS.index(family) % 2 == 1
-    return FIT | {"latent_dim": 12, "rope_dim": 4 * FAMILIES[family].rotary, "latent_norm": normed}
+    normed = tiny.ALL_DECODERS.index(family) % 2 == 1
+    return FIT | {"latent_dim": 12, "rope_dim": 4 * tiny.ROWS[family].rotary, "latent_norm": normed}
 
 
 LAYOUTS = {
-    "gqa": Layout(lambda _: {"groups": 2}, quick=tiny.DECODERS, atol=2e-5),
+    "gqa": Layout(lambda _: {"groups": 2}, quick=tiny.ALL_DECODERS, atol=2e-5),
     "mqa": Layout(lambda _: {"groups": 1}, atol=2e-5),
-    "fit": Layout(lambda _: FIT | {"groups": 2, "method": "fit"}, quick=tiny.DECODERS),
-    "latent": Layout(latent, quick=tiny.DECODERS, config=tiny.FOR_LATENT),
-    "linear and gqa": Layout(lambda _: FIT | {"linear_layers": "0", "groups": 2}, quick=tiny.DECODERS),
-    "linear": Layout(lambda _: FIT | {"linear_layers": "1"}),
-    "window": Layout(lambda _: WINDOW | {"window_layers": "0"}, quick=tiny.DECODERS),
+    "fit": Layout(lambda _: FIT | {"groups": 2, "method": "fit"}, quick=tiny.ALL_DECODERS),
+    "latent": Layout(
+        latent, quick=(*tiny.UNLIKE, "cohere", "glm4", "smollm3", "llava"), config=tiny.FOR_LATENT
+    ),
+    "linear and gqa": Layout(
+        lambda _: FIT | {"linear_layers": "0", "groups": 2},
+        quick=(*tiny.UNLIKE, "stablelm", "granite"),
+        config=NO_LINEAR,
+    ),
+    "linear": Layout(lambda _: FIT | {"linear_layers": "1"}, config=NO_LINEAR),
+    "window": Layout(
+        lambda family: WINDOW | {"window_layers": str(int(family in NO_LINEAR))},
+        quick=(*tiny.UNLIKE, "stablelm", "gpt_oss", "gemma3", "qwen3_5"),
+    ),
     "window logit and gqa": Layout(
-        lambda _: WINDOW | {"window_layers": "100%", "sink": "logit", "groups": 2}, quick=tiny.UNLIKE
+        lambda _: WINDOW | {"window_layers": "100%", "sink": "logit", "groups": 2},
+        quick=tiny.UNLIKE,
+        config=NO_LINEAR | {"gpt_oss": None},
     ),
     "window none and linear": Layout(
-        lambda _: WINDOW | {"window_layers": "1", "sink": "none", "linear_layers": "0"}
+        lambda _: WINDOW | {"window_layers": "1", "sink": "none", "linear_layers": "0"}, config=NO_LINEAR
     ),
     "window and latent": Layout(
         lambda family: latent(family) | WINDOW | {"window_layers": "50%"}, config=tiny.FOR_LATENT
     ),
-    "planned": Layout(lambda _: FIT | {"layers": "0: heads 1; 1: window 3 heads 2"}, quick=tiny.UNLIKE),
-    "uneven": Layout(lambda _: FIT | {"layers": "1: heads 2"}),
-    "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE),
-    "random last": Layout(random_linear={1: PLAIN}),
-    "random all": Layout(random_linear={0: PLAIN, 1: {}}),
+    "planned": Layout(
+        lambda _: FIT | {"layers": "0: heads 1; 1: window 3 heads 2"}, quick=tiny.UNLIKE, config=NO_LINEAR
+    ),
+    "uneven": Layout(lambda _: FIT | {"layers": "1: heads 2"}, config=NO_LINEAR),
+    "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE, config=NO_LINEAR),
+    "random last": Layout(random_linear={1: PLAIN}, config=NO_LINEAR),
+    "random all": Layout(random_linear={0: PLAIN, 1: {}}, config=NO_LINEAR),
 }
 
 
@@ -84,7 +97,7 @@ def rows(wanted=lambda layout, settings: True):
     """(family, layout's name, whether `make test` runs it)."""
     return [
         (family, name, family in layout.quick)
-        for family in tiny.DECODERS
+        for family in tiny.ALL_DECODERS
         for name, layout in LAYOUTS.items()
         if layout.config.get(family, {}) is not None
         and wanted(layout, layout.convert and layout.convert(family))

@@ -14,7 +14,6 @@ from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.inference.decoding import advance, cache_bytes, measure_cache
-from surgery.modeling.families import FAMILIES
 from surgery.settings.convert import ConvertSettings
 from tests import tiny
 from tests.battery.cases import over
@@ -31,7 +30,9 @@ def test_decoding_and_chunked_prefill_equal_the_full_forward(case):
     for kernel, chunk in product(tiny.kernels(case.folder), [1, 2, 5, 10]):
         model.set_attn_implementation(kernel)
         assert model.config._attn_implementation == kernel
-        cache = DynamicCache() if chunk == 2 else None  # one that was not made from the config
+        cache = (
+            DynamicCache() if chunk == 2 and not tiny.ROWS[case.family].linear_module else None
+        )  # one that was not made from the config
         for index, piece in enumerate(tiny.tokens().split(chunk, dim=1), start=1):
             last, cache = advance(model, piece, cache)
             assert_close(last, full[:, index * chunk - 1], **case.close)
@@ -57,6 +58,8 @@ def test_a_left_padded_batch_generates_what_each_row_does_alone(case):
 @over()
 @torch.no_grad()
 def test_packed_sequences_do_not_see_each_other(case):
+    if tiny.ROWS[case.family].linear_module or case.family == "qwen2_5_vl":
+        pytest.skip("transformers' own code does not find this family's packed sequences from positions")
     model, tokens, lengths = tiny.load(case.folder), tiny.tokens(), [7, 1, 2, 10]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
     apart = torch.cat([model(part).logits for part in tokens.split(lengths, dim=1)], dim=1)
@@ -75,7 +78,7 @@ def test_the_predicted_cache_equals_the_measured_one(case):
         )
         for shape, held in zip(architecture.shapes, cache.layers, strict=True):
             if shape.recurrent:
-                assert held.matrices.dtype == torch.float32
+                assert not shape.convertible or held.matrices.dtype == torch.float32
             else:
                 assert held.keys.shape[1] == shape.cached_heads
 
@@ -86,13 +89,12 @@ def test_the_result_describes_the_model_that_was_written(case):
     assert tiny.load(case.source).num_parameters() - model.num_parameters() == result["parameters_saved"]
     assert measure_cache(model) == (result["after"]["cache_bytes_per_token"], result["after"]["state_bytes"])
     assert result["method"] == ("fit" if "tokens" in asked else "mean")
-    assert result["groups"] == asked.get(
-        "groups", 1 if "latent_dim" in asked and "window" not in asked else tiny.HEADS
-    )
-    stock = FAMILIES[case.family].native_groups and not asked.keys() & {
+    assert result["groups"] == asked.get("groups", max(s.cached_heads for s in case.architecture.shapes))
+    stock = tiny.ROWS[case.family].native_groups and not asked.keys() & {
         "latent_dim",
         "linear_layers",
         "window",
+        "layers",
     }
     assert result["trust_remote_code"] == (not stock)
 
@@ -115,14 +117,17 @@ def test_the_reported_quality_is_the_written_models(case):
 def test_inspect_predicts_what_pooling_saves(case):
     options = surgery.inspect(case.source, context=5, batch_size=3).options
     predicted, model = next(o for o in options if o.groups == case.settings["groups"]), tiny.load(case.folder)
-    assert measure_cache(model) == (predicted.cache_bytes_per_token, 0)
-    assert cache_bytes(advance(model, tiny.tokens(3, 5))[1]) == predicted.cache_bytes
+    assert measure_cache(model) == (
+        predicted.cache_bytes_per_token,
+        state := case.architecture.state_bytes("float32"),
+    )
+    assert cache_bytes(advance(model, tiny.tokens(3, 5))[1]) == predicted.cache_bytes + 3 * state
     assert predicted.parameters_saved == case.result["parameters_saved"]
 
 
 @pooled
 def test_pooling_copies_every_tensor_outside_attention_bit_for_bit(case):
-    attention = f".{FAMILIES[case.family].attention}."
+    attention = f".{tiny.ROWS[case.family].attention}."
     before, after = (
         {name: tensor for name, tensor in tiny.tensors(folder).items() if attention not in name}
         for folder in (case.source, case.folder)

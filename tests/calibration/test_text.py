@@ -150,7 +150,7 @@ def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, m
 @pytest.mark.every_family
 def test_the_reserved_cache_gives_the_full_forwards_logits(family):
     model, tokens = tiny.build(family), tiny.tokens()
-    cache = reserved_cache(tiny.LAYERS, tokens.shape[1])
+    cache = reserved_cache(model.config, tokens.shape[1])
     decoded = [advance(model, token, cache)[0] for token in tokens.split(1, dim=1)]
     torch.testing.assert_close(torch.stack(decoded, dim=1), tiny.logits(model), atol=1e-4, rtol=0)
 

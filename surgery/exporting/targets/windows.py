@@ -9,8 +9,7 @@ import torch
 from surgery.architecture.model import Architecture
 from surgery.exporting.gguf_file import Metadata, encoded
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, rope_scaling
-from surgery.modeling.softmax_shape import SoftmaxShape
-from surgery.modeling.window_shape import SINK_LOGITS
+from surgery.modeling.softmax_shape import SINK_LOGITS, SoftmaxShape
 from surgery.settings.choices import Engine
 from surgery.transforms.window import LOGIT_FAMILIES, window_shapes
 

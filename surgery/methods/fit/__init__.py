@@ -40,8 +40,11 @@ def measured_fit(weights: AttentionWeights, statistics: AttentionStatistics, gro
         return _best_attempt(weights, statistics, groups, blend_keys, blend_values)
     # A norm undoes part of a change of basis, so there the queries may be better left as they are.
     ways = [share_keys] + [blend_keys] * (weights.k_norm is not None)
-    attempts = (_best_attempt(weights, statistics, groups, way, share_values) for way in ways)
+    values = share_values if weights.gate is None else blend_values  # nor through a gate on each dimension
+    attempts = (_best_attempt(weights, statistics, groups, way, values) for way in ways)
     best = min(attempts, key=lambda attempt: attempt.error)
+    if weights.gate is not None:
+        return best
     grouped, order = _reordered(weights, best.members)
     refitted = refit_values(grouped, best.fitted, statistics.reordered(order), order)
     error = statistics.sampled_queries.errors(refitted, order).total
@@ -81,7 +84,8 @@ def _reordered(weights: AttentionWeights, members: Tensor) -> tuple[AttentionWei
     q_norm, k_norm = weights.q_norm, weights.k_norm
     if q_norm and k_norm:
         q_norm, k_norm = q_norm.reordered(order), k_norm.reordered(kv_order)
-    return replace(weights, q=q, k=k, v=v, o=o, q_norm=q_norm, k_norm=k_norm), order
+    sinks, gate = (None if each is None else each[order] for each in (weights.sinks, weights.gate))
+    return replace(weights, q=q, k=k, v=v, o=o, q_norm=q_norm, k_norm=k_norm, sinks=sinks, gate=gate), order
 
 
 def _error_ratio(measured: Tensor, predicted: Tensor) -> Tensor:
