@@ -7,10 +7,11 @@ BATTERY := tests/battery tests/test_t5.py tests/released/test_checkpoints.py tes
 PYTEST := OTHER_TRANSFORMERS=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
 VLLM ?= $(abspath $(VENV))/vllm
+PRETEND := $(abspath $(VENV))/libpretend.so
 CUDA_ONLY := extra ==|^(torch|pynv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming)
 DEMO_MODEL ?= openai-community/gpt2
 
-.PHONY: test test-all test-oldest lint test-slow test-engines test-gguf demo format
+.PHONY: test test-all test-oldest test-pretend lint test-slow test-engines test-gguf demo format
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -45,11 +46,18 @@ test: lint $(OLDEST)/.ready
 
 test-all: test
 	$(PYTEST) -m exhaustive
-	$(MAKE) test-oldest
+	$(MAKE) test-oldest test-pretend
 
 # The newer packages that these shadow register pytest plugins, which the older ones lack.
 test-oldest: $(OLDEST)/.ready
 	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n auto --maxprocesses 8 -m 'not slow' $(BATTERY)
+
+$(PRETEND): tests/devices/pretend.cpp $(READY)
+	torch=$$(echo $(abspath $(VENV))/lib/*/site-packages/torch); $(CXX) -std=c++20 -shared -fPIC -w -o $@ $< \
+		-I$$torch/include -I$$torch/include/torch/csrc/api/include -L$$torch/lib -ltorch_cpu -lc10
+
+test-pretend: $(PRETEND)
+	PRETEND_LIBRARY=$(PRETEND) $(PYTEST) tests/devices
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -43,20 +43,23 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
 
 
 def rows(model: str, conversions: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    runs = {}
+    runs, estimates = {}, {}
     for flags in conversions:  # all before torch is imported here, which would add to their peaks
         with tempfile.TemporaryDirectory(dir=".") as scratch:
             os.environ["SURGERY_CACHE"] = scratch  # so that generating text is always counted
-            runs[flags] = measure(
-                SURGERY, "convert", model, *shlex.split(flags), "-o", Path(scratch, "out"), "--json"
-            )
+            command = SURGERY, "convert", model, *shlex.split(flags), "-o", Path(scratch, "out"), "--json"
+            estimates[flags] = json.loads(measure(*command, "--dry-run").stdout)["estimate"]["seconds"]
+            runs[flags] = measure(*command)
     for flags, run in runs.items():
-        calibration = json.loads(run.stdout)["calibration"]
+        result = json.loads(run.stdout)
+        calibration, planning = result["calibration"], result["plan"] and result["plan"]["seconds"]
         forward = calibration["tokens"] * forward_seconds_a_token(model, calibration["seq_len"])
         yield {
             "Conversion": f"`{flags}`",
             "Minutes": run.seconds / 60,
             "In forward passes": run.seconds / forward,
+            "Planning, over the rest": planning and planning / (result["seconds"] - planning),
+            "Over `--dry-run`": result["seconds"] / estimates[flags],
             "Peak memory, GiB": run.peak_gib,
         }
 

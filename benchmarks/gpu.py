@@ -22,10 +22,22 @@ import synthetic
 import torch
 
 import surgery
+from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 
 AGREEMENT = 0.01  # between perplexities on the device and on the CPU, both in float32
 Steps = Iterator[tuple[str, Callable[[], object]]]
+
+
+def bandwidth(runtime: Runtime) -> float:
+    """Bytes a second, read and written by a large copy."""
+    source, seconds = torch.ones(2**28, dtype=torch.bfloat16, device=runtime.device), []
+    target = torch.empty_like(source)
+    for _ in range(3):
+        started = runtime.clock()
+        target.copy_(source)
+        seconds.append(runtime.clock() - started)
+    return 2 * source.nbytes / min(seconds)
 
 
 class Bench:
@@ -41,6 +53,7 @@ class Bench:
             "MLA": {"latent_dim": 16 if small else 512, "latent_norm": True},
             "hybrid": {"linear_layers": "50%"},
             "windows": {"window_layers": "50%", "window": self._seq_len // 4, "sink": "logit"},
+            "planned": {"max_cache": "15%", "cache_dtype": "q4_0", "context": 4 * self._seq_len},
         }
 
     def steps(self) -> Steps:
@@ -81,7 +94,16 @@ class Bench:
         found = surgery.eval(
             self._folder / kind, device=self._device, largest_batch=cuda, prompt="a", **shape
         )
-        return found.model.loads[-1], f"largest batch {found.model.largest_batch}"
+        load, stored = found.model.loads[-1], (self._folder / kind).glob("*.safetensors")
+        held = Source.locate(self._folder / kind).architecture.cache_size("bfloat16").at(load.context)
+        read = sum(path.stat().st_size for path in stored) + load.batch_size * held
+        share = (
+            (load.decode_tokens_per_second or 0)
+            / load.batch_size
+            * read
+            / bandwidth(Runtime.choose(self._device))
+        )
+        return load, f"{share:.1%} of the bandwidth limit", f"largest batch {found.model.largest_batch}"
 
     def _agree(self, kind: str) -> object:
         scoring = {"seq_len": 128, "windows": 1, "speed": False, "recall": False, "dtype": "float32"}
@@ -109,13 +131,21 @@ def run(device: str, small: bool) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         os.environ["SURGERY_CACHE"] = scratch
         for name, step in Bench(Path(scratch), device, small).steps():
+            if cuda := runtime.device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(runtime.device)
             started = runtime.clock()
             try:
                 outcome = step()
             except Exception:
                 traceback.print_exc()
                 outcome = "FAILED"
-            yield {"Step": name, "Seconds": runtime.clock() - started, "Outcome": str(outcome or "done")}
+            peak = torch.cuda.max_memory_allocated(runtime.device) / 2**30 if cuda else None
+            yield {
+                "Step": name,
+                "Seconds": runtime.clock() - started,
+                "Peak, GiB": peak,
+                "Outcome": str(outcome or "done"),
+            }
             torch.cuda.empty_cache()
 
 

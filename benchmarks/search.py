@@ -3,7 +3,9 @@
 python benchmarks/search.py HuggingFaceTB/SmolLM2-135M-Instruct --window-layers 50% --context 4096 -o windowed
 """
 
+import os
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -34,7 +36,12 @@ def main(model: str, window_layers: str, context: int, output: str) -> None:
         times.append(seconds)
         return found
 
-    with patch.object(driver, "search_layers", timed):
+    # An empty cache, or stored measurements would be reused.
+    with (
+        TemporaryDirectory() as cache,
+        patch.dict(os.environ, SURGERY_CACHE=cache),
+        patch.object(driver, "search_layers", timed),
+    ):
         surgery.convert(model, window_layers=window_layers, context=context, output=output, overwrite=True)
     loaded, tokens = (
         load_model(source, runtime),

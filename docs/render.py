@@ -16,7 +16,7 @@ from surgery.architecture.model import Architecture
 from surgery.common import markdown
 from surgery.errors import SurgeryError
 from surgery.exporting.engines import ENGINE_VERSIONS, TESTED_FORMS
-from surgery.modeling.families import FAMILIES
+from surgery.modeling.families import every_family
 from surgery.modeling.family import Family
 from surgery.settings.convert import ConvertSettings
 from surgery.transforms.registry import plan_shapes
@@ -27,8 +27,8 @@ BLOCK = re.compile(r"(<!-- table: ([\w.-]+)( brief)? -->\n).*?(<!-- end -->)", r
 CONVERSIONS = {
     "`mean`, `first`, `random`": {"groups": 1},
     "`fit`": {"groups": 1, "method": "fit"},
-    "Linear layers": {"linear_layers": "0"},
-    "Windows": {"window_layers": "0"},
+    "Linear layers": {"linear_layers": "3"},
+    "Windows": {"window_layers": "3", "window": 64},
     "MLA": {"latent_dim": 128},
 }
 
@@ -41,7 +41,7 @@ def families() -> str:
             "hidden_size": 1024,
             "num_attention_heads": 8,
             "num_key_value_heads": 8,
-            "num_hidden_layers": 2,
+            "num_hidden_layers": 4,
         }
         model = Architecture.read(family.title, {"model_type": family.model_type, **sizes})
         try:
@@ -53,7 +53,7 @@ def families() -> str:
 
     rows = [
         [f.title, f"`{f.model_type}`", *(outcome(f, asked) for asked in CONVERSIONS.values())]
-        for f in FAMILIES.values()
+        for f in every_family()
     ]
     return markdown.table(["Family", "`model_type`", *CONVERSIONS], rows)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from surgery.checkpoint.source import Checkpoint, Source
 from surgery.checkpoint.trust import trusting
 from surgery.common.progress import say
-from surgery.conversion.inspection import inspect_architecture
+from surgery.conversion.other_models import inspect_files
 from surgery.conversion.planning import plan_conversion
 from surgery.recipe_runs.planning import plan_uptraining
 from surgery.recipe_runs.runner import run_recipe
@@ -51,9 +51,9 @@ def inspect(
     gpu_memory: int | str | None = None,
     dtype: StoredDtype | None = None,
 ) -> Inspection:
-    """Describe a model's attention, and what each valid number of K/V heads would save."""
+    """Describe any model's cache, what can be done for it, and what each number of K/V heads would save."""
     settings = InspectSettings.from_arguments(locals())
-    return inspect_architecture(Source.locate(model).architecture, settings)
+    return inspect_files(Checkpoint.locate(model), settings)
 
 
 def convert(

@@ -147,7 +147,10 @@ QWEN_IMAGES = {
 QWEN3_IMAGES = QWEN_IMAGES | {"vision_config": QWEN_TOWER | {"num_position_embeddings": 16}}
 # Each wrapper's text model, and its own settings.
 WRAPPED = {
-    "mistral3": (CONFIGS["mistral"], {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8}}),
+    "mistral3": (
+        CONFIGS["mistral"],
+        {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 16}},
+    ),
     "gemma3": (CONFIGS["gemma3_text"], {"vision_config": TOWER, "mm_tokens_per_image": 1}),
     "llava": (
         LLAMA_LIKE,

@@ -1,4 +1,4 @@
-"""Named tensors that stay in memory while they fit a budget, and go to disk after that."""
+"""Named tensors that stay on the device while they fit a budget, then in memory, and then on disk."""
 
 from pathlib import Path
 
@@ -12,22 +12,32 @@ Key = tuple[str, int]  # a stream's name, and a batch's index
 
 
 class Activations:
-    def __init__(self, folder: Path, budget_bytes: int, device: torch.device) -> None:
-        self._folder, self._free_bytes, self._device = folder, budget_bytes, device
-        self._held: dict[Key, Tensor] = {}
+    def __init__(self, folder: Path, budget_bytes: int, device: torch.device, device_bytes: int = 0) -> None:
+        """`device_bytes` is for a device that is not the CPU."""
+        self._folder, self._device = folder, device
+        self._free = {"host": budget_bytes, "device": device_bytes}
+        self._held: dict[Key, tuple[Tensor, str]] = {}
 
     def __getitem__(self, key: Key) -> Tensor:
-        tensor = self._held[key] if key in self._held else load_tensors(self._path(key))["activations"]
+        tensor = self._held[key][0] if key in self._held else load_tensors(self._path(key))["activations"]
         return tensor.to(self._device)
 
     def __setitem__(self, key: Key, tensor: Tensor) -> None:
         self._discard(key)
-        if tensor.nbytes <= self._free_bytes:
-            self._held[key] = tensor.cpu()
-            self._free_bytes -= tensor.nbytes
+        if self.reserve(tensor.nbytes):
+            self._held[key] = tensor.to(self._device), "device"
+        elif tensor.nbytes <= self._free["host"]:
+            self._held[key] = tensor.cpu(), "host"
+            self._free["host"] -= tensor.nbytes
         else:
             self._folder.mkdir(parents=True, exist_ok=True)
             save_tensors({"activations": tensor.cpu()}, self._path(key))
+
+    def reserve(self, size: int) -> bool:
+        """Takes that many bytes of the device's budget, if it has them."""
+        if fits := 0 < size <= self._free["device"]:
+            self._free["device"] -= size
+        return fits
 
     def pop(self, key: Key) -> Tensor:
         tensor = self[key]
@@ -36,7 +46,8 @@ class Activations:
 
     def _discard(self, key: Key) -> None:
         if key in self._held:
-            self._free_bytes += self._held.pop(key).nbytes
+            tensor, place = self._held.pop(key)
+            self._free[place] += tensor.nbytes
         else:
             self._path(key).unlink(missing_ok=True)
 

@@ -39,7 +39,9 @@ from surgery.settings.convert import ConvertSettings
 # The tensors that differ from the source's in a block, or with None, outside the blocks.
 NewTensors = Callable[[int | None], dict[str, Tensor]]
 
-ACTIVATION_SHARE_OF_RAM = 1 / 3
+ACTIVATION_SHARE_OF_RAM = ACTIVATION_SHARE_OF_DEVICE = 1 / 3
+# On a device, a layer takes less time than saving its hidden states would, so they are saved this seldom.
+SAVE_EVERY_SECONDS = 300
 
 
 class LayerPlan(Protocol):
@@ -63,6 +65,19 @@ def activation_budget() -> int:
     return int(ACTIVATION_SHARE_OF_RAM * psutil.virtual_memory().available)
 
 
+def device_budget(runtime: Runtime) -> int:
+    """MPS shares the host's memory."""
+    return (
+        0
+        if runtime.device.type in ("cpu", "mps")
+        else int(ACTIVATION_SHARE_OF_DEVICE * runtime.free_memory())
+    )
+
+
+def open_activations(scratch: Path, runtime: Runtime) -> Activations:
+    return Activations(scratch, activation_budget(), runtime.device, device_budget(runtime))
+
+
 @torch.no_grad()
 @memory_advice("Lower --seq-len or choose another --device. Finished layers are kept for --resume.")
 def calibrate(
@@ -75,7 +90,7 @@ def calibrate(
     text = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
     reader = TensorReader(source)
     state = _open_state(source, plan, text, saves, resume, runtime)
-    activations = Activations(scratch, activation_budget(), runtime.device)
+    activations = open_activations(scratch, runtime)
     if (choice := plan.choice) and state.ranking is None:
         started = runtime.clock()
         ranks, curve = search_layers(
@@ -98,13 +113,16 @@ def calibrate(
     if first := len(state.reports):
         state.restore(activations, streams)
 
-    started = time.perf_counter()
+    started = saved = time.perf_counter()
     for layer in track(
         range(first, layers),
         f"{'Fitting' if text.indices('fit') else 'Checking'} on {text.tokens:,} tokens of {text.name}",
     ):
         tensors, report = layerwise.convert_layer(layer, plan.replace)
-        state.record(tensors, asdict(report), activations, streams)
+        state.record(tensors, asdict(report))
+        if runtime.device.type == "cpu" or time.perf_counter() - saved > SAVE_EVERY_SECONDS:
+            state.save(activations, streams)
+            saved = time.perf_counter()
         seconds_a_layer = (time.perf_counter() - started) / (layer + 1 - first)
         say(
             _describe(

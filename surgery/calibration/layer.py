@@ -102,15 +102,14 @@ class Layer:
         return self.weights.to(solver).to(torch.float64), self.observed.gather(self.weights).exact(solver)
 
     def to_store(self, new: Replacement, converted: Architecture) -> dict[str, Tensor]:
-        """The replacement's tensors by their full names, in the checkpoint's dtype."""
-        named, tensors = new.beside, {}
+        """The replacement's tensors by their full names, in the checkpoint's dtype, and where its own are."""
+        named, tensors, own = new.beside, {}, next(iter(self.tensors.values()), torch.empty(0))
         if isinstance(new.attention, AttentionWeights):
-            tensors = pack(new.attention.to("cpu"), converted, self.index)
+            tensors = pack(new.attention, converted, self.index)
         else:
             named = named | new.attention
-        tensors |= {converted.attention_prefix(self.index) + name: t.cpu() for name, t in named.items()}
-        dtype = next((tensor.dtype for tensor in self.tensors.values()), torch.float32)
-        return {name: rounded(name, tensor, dtype) for name, tensor in tensors.items()}
+        tensors |= {converted.attention_prefix(self.index) + name: t for name, t in named.items()}
+        return {name: rounded(name, tensor, own.dtype).to(own.device) for name, tensor in tensors.items()}
 
 
 Replace = Callable[[Layer], Replacement]

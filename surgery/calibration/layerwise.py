@@ -58,7 +58,7 @@ class LayerwisePass:
     def convert_layer(self, layer: int, method: Replace) -> tuple[dict[str, Tensor], LayerReport]:
         """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""
         architecture, streams = self._reader.architecture, self.activations
-        tensors = self._reader.read_all(self._reader.names(layer))
+        tensors = self._reader.read_all(self._reader.names(layer), self._runtime.device)
         at = [batch.positions for batch in self._text.batches]
         precise = self.source.needs_fp32(layer, tensors, streams[SOURCE, 0][:1], at[0])
         block = self.source.block(layer, tensors, precise)

@@ -70,5 +70,6 @@ class Regression:
 
 
 def _solve_or_zero(gram: Tensor, cross: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(gram)
-    return torch.zeros_like(cross) if failed else torch.cholesky_solve(cross, factor)
+    where = torch.device("cpu") if gram.is_mps else gram.device  # torch 2.11 has no cholesky_solve there
+    factor, failed = torch.linalg.cholesky_ex(gram.to(where))
+    return torch.zeros_like(cross) if failed else torch.cholesky_solve(cross.to(where), factor).to(cross)

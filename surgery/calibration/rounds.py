@@ -116,7 +116,7 @@ class Rounds:
     ) -> Iterator[Visit]:
         """The caller keeps `hidden`, each batch's input to the next block, up to date."""
         for layer in track(range(self.reader.architecture.layers), description, work):
-            tensors = self.reader.read_all(self.reader.names(layer))
+            tensors = self.reader.read_all(self.reader.names(layer), self.runtime.device)
             if layer not in self._precise:
                 first = self.batches[0].positions
                 self._precise[layer] = self.loader.needs_fp32(layer, tensors, hidden[0], first)

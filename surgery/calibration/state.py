@@ -48,20 +48,21 @@ class FitState:
         except (SafetensorError, FileNotFoundError) as error:
             raise self._state.damaged(error) from error
 
-    def record(
-        self, tensors: dict[str, Tensor], report: dict[str, Any], activations: Activations, keys: list[Key]
-    ) -> None:
-        """Save the next layer's new tensors, and the hidden states after it."""
-        layer = len(self.reports)
-        if layer == 0:
+    def record(self, tensors: dict[str, Tensor], report: dict[str, Any]) -> None:
+        """Store the next layer's new tensors. They count once `save` has followed."""
+        if not self.reports:
             self.write()  # an earlier run's layers no longer count
-        self._save(tensors, self._layer(layer))
-        for key in keys:
-            self._save({"activations": activations[key].cpu()}, self._stream(layer + 1, key))
+        self._save({name: tensor.cpu() for name, tensor in tensors.items()}, self._layer(len(self.reports)))
         self.reports.append(report)
+
+    def save(self, activations: Activations, keys: list[Key]) -> None:
+        """The hidden states after the last recorded layer."""
+        finished = len(self.reports)
+        for key in keys:
+            self._save({"activations": activations[key].cpu()}, self._stream(finished, key))
         self.write()
         for folder in self._folder.glob("hidden-*"):
-            if folder.name != f"hidden-{layer + 1}":
+            if folder.name != f"hidden-{finished}":
                 shutil.rmtree(folder)
 
     def write(self) -> None:

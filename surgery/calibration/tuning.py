@@ -68,6 +68,9 @@ class Tuner:
         self._activations, self._runtime = activations, runtime
         self._layers = range(model.loader.architecture.layers)
         self._gains, self._kl = Gains(model.loader.architecture, runtime.device), kl
+        self._resident: dict[
+            int, tuple[dict[str, Tensor], dict[str, Tensor]]
+        ] = {}  # while the device has room
         self._offsets = Offsets(model.loader.architecture, model.converted_layers, activations, kl)
 
     def tune(self, text: CalibrationText, deadline: float = math.inf) -> int:
@@ -135,7 +138,7 @@ class Tuner:
         else:
             (fitted, source), replaced = self._read(layer), self._model.replaced(layer)
             changed = operator.or_(*self._changed(layer, fitted, source))
-        return replaced | {name: rounded(name, t.cpu(), fitted[name].dtype) for name, t in changed.items()}
+        return replaced | {name: rounded(name, t, fitted[name].dtype).cpu() for name, t in changed.items()}
 
     def _differentiate(self, batch: Batch, hidden: Tensor, wanted: Tensor, share_of_peak: float) -> None:
         """Leaves the gains' gradients, and steps the offsets."""
@@ -169,10 +172,18 @@ class Tuner:
 
     def _read(self, layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """A block's tensors after the fit, and the source's but for its attention."""
+        if layer in self._resident:
+            return self._resident[layer]
         reader = self._model.reader
         attention = reader.architecture.attention_tensors(layer)
         source = reader.read_all(name for name in reader.names(layer) if name not in attention)
-        return source | self._model.replaced(layer), source
+        replaced = self._model.replaced(layer)
+        if not self._activations.reserve(sum(t.nbytes for t in (*source.values(), *replaced.values()))):
+            return source | replaced, source
+        source, replaced = (
+            {n: t.to(self._runtime.device) for n, t in each.items()} for each in (source, replaced)
+        )
+        return self._resident.setdefault(layer, (source | replaced, source))
 
     def _tuned_block(self, layer: int) -> Block:
         fitted, source = self._read(layer)

@@ -1,5 +1,6 @@
 """Load a whole model or its tokenizer. Our formats load from this package: no checkpoint's code ever runs."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -110,7 +111,12 @@ def any_config(source: Checkpoint) -> PreTrainedConfig:
     """Of a model of any family. Its own code runs only if transformers has none for it, and it is trusted."""
     if isinstance(source, Source):
         return model_config(source.architecture)
-    stated = _without_kernels(source.config)
+    # transformers writes an infinity as {"__float__": "Infinity"}.
+    stated = json.loads(
+        json.dumps(source.config),
+        object_hook=lambda part: float(part["__float__"]) if "__float__" in part else part,
+    )
+    stated = _without_kernels(stated)
     model_type = str(stated.pop("model_type", None))
     if (own_code := model_type not in transformers.CONFIG_MAPPING) and "auto_map" not in stated:
         raise SurgeryError(

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from surgery.architecture.model import Architecture
@@ -79,8 +80,8 @@ class TensorReader:
         self._last_read = shard
         return shard.read(key)
 
-    def read_all(self, names: Iterable[str]) -> dict[str, Tensor]:
-        return {name: self.read(name) for name in names}
+    def read_all(self, names: Iterable[str], device: torch.device | str = "cpu") -> dict[str, Tensor]:
+        return {name: self.read(name).to(device) for name in names}
 
     def _locate(self, name: str) -> tuple[WeightFile, str]:
         if name not in self._locations:

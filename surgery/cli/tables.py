@@ -25,6 +25,9 @@ def show(result: Any) -> None:
 
 
 def _inspection(result: Inspection) -> None:
+    if not (result.convertible or result.current.cache_bytes):
+        line("\n".join(result.advice))
+        return
     window = f", sliding window {result.sliding_window:,}" if result.sliding_window else ""
     line(
         f"{result.model}: {result.family}, {result.attention}, {result.layers} layers, {result.query_heads} "
@@ -58,13 +61,13 @@ def _inspection(result: Inspection) -> None:
         rows,
     )
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
-    line(f"Cache in {result.dtype}. A converted model {kind}.")
+    line(f"Cache in {result.dtype}." + f" With fewer K/V heads, it {kind}." * bool(result.options))
     rivals = " and ".join(
         f"{format_bytes(size)} as {'an' if name[0] == '8' else 'a'} {name}"
         for name, size in result.rivals.items()
     )
     line(f"With no conversion, it takes {rivals}. Either also multiplies with a conversion.")
-    for sentence in result.description:
+    for sentence in (*result.description, *result.advice):
         line(sentence)
     if result.state_bytes:
         line(f"Beside that cache, each sequence has a fixed state of {format_bytes(result.state_bytes)}.")
@@ -244,6 +247,8 @@ def _estimate(result: Estimate) -> None:
     ]
     if result.device_memory_bytes:
         rows.append([f"Memory on {result.device}", format_bytes(result.device_memory_bytes)])
+    if result.transfer_bytes:
+        rows.append([f"Moved to and from {result.device}", format_bytes(result.transfer_bytes)])
     rows.append(["Time, after the download", format_duration(result.seconds)])
     table(["", "Estimate"], rows)
 

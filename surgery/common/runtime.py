@@ -14,6 +14,8 @@ from surgery.common.units import format_bytes
 from surgery.common.versions import versions
 from surgery.errors import SurgeryError, first_line
 
+WITHOUT_FLOAT64 = ("mps",)
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -40,7 +42,7 @@ class Runtime:
     @property
     def solver(self) -> torch.device:
         """Where to solve in float64, which MPS lacks."""
-        return torch.device("cpu") if self.device.type == "mps" else self.device
+        return torch.device("cpu") if self.device.type in WITHOUT_FLOAT64 else self.device
 
     def autocast(self) -> torch.autocast:
         reduced = self.dtype != torch.float32
@@ -60,6 +62,12 @@ class Runtime:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
         return psutil.virtual_memory().available
+
+    def free_memory_of_all(self) -> int:
+        """With --device cuda or auto, a model may be spread over every GPU."""
+        if self.device.type != "cuda" or self.device.index is not None:
+            return self.free_memory()
+        return sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
 
     def total_memory(self) -> int:
         return (

@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 import yaml
 
-from surgery.calibration.activations import Activations
 from surgery.calibration.batches import CalibrationText
-from surgery.calibration.driver import activation_budget
+from surgery.calibration.driver import open_activations
 from surgery.calibration.rounds import Rounds
 from surgery.calibration.text import choose_text, search_text
 from surgery.common.progress import say
@@ -32,7 +31,7 @@ def with_planned_shapes(
     source, settings = plan.source, plan.settings
     runtime = Runtime.choose(settings.device, settings.dtype)
     text = text or choose_text(source, settings, runtime)
-    activations = Activations(scratch, activation_budget(), runtime.device)
+    activations = open_activations(scratch, runtime)
     planning = choose_plan(
         Rounds(source, search_text(source, settings, text), activations, runtime), settings
     )

@@ -8,10 +8,10 @@ import torch
 
 from surgery.architecture.model import DTYPE_BYTES
 from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
-from surgery.calibration.driver import activation_budget
+from surgery.calibration.driver import activation_budget, device_budget
 from surgery.calibration.state import FIT_STATE
 from surgery.calibration.text import draw_sequences, text_plan
-from surgery.calibration.tuning import tuning_cost
+from surgery.calibration.tuning import STEP_TOKENS, tuning_cost
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.checkpoint.writer import SHARD_BYTES
@@ -33,7 +33,10 @@ SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
 TUNING_COST = 5
 WRITING_COST = 3
 SEARCH_COST = 1.5 * 36  # in full contexts
+SEARCH_ROUNDS = 8
 PLANNING_COST = 2.5 * SEARCH_COST
+BUS_BYTES_A_SECOND = 10**10  # between host and device, from memory that is not pinned
+STREAM_COPIES = 36  # of the hidden stream in each layer, if none of it stays on the device
 FEWEST_TIMED_TOKENS, MOST_TIMED_TOKENS = 2**12, 2**23
 
 
@@ -49,8 +52,9 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
     fits, text = settings.changes_weights, text_plan(source, settings, runtime)
     work: float = FIT_COST * sizes.forward_flops * (1 if fits else CHECKED_SHARE)
     on_cpu = runtime.device.type == "cpu"
-    if on_cpu:
-        device += host
+    resident = min(sizes.activations + sizes.output, device_budget(runtime))
+    device += host if on_cpu else resident
+    moved = 0 if on_cpu else sizes.transfers(resident)
     if text.generates if text else settings.data is None:
         writing = GenerationPlan.of(
             source.architecture, text.generation_settings if text else settings, runtime
@@ -73,14 +77,18 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
     )
     if settings.tune and fits:
         work += TUNING_COST * sizes.forward_flops * tuning_cost(length)
-    written = sizes.output + source.architecture.layers * 2 * sizes.stream
+    written = sizes.output + source.architecture.layers * 2 * sizes.stream * on_cpu
     return Estimate(
         download_bytes=download,
         disk_bytes=sizes.disk,
         memory_bytes=INTERPRETER_BYTES + (device if on_cpu else host),
         device=str(runtime.device),
         device_memory_bytes=None if on_cpu else device,
-        seconds=work / runtime.flops_a_second() + solving + written / DISK_BYTES_A_SECOND,
+        seconds=work / runtime.flops_a_second()
+        + solving
+        + written / DISK_BYTES_A_SECOND
+        + moved / BUS_BYTES_A_SECOND,
+        transfer_bytes=moved or None,
     )
 
 
@@ -162,6 +170,18 @@ class _Sizes:
     @property
     def forward_flops(self) -> int:
         return self.flops_of(self.tokens, text_shape(self._plan.source.architecture, self._plan.settings)[1])
+
+    def transfers(self, resident: int) -> int:
+        """Between host and device, when that many bytes of activations, and then of weights, stay there."""
+        model, settings = self._plan.source.architecture, self._plan.settings
+        new = (self._attention + self._hidden * self._mlp_width) * model.layers * self.stored
+        spilled = max(0, 1 - resident / self.activations) * STREAM_COPIES * self.stream * model.layers
+        passes = 1 + (SEARCH_ROUNDS if settings.has_budget or not self._plan.shapes.layers_known else 0)
+        moved = passes * self.output + 2 * self.embedding * self.stored + new + spilled
+        if settings.tune and settings.changes_weights:
+            absent = self.output - max(0, resident - self.activations)
+            moved += self.output + 2 * new + 2 * absent * (self.tokens // STEP_TOKENS)
+        return int(moved)
 
     def flops_of(self, tokens: int, length: int) -> int:
         model = self._plan.source.architecture

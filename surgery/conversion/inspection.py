@@ -1,15 +1,24 @@
 """What each choice of K/V heads would save, from the config alone. No torch."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
 from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.cache_size import DEFAULT_CONTEXT, ROUNDED_SHARES
 from surgery.architecture.model import DTYPE_BYTES, Architecture
+from surgery.conversion.planning import plan_for_engine
+from surgery.errors import SurgeryError
 from surgery.results.inspection import GroupOption, Inspection
+from surgery.settings.base import flag_name
+from surgery.settings.convert import ConvertSettings
 from surgery.settings.measuring import InspectSettings
 from surgery.transforms.group import grouped, valid_groups
-from surgery.transforms.latent import latent_shape
+from surgery.transforms.latent import default_rope_dim, latent_shape
 from surgery.transforms.linear import linear_shapes
 from surgery.transforms.registry import describe_layers
 
+LITTLE_TO_GAIN = 1 / 16
 USABLE_MEMORY = 0.9  # of a GPU, for the weights and the cache
 
 
@@ -90,8 +99,47 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         state_bytes=architecture.state_bytes(dtype),
         kv_heads_by_layer=[shape.cached_heads for shape in architecture.shapes],
         description=describe_layers(architecture),
-        rivals={
-            f"{bits}-bit cache": round(current.cache_bytes * 2 / DTYPE_BYTES[dtype] * share)
-            for bits, share in ROUNDED_SHARES.items()
-        },
+        advice=list(_advice(architecture, context)),
+        rivals=rounded_sizes(current.cache_bytes, dtype),
+    )
+
+
+def rounded_sizes(cache_bytes: int, dtype: str) -> dict[str, int]:
+    in_16_bits = cache_bytes * 2 / DTYPE_BYTES[dtype]
+    return {f"{bits}-bit cache": round(in_16_bits * share) for bits, share in ROUNDED_SHARES.items()}
+
+
+def little_to_gain(numbers: float, layers: int, hidden: int) -> Iterator[str]:
+    """`numbers` are cached for each token, on average over the context."""
+    if (share := numbers / (2 * layers * hidden)) <= LITTLE_TO_GAIN:
+        yield f"It has little to gain: its cache is already {share:.1%} of multi-head attention's."
+
+
+def _advice(model: Architecture, context: int) -> Iterator[str]:
+    """Only conversions that would be accepted are named."""
+
+    def is_accepted(asked: dict[str, Any]) -> bool:
+        with suppress(SurgeryError):
+            return bool(plan_for_engine(model, ConvertSettings.build(asked | {"context": context})))
+        return False
+
+    groups, half = [1, *valid_groups(model)][-1], model.stock_shape.cached_numbers // 2
+    rope = default_rope_dim(model, half * 3 // 4)
+    examples: list[dict[str, Any]] = [
+        {"max_cache": "50%"},
+        {"window_layers": "50%"},
+        {"latent_dim": max(1, min(half, model.hidden) - rope)},
+        {"groups": groups, "method": "mean" if model.family.encoder_decoder else "fit"},
+        {"linear_layers": "50%"},
+    ]
+    flags = [
+        " ".join(f"{flag_name(k)} {v}" for k, v in each.items()) for each in examples if is_accepted(each)
+    ]
+    yield from little_to_gain(
+        model.cache_bytes(context, "bfloat16") / 2 / context, model.layers, model.hidden
+    )
+    yield (
+        f"`surgery convert` takes it with, for example: {'; '.join(flags)}."
+        if flags
+        else "No conversion shrinks it further."
     )

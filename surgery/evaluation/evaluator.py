@@ -20,7 +20,7 @@ from surgery.data.shipped import SHIPPED
 from surgery.errors import SurgeryError
 from surgery.evaluation.chat import ChatProbe, Replies
 from surgery.evaluation.figures import Baseline, ModelOutputs, ScoredModel, beside
-from surgery.evaluation.loads import LoadTimer
+from surgery.evaluation.loads import LoadTimer, speed_warnings
 from surgery.evaluation.spans import Scored, by_group, targets_of
 from surgery.evaluation.subject import Subject, head_inputs
 from surgery.evaluation.tasks import Tasks
@@ -87,6 +87,11 @@ class Evaluator:
         theirs = scores.pop(0) if baseline else None
         kinds = {group for each in self.texts for group, _ in each.spans}
         ours = ScoredModel(outputs, scores[0], kinds, dict(zip(outputs.rounded, scores[1:], strict=True)))
+        timed = [
+            each.architecture
+            for each in (subject, self.baseline)
+            if self.timed and each and each.architecture
+        ]
         result = Evaluation(
             model=ours.measurements(),
             baseline=None,
@@ -104,7 +109,7 @@ class Evaluator:
             fp8_cache=settings.cache_bits == 8,
             cache_bits=settings.cache_bits,
             task_limit=settings.task_limit,
-            warnings=self.omitted.warnings(),
+            warnings=self.omitted.warnings() + speed_warnings(timed, self.runtime),
             machine=self.runtime.described(),
             context=self.context,
             quick=settings.quick,

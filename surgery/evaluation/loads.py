@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from surgery.architecture.cache_size import CacheSize
+from surgery.architecture.model import Architecture
 from surgery.common.runtime import Runtime, is_out_of_memory
 from surgery.evaluation.speed import measure_speed
 from surgery.inference.decoding import advance
@@ -88,3 +90,26 @@ def largest(fits: Callable[[int], bool], most: int) -> int:
         middle = (least + most + 1) // 2
         least, most = (middle, most) if fits(middle) else (least, middle - 1)
     return least
+
+
+def speed_warnings(models: list[Architecture], runtime: Runtime) -> list[str]:
+    """Where a GPU's figures would mislead."""
+    if runtime.device.type != "cuda":
+        return []
+    shapes = [shape for model in models for shape in model.shapes]
+    warnings = []
+    if any(shape.state_bytes(2) and not shape.cached_numbers for shape in shapes) and not find_spec("fla"):
+        warnings.append(
+            "Without flash-linear-attention, linear layers loop over chunks in Python, so their speed here "
+            "is far "
+            "below an engine's. Install it."
+        )
+    if runtime.dtype == torch.float32 and any(
+        0 < s.cached_heads < m.query_heads for m in models for s in m.shapes
+    ):
+        warnings.append(
+            "In float32, torch has no fused CUDA kernel for shared K/V heads, so speed and peak memory "
+            "favour "
+            "multi-head attention. Add --dtype float16 or bfloat16."
+        )
+    return warnings

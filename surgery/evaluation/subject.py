@@ -1,5 +1,6 @@
 """A model under evaluation: one of a supported family, or any other causal model that transformers loads."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -73,7 +74,15 @@ class Subject:
 
     @cached_property
     def text_config(self) -> Any:
-        return self._config.get_text_config()
+        return self._config.get_text_config(decoder=True)
+
+    @property
+    def is_causal(self) -> bool:
+        """Of another family. A config that transformers cannot read is still refused."""
+        assert self._config is not None
+        with suppress(SurgeryError):
+            return bool(self._loader)
+        return False
 
     def fit_length(self, requested: int | None, default: int, flag: str) -> int:
         return fit_length(self.name, self.positions, requested, default, flag)

@@ -32,9 +32,14 @@ class Tasks:
                 hint = f"Did you mean {close[0]}?" if close else "See `lm-eval ls tasks`."
                 raise SurgeryError(f"There is no task or file {name}. {hint}")
         try:
-            manager.load(names)
+            loaded = manager.load(names)["tasks"]
         except Exception as error:  # a task is a program, and raises what it likes
             raise SurgeryError(f"--tasks {','.join(names)} did not load: {first_line(error)}") from error
+        if unsafe := [name for name, task in loaded.items() if getattr(task, "UNSAFE_CODE", False)]:
+            raise SurgeryError(
+                f"The task {unsafe[0]} runs code that the model writes, which eval never does. "
+                "Run it with lm-eval itself, in a sandbox."
+            )
         return cls(names, limit, manager)
 
     def score(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, dict[str, float]]:

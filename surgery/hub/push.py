@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -69,6 +70,12 @@ def _verdict_warnings(folder: Path, upload: UploadFiles) -> Iterator[str]:
             yield f"A verdict on these weights is: {verdict['decision']}. {verdict['reasons'][0]}"
 
 
+@cache
+def _user(endpoint: str, token: str) -> str:
+    """Asked once, since the Hub limits this call strictly."""
+    return str(_with_retries(HfApi(endpoint, token).whoami)["name"])
+
+
 def check_repo(settings: PushSettings) -> tuple[str, bool]:
     """The repo's whole id, and whether it exists. It only reads."""
     if (repo_id := settings.repo_id) is None:
@@ -77,7 +84,7 @@ def check_repo(settings: PushSettings) -> tuple[str, bool]:
         validate_repo_id(repo_id)
         if not get_token():
             raise SurgeryError("Pushing needs a token that can write. Run `hf auth login`, or set HF_TOKEN.")
-        user = _with_retries(HfApi().whoami)["name"]  # a bad token would otherwise look like a missing repo
+        user = _user(HfApi().endpoint, get_token())  # a bad token would otherwise look like a missing repo
         whole = repo_id if "/" in repo_id else f"{user}/{repo_id}"
         try:
             private = _with_retries(lambda: HfApi().repo_info(whole)).private

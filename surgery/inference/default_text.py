@@ -128,7 +128,7 @@ def _readings(source: Source, documents: Documents, count: int, runtime: Runtime
     prompts = [opening + section + question for section, question in zip(sections, questions, strict=True)]
 
     def answer() -> list[Tensor]:
-        model = load_model(source, runtime)
+        model = load_model(source, runtime, spread=True)
         stops, size = stop_tokens(model, encoder.tokenizer), MOST_SAMPLES_AT_ONCE // 4
         batches = (
             greedy(model, prompts[at : at + size], READING_TOKENS, stops, "Answering")

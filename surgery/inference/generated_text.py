@@ -99,7 +99,7 @@ def generate_sequences(
         "Generating text needs the whole model. Give --data, and one layer at a time is enough."
     ):
         written = _write_samples(
-            load_model(source, runtime), forced, work, settings.seed, deadline, 2 * pieces
+            load_model(source, runtime, spread=True), forced, work, settings.seed, deadline, 2 * pieces
         )
     whole = len(written[0]) // pieces
     sequences, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
@@ -128,7 +128,7 @@ def with_quotes(sequences: Tensor, protected: Tensor, seed: int) -> Tensor:
 
 
 def require_room(source: Source, work: GenerationPlan, runtime: Runtime) -> None:
-    if work.memory_bytes > (free := runtime.free_memory()):
+    if work.memory_bytes > (free := runtime.free_memory_of_all()):
         raise SurgeryError(
             f"With no --data, {source.name} generates its own text, which needs the whole model: "
             f"{format_bytes(work.memory_bytes)}, where {runtime.device} has {format_bytes(free)} free. "

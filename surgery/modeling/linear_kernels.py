@@ -8,12 +8,13 @@ log_decay and strength [batch, states, tokens], and the fp32 state [batch, state
 """
 
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-CHUNK = 64
+CHUNK, WIDEST_FUSED_KEY = 64, 256
 # As a log decay this empties the state, and still leaves fp32 sums of log decays exact enough.
 FORGET_ALL = -30.0
 
@@ -23,7 +24,8 @@ def mix(
 ) -> tuple[Tensor, Tensor]:
     """The outputs, [batch, states, readers, tokens, value_dim], and the last state."""
     # Those kernels take 16-bit inputs, and one query for each state.
-    if value.is_cuda and value.dtype != torch.float32 and query.shape[2] == 1 and (kernels := _fla()):
+    suits = value.dtype != torch.float32 and query.shape[2] == 1 and key.shape[3] <= WIDEST_FUSED_KEY
+    if value.is_cuda and suits and (kernels := _fla()) and not (value.requires_grad and _backward_fails()):
         return fused(kernels, query, key, value, log_decay, strength, state)
     form = recurrent if key.shape[2] == 1 else chunked
     with torch.autocast(value.device.type, enabled=False):
@@ -102,3 +104,10 @@ def _fla() -> Any:
     except ImportError:
         return None
     return ops
+
+
+@cache
+def _backward_fails() -> bool:
+    """On Hopper, fla refuses the Triton of torch 2.11 and 2.12, unless tilelang is installed."""
+    hopper = torch.cuda.get_device_capability()[0] == 9
+    return hopper and torch.__version__ < "2.13" and find_spec("tilelang") is None

@@ -11,6 +11,7 @@ class Estimate:
     device: str
     device_memory_bytes: int | None
     seconds: float
+    transfer_bytes: int | None = None  # between the host and another device, in a calibration
 
 
 INTERPRETER_BYTES = 600 * 2**20

@@ -42,3 +42,5 @@ class Inspection:
     kv_heads_by_layer: list[int]  # `kv_heads` is the largest
     description: list[str]  # of the layers that are not ordinary attention
     rivals: dict[str, int] = field(default_factory=dict)  # `current.cache_bytes`, were the cache rounded
+    advice: list[str] = field(default_factory=list)  # what can be done for it
+    convertible: bool = True

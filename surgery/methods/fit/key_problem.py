@@ -84,7 +84,7 @@ class KeyProblem:
 
     def _unshared(self) -> Tensor:
         """For each query head, the B that keeps its own key: [heads, head_dim, features]."""
-        return self._own_rows(torch.eye(self.covariance.shape[-1]).to(self.covariance)[None])[0]
+        return self._own_rows(self.covariance.new_ones(1, self.covariance.shape[-1]).diag_embed())[0]
 
     def _source_variance(self) -> Tensor:
         keys = self._own_rows(self.covariance) @ self._unshared().mH
@@ -143,6 +143,6 @@ def pose(
 
 def rotary_basis(pairs: int, size: int, device: torch.device) -> Tensor:
     """The unitary matrix that takes each rotated pair (x, y) to x + iy and x - iy, and leaves the rest."""
-    one_pair = torch.tensor([[1, 1j], [1, -1j]], dtype=torch.complex128) / 2**0.5
-    rotated = torch.kron(one_pair, torch.eye(pairs))
-    return torch.block_diag(rotated, torch.eye(size - 2 * pairs)).to(device)
+    one_pair = torch.tensor([[1, 1j], [1, -1j]], dtype=torch.complex128, device=device) / 2**0.5
+    rotated = torch.kron(one_pair, torch.eye(pairs, device=device))
+    return torch.block_diag(rotated, torch.eye(size - 2 * pairs, device=device))

@@ -32,7 +32,8 @@ def starting_weights(
         if size == source.head_dim:
             return torch.eye(size, device=moment.device)
         side = max(size, source.head_dim)
-        return torch.linalg.qr(normal(side, side)).Q[:size, : source.head_dim]
+        square = torch.randn(side, side, generator=generator)  # on the host, since MPS may have no QR
+        return torch.linalg.qr(square).Q[:size, : source.head_dim].to(moment.device)
 
     def copied(heads: Tensor, count: int, change: Tensor) -> Tensor:
         """Centred, which also does away with any bias."""
