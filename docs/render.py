@@ -61,7 +61,7 @@ def families() -> str:
 def engines() -> str:
     forms = dict.fromkeys(form for tested in TESTED_FORMS.values() for form in tested)
     rows = [[f"`{form}`", *("run" * (form in tested) for tested in TESTED_FORMS.values())] for form in forms]
-    return markdown.table(["Stock form", *ENGINE_VERSIONS.values()], rows)
+    return markdown.table(["Form", *ENGINE_VERSIONS.values()], rows)
 
 
 def cell(value: Any) -> str:

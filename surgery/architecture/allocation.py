@@ -30,7 +30,9 @@ def allocated_bytes(shapes: Sequence[LayerShape], engine: str, context: int, sha
         (2 * shape.cached_numbers * tokens(shape.sliding_window), shape.state_bytes(2), shape.sliding_window)
         for shape in shapes
     )
-    counts = vllm_padded(list(layers.values())) if engine == "vllm" else layers.values()
+    # Layers that differ only in their heads share one group.
+    pads = engine == "vllm" and len({key[1:] for key in layers}) > 1
+    counts = vllm_padded(list(layers.values())) if pads else layers.values()
     pairs = zip(counts, layers, strict=True)
     return round(sum(count * (cache * share + state) for count, (cache, state, _) in pairs))
 

@@ -278,6 +278,10 @@ class Architecture:
                 },
                 "surgery": layout,
             }
+            config.pop("per_layer_config", None)
+            if all(type(shape) is SoftmaxShape for shape in shapes) and self.family.is_plain_decoder:
+                config["auto_map"]["AutoModel"] = f"modeling_surgery.{model_class}Base"
+                config |= _heads_for_vllm(shapes)
         return self.read(self.name, config)
 
 
@@ -319,6 +323,15 @@ def fit_length(name: str, positions: int, requested: int | None, default: int, f
             f"{positions} or less."
         )
     return requested or min(default, positions)
+
+
+def _heads_for_vllm(shapes: list[LayerShape]) -> dict[str, Any]:
+    """Its Transformers backend sizes the cache from these keys."""
+    most = max(shape.cached_heads for shape in shapes)
+    fewer = {
+        str(n): {"num_key_value_heads": s.cached_heads} for n, s in enumerate(shapes) if s.cached_heads < most
+    }
+    return {"num_key_value_heads": most} | ({"per_layer_config": fewer} if fewer else {})
 
 
 def _layer_types(family: Family, config: dict[str, Any], layers: int) -> list[str]:

@@ -30,6 +30,8 @@ def model_class(architecture: Architecture) -> Any:
 
 def model_config(architecture: Architecture) -> PreTrainedConfig:
     stated = _without_kernels(architecture.config)
+    if architecture.bundled:
+        stated.pop("per_layer_config", None)
     stated["model_type"] = model_class(architecture).config_class.model_type
     try:
         config = model_class(architecture).config_class.from_dict(stated)

@@ -10,6 +10,7 @@ from surgery.exporting.targets.registry import TARGETS, find_route, open_targets
 from surgery.results.export import Route
 from surgery.settings.choices import Engine
 
+BACKEND = "bundled GQA"  # in place of a stock form: vLLM runs the bundled code, in its Transformers backend
 ENGINE_VERSIONS: dict[Engine, str] = {"vllm": "vLLM 0.36", "llama.cpp": "llama.cpp f5e6915c2"}
 # The stock forms that `make test-engines` compares with transformers. Any other is read from the engine's
 # source.
@@ -24,6 +25,7 @@ TESTED_FORMS: dict[Engine, tuple[str, ...]] = {
         "qwen3_5_text",
         "phi",
         "gpt_bigcode",
+        BACKEND,
     ),
     "llama.cpp": ("llama", "granite_swa", "mellum", "deepseek_v3", "qwen3_5_text", "gpt_bigcode"),
 }
@@ -31,8 +33,14 @@ TESTED_FORMS: dict[Engine, tuple[str, ...]] = {
 
 def engine_route(model: Architecture, engine: Engine, layers_known: bool = True) -> Route:
     """`layers_known` is False while the layers have yet to be chosen by measurement."""
+    route = _stock_route(model, engine, layers_known)
+    runs_our_code = engine == "vllm" and model.bundled and "AutoModel" in model.config.get("auto_map", {})
+    return Route(BACKEND, None) if route.obstacle and runs_our_code else route
+
+
+def _stock_route(model: Architecture, engine: Engine, layers_known: bool) -> Route:
     route = find_route(model)
-    if route.obstacle or model.family.encoder_decoder:
+    if route.obstacle or model.family.encoder_decoder or model.family.linear_module:
         return route
     names = open_targets(model) if model.bundled else [str(route.model_type)]
     # A stock family may share its name with a target for windows, which it has none of.
@@ -68,10 +76,11 @@ def serve_commands(
 ) -> dict[str, list[str]]:
     """For each engine that loads it. With `exported`, the folder already holds its stock form."""
     commands, name = {}, Path(folder).name
-    if engine_route(model, "vllm").model_type:
-        stock = f"{folder}-stock" if model.bundled and not exported else folder
+    if form := engine_route(model, "vllm").model_type:
+        stock = f"{folder}-stock" if model.bundled and not exported and form != BACKEND else folder
+        own_code = ["--trust-remote-code", "--model-impl", "transformers"] * (form == BACKEND)
         export = [shlex.join(["surgery", "export", folder, "-o", stock])] * (stock != folder)
-        serve = shlex.join(["vllm", "serve", stock, "--max-model-len", str(context)])
+        serve = shlex.join(["vllm", "serve", stock, "--max-model-len", str(context), *own_code])
         commands["vllm"] = [*export, f"{serve}    # for an 8-bit cache, add --kv-cache-dtype fp8"]
     if engine_route(model, "llama.cpp").model_type and not (exported and model.bundled):
         export = [shlex.join(["surgery", "export", folder, "--gguf", "-o", f"{folder}-gguf"])]

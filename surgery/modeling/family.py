@@ -108,6 +108,10 @@ class Family:
         return BUNDLED_PREFIX + self.model_type
 
     @property
+    def is_plain_decoder(self) -> bool:
+        return not (self.encoder_decoder or self.wrapper)
+
+    @property
     def config_class(self) -> str:
         return (
             self.config_name or self.architecture.removesuffix("LMHeadModel").partition("For")[0] + "Config"

@@ -1,8 +1,10 @@
 """Stock models with some attention modules replaced, as the config's `surgery` key describes.
 
 Each family has a class here named Surgery + its stock model class, and likewise for its config.
+Surgery + that class + Base has no head, and is what vLLM's Transformers backend builds.
 """
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,7 @@ class SurgeryMixin:
     """Builds the stock model, then installs the attention modules that the config lists."""
 
     family: Family
+    headless = False
     get_submodule: Any
     post_init: Any
 
@@ -33,11 +36,14 @@ class SurgeryMixin:
         version, layers = config.surgery["format_version"], config.surgery["layers"]
         if version > FORMAT_VERSION:
             raise ValueError(f"This checkpoint has format {version}; this code reads up to {FORMAT_VERSION}.")
+        if getattr(config, "is_heterogeneous", False):  # that is for vLLM; stock modules cannot read it
+            config = copy.deepcopy(config)
+            config.per_layer_config = None
         super().__init__(config)  # type: ignore[call-arg]
         shapes = list(map(read_shape, layers))
         family, config = self.family, config.get_text_config() if self.family.wrapper else config
         family = (family.wrapper and wrapped(family.wrapper, config.model_type)) or family
-        base = self.get_submodule(family.base)
+        base = self.get_submodule(family.base.partition(".")[2] if self.headless else family.base)
         blocks = getattr(base, family.blocks)
         if family.encoder_decoder:
             modules = (m for b in blocks for m in (b.layer[0].SelfAttention, b.layer[1].EncDecAttention))
@@ -80,6 +86,10 @@ def _define(family: Family) -> None:
 
     config = subclass(family.config_class, model_type=family.bundled_type)
     model = subclass(family.architecture, SurgeryMixin, config_class=config, family=family)
+    base = transformers.MODEL_MAPPING[getattr(transformers, family.config_class)].__name__
+    headless = subclass(base, SurgeryMixin, config_class=config, family=family, headless=True)
+    headless.__name__ = headless.__qualname__ = f"{model.__name__}Base"
+    globals()[headless.__name__] = headless
     # transformers skips its key conversions for custom code, and would leave those weights random.
     for stock_name in (family.architecture, family.model_type):
         if conversions := get_checkpoint_conversion_mapping(stock_name):
@@ -90,7 +100,7 @@ def _define(family: Family) -> None:
 def __getattr__(name: str) -> type:
     """Classes are made when asked for, so that a checkpoint depends on its own family's code alone."""
     for family in every_family():
-        if name in (f"Surgery{family.architecture}", f"Surgery{family.config_class}"):
+        if name.removesuffix("Base") in (f"Surgery{family.architecture}", f"Surgery{family.config_class}"):
             _define(family)
             return globals()[name]
     raise AttributeError(name)

@@ -170,8 +170,7 @@ def serve(folder, prompt, count):
         ],
         "groups": [
             {
-                "layers": len(group.layer_names),
-                "page_bytes": group.kv_cache_specs[group.layer_names[0]].page_size_bytes,
+                "page_bytes": sum(group.kv_cache_specs[name].page_size_bytes for name in group.layer_names),
                 "window": getattr(group.manager_config.params, "sliding_window", None),
             }
             for group in groups

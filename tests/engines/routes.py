@@ -47,6 +47,8 @@ ROUTES = {
     "linear": ("llama", PLAIN | {"num_hidden_layers": 4}, HYBRID, BOTH),
     "linear, with biases": ("qwen2", QWEN2 | {"num_hidden_layers": 4}, HYBRID, ("vllm",)),
     "GPT-2": ("gpt2", SMALL, {"groups": 1}, BOTH),
+    "bundled GQA": ("gpt2", SMALL, {"groups": 2}, ("vllm",)),
+    "uneven heads": ("llama", PLAIN, FIT | {"layers": "1,3: heads 1"}, ("vllm",)),
     "GPT-NeoX": (
         "gpt_neox",
         {"vocab_size": 49_152, "hidden_size": 128, "max_position_embeddings": 1024},

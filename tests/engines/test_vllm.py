@@ -12,6 +12,9 @@ from torch.testing import assert_close
 import surgery
 from surgery.architecture.allocation import allocated_bytes
 from surgery.checkpoint.source import Source
+from surgery.data.shipped import shipped_texts
+from surgery.exporting.engines import BACKEND, require_engine
+from surgery.inference.decoding import greedy
 from tests import tiny
 from tests.engines import routes
 
@@ -42,7 +45,8 @@ def folders(request, tmp_path_factory):
             model = routes.convert(
                 name := item.callspec.params["name"], "vllm", tmp_path_factory.mktemp("route")
             )
-            bundled = Source.locate(model).architecture.bundled
+            architecture = Source.locate(model).architecture
+            bundled = architecture.bundled and require_engine(architecture, "vllm") != BACKEND
             found[name] = (
                 model,
                 Path(surgery.export(model, output=model.with_name("stock")).output) if bundled else model,
@@ -63,5 +67,21 @@ def test_it_gives_the_log_probabilities_of_transformers_and_pads_its_cache_as_we
     shapes, groups = Source.locate(model).architecture.shapes, result["groups"]
     if not any(shape.recurrent for shape in shapes):  # a block is a page in each layer of the largest group
         blocks = sum(-(-group["window"] // 16) + 1 if group["window"] else 1024 // 16 for group in groups)
-        in_float32 = blocks * groups[0]["page_bytes"] * max(group["layers"] for group in groups)
+        in_float32 = blocks * max(group["page_bytes"] for group in groups)
         assert in_float32 == 2 * allocated_bytes(shapes, "vllm", 1024)
+
+
+@torch.no_grad()
+def test_a_real_windowed_model_gives_the_greedy_tokens_of_transformers(tmp_path):
+    """WINDOWED_MODEL may name one that is converted already."""
+    if not (model := os.environ.get("WINDOWED_MODEL")):
+        asked = {"window_layers": "0,4,10,16,22,25", "tokens": 4096, "tune": False, "context": 1024}
+        model = surgery.convert(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", engine="vllm", output="real", **asked
+        ).output
+    stock = Path(surgery.export(model, output=tmp_path / "stock").output)
+    prompt = routes.tokenizer()(shipped_texts("evaluation")["prose"][0][:4000]).input_ids[:300]
+    served([stock], prompt, 24)
+    tokens = result_in(stock)["tokens"]
+    assert len(prompt) == 300
+    assert tokens[300:] == greedy(tiny.load(model), [prompt], 24, [])[0]

@@ -141,7 +141,7 @@ def test_tuning_for_a_rounded_cache_undoes_outlying_keys(planned, model, out):
         ({"layers": "0: windw 8"}, r"not a shape. Write one of: unchanged, heads G"),
         ({"layers": "0: linear; 0-1: heads 1"}, "layer 0 is named twice"),
         ({"layers": "window 8"}, "indices and a shape"),
-        ({"layers": "0: heads 1", "engine": "vllm"}, "cache different sizes"),
+        ({"layers": "0: heads 1", "engine": "llama.cpp"}, "cache different sizes"),
     ],
 )
 def test_refusals_come_from_the_config(model, out, settings, message):
