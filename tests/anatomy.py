@@ -70,7 +70,7 @@ def disguise_heads(model):
     """Shuffle an MHA model's heads and give each a basis of its own, as far as its function survives."""
     torch.manual_seed(2)
     rotary = getattr(model.base_model, "rotary_emb", None)
-    pairs = 0 if rotary is None else len(rotary.inv_freq)
+    pairs = 0 if rotary is None else len(next(rotary.buffers()))
 
     def invertible(size):
         return torch.linalg.qr(torch.randn(HEADS, size, size)).Q * (0.5 + torch.rand(HEADS, 1, size))
@@ -84,8 +84,10 @@ def disguise_heads(model):
         turned = torch.cat([torch.cat([a, -b], dim=2), torch.cat([b, a], dim=2)], dim=1)
         keys = torch.stack(list(map(torch.block_diag, turned, invertible(head_dim - 2 * pairs))))
         values = invertible(head_dim)
-        if model.config.model_type == "cohere":
-            neighbours = torch.arange(head_dim).view(2, -1).T.flatten()
+        if model.config.model_type in ("cohere", "glm4"):
+            neighbours = torch.cat(
+                [torch.arange(2 * pairs).view(2, -1).T.flatten(), torch.arange(2 * pairs, head_dim)]
+            )
             keys = keys[:, neighbours][..., neighbours]
         same, clipped = torch.eye(head_dim).expand_as(keys), getattr(model.config, "clip_qkv", None)
         keys, values = same if clipped or norm(module, "k") else keys, same if clipped else values
@@ -93,6 +95,8 @@ def disguise_heads(model):
             for heads, change in ((q, keys.inverse().mT), (k, keys), (v, values)):
                 heads.copy_((change @ heads)[order])
         o.copy_(torch.einsum("nhd,hde->nhe", o, values.inverse())[:, order])
+        if hasattr(module, "sinks"):
+            module.sinks.data = module.sinks.data[order]
         for gains in filter(None, (own_gains(module, part) for part in "qk")):
             for gain, moved in zip(gains, torch.stack(gains)[order], strict=True):
                 gain.copy_(moved)

@@ -149,7 +149,7 @@ class Architecture:
     def placed(self, shape: LayerShape, layer: int) -> LayerShape:
         """With that layer's own window and RoPE."""
         shape = shape.with_window(self.shapes[layer].sliding_window)
-        return shape if self.rotates(layer) else shape.without_rotary()
+        return shape if self.rotates(layer) else shape.without_rotary(self.hidden)
 
     def attention_module(self, layer: int) -> str:
         return self.family.attention if self.shapes[layer].convertible else str(self.family.linear_module)

@@ -8,6 +8,7 @@ from surgery.modeling.families import FAMILIES, WRAPPERS, wrapped
 from surgery.modeling.family import BUNDLED_PREFIX, Family
 
 QUANTISED = "is quantised. Convert the unquantised model first, and quantise the result."
+EXPORTED_TYPES = "deepseek_v3", "gpt_bigcode", "granite_swa", "mellum"
 QUANTISATION_KEYS = "quantization_config", "quantization"
 NOT_GENERATIVE = re.compile(r"\w+(For(?!CausalLM|ConditionalGeneration)[A-Z]\w+|EncoderModel)")
 
@@ -28,10 +29,13 @@ def family_of(name: str, config: dict[str, Any]) -> Family:
     if (family := row_of(config)) is None:
         model_type, inner = config.get("model_type"), config.get("text_config")
         around = f", around {inner.get('model_type')!r}" if isinstance(inner, dict) else ""
+        export = " If it is an export, use the model that it was exported from." * (
+            model_type in EXPORTED_TYPES
+        )
         raise SurgeryError(
             f"{name} has model_type {model_type!r}{around}, which is not supported for conversion. "
-            "`surgery inspect` says what its cache takes, and docs/families.md lists the families that "
-            "convert."
+            "`surgery inspect` says what its cache takes, and docs/families.md lists those that convert."
+            + export
         )
     if fault := _fault(config, family):
         raise SurgeryError(f"{name} {fault}")

@@ -42,8 +42,8 @@ class LatentShape(LayerShape):
     def cached_numbers(self) -> int:
         return self.latent_dim + self.rope_dim
 
-    def without_rotary(self) -> Self:
-        return replace(self, latent_dim=self.cached_numbers, rope_dim=0)
+    def without_rotary(self, hidden: int) -> Self:
+        return replace(self, latent_dim=min(hidden, self.cached_numbers), rope_dim=0)
 
     def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
         from .latent_attention import LatentAttention

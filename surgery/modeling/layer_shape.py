@@ -85,7 +85,7 @@ class LayerShape(ABC):
         changes: dict[str, Any] = {"window": window} if hasattr(self, "window") else {}
         return replace(self, **changes)
 
-    def without_rotary(self) -> Self:
+    def without_rotary(self, hidden: int) -> Self:
         """For a layer that has no RoPE."""
         return self
 

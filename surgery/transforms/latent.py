@@ -165,11 +165,7 @@ def _shape(source: Architecture, settings: ConvertSettings) -> LatentShape:
             f"{source.name} caches {cached} numbers a token in each layer, so a latent of "
             f"{settings.latent_dim} and a rotary key of {rope_dim} save nothing. Lower one of them."
         )
-    if (
-        settings.latent_dim
-        + rope_dim * (source.family.rotary and not all(map(source.rotates, range(source.layers))))
-        > source.hidden
-    ):
+    if settings.latent_dim > source.hidden:
         raise SurgeryError(
             f"A latent of {source.hidden}, the hidden size of {source.name}, already loses nothing. "
             f"Use --latent-dim {source.hidden} or less."

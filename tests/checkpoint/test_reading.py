@@ -75,7 +75,9 @@ def test_missing_config_keys_are_read_as_transformers_reads_them(family, source)
     assert {name: spec.size for name, spec in ours.attention_tensors(0).items()} == {
         name: t.shape for name, t in built.items() if name.startswith(prefix)
     }
-    for key in row.defaults.keys() - {"head_dim", "sliding_window", "layer_types", "embedding_size"}:
+    derived = {"head_dim", "sliding_window", "layer_types", "embedding_size", "no_rope_layers"}
+    assert all(ours.rotates(n) == stated for n, stated in enumerate(getattr(theirs, "no_rope_layers", [])))
+    for key in row.defaults.keys() - derived - {"full_attention_interval", "partial_rotary_factor"}:
         assert row.defaults[key] == getattr(theirs, key), key
 
 
@@ -87,13 +89,13 @@ def test_null_head_counts_mean_mha(llama):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba', which is not supported. Use one of: llama"),
+        ({"model_type": "mamba"}, "'mamba', which is not supported for conversion. `surgery inspect`"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "code of its own"),
         ({"num_attention_heads": "4"}, "positive integer"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"model_type": "bloom"}, "'bloom', which is not supported"),
-        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "multimodal wrapper"),
+        ({"model_type": "llava", "text_config": {"model_type": "mamba"}}, "around 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "has no cache"),
         ({"transformers_weights": "../other.safetensors"}, "its own weights file"),
         ({"num_hidden_layers": 10**9}, "up to 4,096"),

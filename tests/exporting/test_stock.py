@@ -157,7 +157,7 @@ DEEP = {"num_hidden_layers": 6}
     ("engine", "family", "changes", "asked", "refusal"),
     [
         ("vllm", "llama", {}, {"groups": 2}, None),
-        ("vllm", "gpt2", {}, {"groups": 2}, "--groups 1"),
+        ("llama.cpp", "gpt2", {}, {"groups": 2}, "--groups 1"),
         ("vllm", "llama", WIDE, {"latent_dim": 512, "latent_norm": True}, None),
         ("vllm", "llama", WIDE, {"latent_dim": 300, "latent_norm": True}, "--latent-dim 512"),
         ("vllm", "llama", PLAIN, {"latent_dim": 8, "latent_norm": True}, "heads of size 64 to 128"),

@@ -101,14 +101,14 @@ def test_one_repeated_token_and_dead_heads_give_finite_weights(job, text, out, n
 def test_a_killed_run_on_its_own_text_resumes(llama, job, out, monkeypatch):
     job |= {"data": None, "latent_dim": 12}
     surgery.convert(llama, **job | {"output": "unbroken"})
-    record = state.FitState.record
+    save = state.FitState.save
 
-    def record_and_die(*arguments):
-        record(*arguments)
+    def save_and_die(*arguments):
+        save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(state.FitState, "record", record_and_die)
+        patch.setattr(state.FitState, "save", save_and_die)
         surgery.convert(llama, **job)
     with pytest.raises(SurgeryError, match="latent_dim"):
         surgery.convert(llama, **job | {"latent_dim": 8}, resume=True)

@@ -85,14 +85,14 @@ def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, ca
 
 def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):
     surgery.convert(llama, linear_layers="50%", **job | {"output": "unbroken"})
-    record = state.FitState.record
+    save = state.FitState.save
 
-    def record_and_die(*arguments):
-        record(*arguments)
+    def save_and_die(*arguments):
+        save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(state.FitState, "record", record_and_die)
+        patch.setattr(state.FitState, "save", save_and_die)
         surgery.convert(llama, linear_layers="50%", **job)
     monkeypatch.setattr(driver, "search_layers", None)
     with pytest.raises(surgery.SurgeryError, match="value_heads"):

@@ -61,10 +61,10 @@ def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_tha
     )
     result = surgery.sweep(llama, data=text, max_cache="15%", keep_models="kept", **QUICK | FIT)
     assert [point.name for point in result.points if not point.fp8_cache] == [
-        *("mean GQA-2", "mean MQA", "fit GQA-2", "fit MQA", "MLA 24+8", "MLA 12+4", "linear 50%")
+        *("fit MQA", "MLA 12+4", "plan 25%", "plan 12.5%", "plan 15%")  # the rest are too large, even in FP8
     ]
     assert (len(baselines), len(texts)) == (1, 1)
-    assert [point.cache_share for point in result.points[:5]] == [0.5, 0.5, 0.25, 0.25, 0.125]
+    assert [point.cache_share for point in result.points[:5]] == [0.5, 0.25, 0.125, 0.25, 0.125]
     assert result.best.worst_kl == min(point.worst_kl for point in result.points if point.cache_share <= 0.15)
 
     command = shlex.split(result.best.command)
@@ -179,12 +179,17 @@ def test_resuming_reuses_a_made_model_and_keeping_replaces_none(llama, text, mon
 @pytest.mark.every_family
 def test_the_default_points_suit_every_family(source):
     kinds = {candidate.name.split()[0] for candidate in planned(source).candidates}
-    no_latent = source.name in ("qwen3", "phi", "olmo", "olmo2", "gemma2", "stablelm", "cohere")
-    assert kinds == {"mean", "fit", "linear"} | (set() if no_latent else {"MLA"})
+    no_latent = source.name in tiny.FOR_LATENT.keys() - {"llama"}
+    assert kinds - {"window"} == {"fit", "linear", "plan"} | (set() if no_latent else {"MLA"})
 
 
 def test_an_engine_leaves_out_what_it_would_not_load(gpt2):
-    assert [each.name for each in planned(gpt2, engine="vllm").candidates] == ["mean MQA", "fit MQA"]
+    assert [each.name for each in planned(gpt2, engine="vllm").candidates] == [
+        "fit GQA-2",
+        "fit MQA",
+        "plan 50%",
+        "plan 25%",
+    ]
 
 
 @pytest.mark.draws
