@@ -50,7 +50,7 @@ test-all: test
 
 # The newer packages that these shadow register pytest plugins, which the older ones lack.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n auto --maxprocesses 8 -m 'not slow' $(BATTERY)
+	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q --disable-plugin-autoload -p xdist -n auto --maxprocesses 8 -m 'not slow and not exhaustive' $(BATTERY)
 
 $(PRETEND): tests/devices/pretend.cpp $(READY)
 	torch=$$(echo $(abspath $(VENV))/lib/*/site-packages/torch); $(CXX) -std=c++20 -shared -fPIC -w -o $@ $< \

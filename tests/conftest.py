@@ -47,8 +47,8 @@ def pytest_collection_modifyitems(items):
             quick = (
                 named.args
                 if named
-                else tiny.DECODERS
-                if item.get_closest_marker("every_family")
+                else tiny.VARIED
+                if item.get_closest_marker("varied_families")
                 else tiny.UNLIKE
             )
             if family not in quick:

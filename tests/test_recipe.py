@@ -59,7 +59,7 @@ def test_a_bad_recipe_is_refused_before_any_work(llama, out, content, message):
 
 
 def test_an_unknown_name_lists_the_shipped_ones():
-    with pytest.raises(surgery.SurgeryError, match=r"one of: gqa, .*mqa"):
+    with pytest.raises(surgery.SurgeryError, match=r"one of: budget, gqa, .*mqa"):
         surgery.run("gqq")
 
 

@@ -174,6 +174,7 @@ ROWS = {family.model_type: family for family in every_family()}
 ALL_DECODERS = [name for name, family in ROWS.items() if not family.encoder_decoder]
 DECODERS = [name for name in ALL_DECODERS if not (ROWS[name].wrapper or ROWS[name].linear_module)]
 UNLIKE = "llama", "gpt2", "opt", "phi3", "gemma2"  # between them, they take most branches
+VARIED = *UNLIKE, "mixtral", "qwen3", "cohere", "gpt_neox", "gemma3_text", "glm4", "gpt_oss"
 # What each family needs in order to take latent attention. None if its Q/K norms cannot be turned off.
 FOR_LATENT = {
     "qwen3": None,

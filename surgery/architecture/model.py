@@ -279,7 +279,7 @@ class Architecture:
                 "surgery": layout,
             }
             config.pop("per_layer_config", None)
-            if all(type(shape) is SoftmaxShape for shape in shapes) and self.family.is_plain_decoder:
+            if all(shape.is_ordinary for shape in shapes) and self.family.is_plain_decoder:
                 config["auto_map"]["AutoModel"] = f"modeling_surgery.{model_class}Base"
                 config |= _heads_for_vllm(shapes)
         return self.read(self.name, config)

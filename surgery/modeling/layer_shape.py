@@ -52,6 +52,7 @@ class LayerShape(ABC):
     recurrent: ClassVar[bool] = False  # whether it keeps a state in place of keys and values
     own_masks: ClassVar[bool] = False  # whether it finds padding and packed sequences by itself
     convertible: ClassVar[bool] = True
+    is_ordinary: ClassVar[bool] = False  # whether any attention kernel of transformers or vLLM runs it
 
     @property
     def label(self) -> str:

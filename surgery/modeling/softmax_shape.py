@@ -14,7 +14,7 @@ UNEVEN_FORMAT = 4  # the first in which a layer may have fewer K/V heads than th
 
 @dataclass(frozen=True)
 class SoftmaxShape(LayerShape):
-    kind, first_format = "grouped", 1
+    kind, first_format, is_ordinary = "grouped", 1, True
 
     query_heads: int
     kv_heads: int

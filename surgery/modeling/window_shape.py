@@ -18,7 +18,7 @@ class WindowShape(SoftmaxShape):
     joins the softmax's denominator, and every projection has a bias.
     """
 
-    kind, first_format, own_masks = "window", 4, True
+    kind, first_format, own_masks, is_ordinary = "window", 4, True, False
 
     window: int = 256
     sink: str = "none"

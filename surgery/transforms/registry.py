@@ -76,7 +76,6 @@ class ShapePlan:
 
     def replace(self, layer: "Layer") -> "Replacement":
         from surgery.calibration.layer import Replacement
-        from surgery.methods.balancing import balanced
 
         if layer.index not in self.source.convertible_layers:
             return Replacement({})
@@ -84,7 +83,11 @@ class ShapePlan:
             new = transform.apply(layer, self.converted.shapes[layer.index], self.settings)
         else:
             new = Replacement(layer.weights)  # the converted model may store them in another layout
-        return balanced(new, layer) if self.settings.cache_dtype else new
+        if not self.settings.cache_dtype:
+            return new
+        from surgery.methods.balancing import balanced  # pooling never waits for its imports
+
+        return balanced(new, layer)
 
 
 def plan_shapes(

@@ -36,9 +36,12 @@ def latent(family):
 
 
 LAYOUTS = {
-    "gqa": Layout(lambda _: {"groups": 2}, quick=tiny.ALL_DECODERS, atol=2e-5),
+    "gqa": Layout(lambda _: {"groups": 2}, quick=tiny.VARIED, atol=2e-5),
     "mqa": Layout(lambda _: {"groups": 1}, atol=2e-5),
-    "fit": Layout(lambda _: FIT | {"groups": 2, "method": "fit"}, quick=tiny.ALL_DECODERS),
+    "fit": Layout(
+        lambda _: FIT | {"groups": 2, "method": "fit"},
+        quick=(*tiny.VARIED, "olmo2", "granite", "qwen3_next", "gemma3", "qwen3_5"),
+    ),
     "latent": Layout(
         latent, quick=(*tiny.UNLIKE, "cohere", "glm4", "smollm3", "llava"), config=tiny.FOR_LATENT
     ),

@@ -15,7 +15,7 @@ from tests import anatomy, tiny
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 def test_a_conversion_that_removes_nothing_keeps_the_logits(source, out):
     recipe = Recipe.build({"model": source, "output": out, "stages": [{"convert": {"groups": 1}}]})
     plan = plan_conversion(recipe, overwrite=False)
@@ -32,7 +32,7 @@ def test_repeated_heads_convert_back_without_loss(family, method, groups, tmp_pa
     assert_close(tiny.logits(out), tiny.logits(expanded), **CLOSE)
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 def test_mean_equals_averaging_the_heads_in_place(family, source, out):
     averaged = tiny.build(family)
     for heads in anatomy.kv_views(averaged):

@@ -147,7 +147,7 @@ def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, m
         surgery.convert(llama, **FIT)
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 def test_the_reserved_cache_gives_the_full_forwards_logits(family):
     model, tokens = tiny.build(family), tiny.tokens()
     cache = reserved_cache(model.config, tokens.shape[1])

@@ -54,7 +54,7 @@ def test_tied_embeddings_stay_tied(llama, out):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 def test_missing_config_keys_are_read_as_transformers_reads_them(family, source):
     optional = ["num_key_value_heads", "head_dim", "max_position_embeddings", "sliding_window", "layer_types"]
     row = FAMILIES[family]
@@ -152,7 +152,7 @@ def test_a_truncated_pickle_is_named(llama):
     refused(llama, f"{shard.name} is (truncated|damaged)")
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 def test_keys_without_their_prefix_give_the_same_output(family, source, tmp_path):
     surgery.convert(source, groups=2, output="expected")
     prefix = tiny.build(family).base_model_prefix + "."

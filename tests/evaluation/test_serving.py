@@ -32,7 +32,7 @@ def decoded(model, cache=None):
     return advance(model, tokens[:, -1:], advance(model, tokens[:, :-1], cache)[1])
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 def test_an_fp8_cache_costs_a_little_in_every_family(source):
     result = surgery.eval(source, baseline=source, fp8_cache=True, **QUICK)
     assert 0 < result.kl < 0.05

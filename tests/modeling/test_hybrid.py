@@ -12,7 +12,7 @@ ALL_LINEAR = {0: {"mixer": "plain", "query_heads": 8}, 1: {}}
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 @torch.no_grad()
 def test_padding_never_enters_the_state_wherever_it_lies(family, out):
     model, tokens = tiny.load(tiny.hybrid(family, ALL_LINEAR, out)), tiny.tokens(1, 12)

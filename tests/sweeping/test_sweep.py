@@ -176,7 +176,7 @@ def test_resuming_reuses_a_made_model_and_keeping_replaces_none(llama, text, mon
     assert tiny.contents(Path("kept")) == kept
 
 
-@pytest.mark.every_family
+@pytest.mark.varied_families
 def test_the_default_points_suit_every_family(source):
     kinds = {candidate.name.split()[0] for candidate in planned(source).candidates}
     no_latent = source.name in tiny.FOR_LATENT.keys() - {"llama"}

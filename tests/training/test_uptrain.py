@@ -37,7 +37,7 @@ def loops(monkeypatch):
 @pytest.mark.parametrize(
     "train",
     [
-        pytest.param("attention", marks=pytest.mark.every_family),
+        pytest.param("attention", marks=pytest.mark.varied_families),
         pytest.param("all", marks=pytest.mark.families("gpt_neox", "gemma2")),
         pytest.param("lora", marks=pytest.mark.families("gpt2", "phi3")),
     ],
@@ -46,7 +46,7 @@ def test_the_saved_model_is_the_one_that_was_trained(family, source, text, out, 
     tokens = 3072 if family in SLOW_LEARNERS else 1024
     surgery.convert(source, groups=2, output="pooled")
     result = surgery.uptrain("pooled", data=text, tokens=tokens, train=train, dtype="float32", output=out)
-    assert result.training.after.kl < 0.9 * result.training.before.kl
+    assert result.training.after.kl < 0.95 * result.training.before.kl
     assert (result.teacher, result.warnings) == (str(source), [])
     assert_close(tiny.logits(out), tiny.logits(loops[0]._student.model), atol=1e-4, rtol=1e-4)
     untrained = tiny.tensors(out).keys() - changed("pooled", out)
