@@ -11,7 +11,7 @@ from tests import tiny
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 # Each was written once, by the first release with its format. Never write one again.
-CHECKPOINTS = ["stock", "grouped-v1", "encoder-decoder-v1", "linear-v2", "latent-v3"]
+CHECKPOINTS = ["stock", "grouped-v1", "encoder-decoder-v1", "linear-v2", "latent-v3", "window-v4"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
@@ -24,7 +24,7 @@ def test_a_frozen_checkpoint_opens(name):
     assert_close(tiny.logits(FROZEN / name), frozen_logits(name), **CLOSE)
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if "latent" not in name])
+@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if name not in ("latent-v3", "window-v4")])
 def test_a_frozen_checkpoint_converts_further(name, out):
     further = {"value_ratio": "4:1"} if name == "linear-v2" else {"groups": 1}
     surgery.convert(FROZEN / name, **further, output=out)
