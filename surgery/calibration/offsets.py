@@ -11,7 +11,8 @@ from surgery.calibration.activations import Activations
 from surgery.inference.rates import part_rates, relative_rate
 
 BETAS = 0.6, 0.95
-RATE_FACTOR = 1.0  # times the rate that `uptrain` would choose
+# Below this KL, the noise of one short sequence a step outweighs the signal, and undoes what the gains win.
+LEAST_KL = 0.2
 
 
 class Offsets:
@@ -20,12 +21,12 @@ class Offsets:
     def __init__(
         self, model: Architecture, layers: Iterable[int], activations: Activations, kl: float
     ) -> None:
-        rates = part_rates(RATE_FACTOR * relative_rate(kl, model.hidden, distils=True), kl)
+        rates = part_rates(relative_rate(kl, model.hidden, distils=True), kl)
         self._rates = {
             name: rates[spec.part]
             for layer in layers
             for name, spec in model.attention_tensors(layer).items()
-            if spec.part and not spec.logarithmic
+            if spec.part and not spec.logarithmic and kl >= LEAST_KL
         }
         self._activations, self._steps = activations, Counter[str]()
 

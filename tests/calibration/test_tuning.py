@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from torch.func import functional_call
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -28,7 +29,7 @@ def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypat
             parameter.grad = None
 
     monkeypatch.setattr(tuning.Tuner, "tune", watched)
-    monkeypatch.setattr("surgery.calibration.offsets.RATE_FACTOR", 0)
+    monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", float("inf"))
     monkeypatch.setattr(tuning._Descent, "step", stand_still)
     surgery.convert(source, data=text, output="still", **FIT)
 
@@ -69,3 +70,14 @@ def test_tuning_that_does_not_help_is_dropped(llama, text, monkeypatch, capsys):
     plain = surgery.convert(llama, data=text, output="plain", tune=False, **FIT).calibration
     assert (tuned.tuning.kept, plain.tuning, tuned.kl) == (False, None, pytest.approx(plain.kl))
     assert_close(tiny.tensors(Path("tuned")), tiny.tensors(Path("plain")), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("least_kl", [0, float("inf")])
+def test_keys_move_only_in_a_badly_damaged_model(llama, text, monkeypatch, least_kl):
+    monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", least_kl)
+    monkeypatch.setattr("surgery.calibration.held_out.HeldOutScores.improves_on", lambda *_: True)
+    name = "model.layers.0.self_attn.k_proj.weight"
+    results = (
+        surgery.convert(llama, data=text, output=str(tune), tune=tune, **FIT) for tune in (False, True)
+    )
+    assert torch.equal(*(tiny.tensors(Path(each.output))[name] for each in results)) == bool(least_kl)

@@ -33,6 +33,7 @@ def _registered():
 def rules(request, monkeypatch):
     if request.param == "as MPS":
         monkeypatch.setattr("surgery.common.runtime.WITHOUT_FLOAT64", (pretend.NAME,))
+    monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", 0)  # so that they are run too
     with pretend.Rules(float64=request.param == "as CUDA") as active:
         yield active
     assert active.operations
@@ -123,7 +124,10 @@ def test_a_fit_moves_little_more_than_its_checkpoint_and_a_dry_run_counts_it(tex
         return rules.moved_bytes, surgery.convert(source, **settings, dry_run=True).estimate.transfer_bytes
 
     (layer_pass, predicted), (tuned, predicted_tuned) = moved(tune=False), moved()
-    print(layer_pass / checkpoint, tuned / checkpoint, predicted / checkpoint, predicted_tuned / checkpoint)
+    print(
+        f"The layer pass moved {layer_pass / checkpoint:.2f} checkpoints, and with tuning "
+        f"{tuned / checkpoint:.2f}."
+    )
     assert layer_pass <= 3 * checkpoint
     assert predicted == pytest.approx(layer_pass, rel=0.35)
     assert predicted_tuned == pytest.approx(tuned, rel=0.35)
