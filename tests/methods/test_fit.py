@@ -25,7 +25,10 @@ def other_text(tmp_path):
 
 @pytest.mark.parametrize(
     "groups",
-    [pytest.param(1, marks=pytest.mark.families("llama")), pytest.param(2, marks=pytest.mark.varied_families)],
+    [
+        pytest.param(1, marks=pytest.mark.families("llama")),
+        pytest.param(2, marks=pytest.mark.varied_families),
+    ],
 )
 def test_heads_that_are_redundant_up_to_order_and_basis_lose_nothing(family, groups, text, tmp_path, out):
     model = anatomy.repeat_heads(tiny.build(family), groups)
