@@ -9,7 +9,7 @@ LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
 VLLM ?= $(abspath $(VENV))/vllm
 PRETEND := $(abspath $(VENV))/libpretend.so
 CUDA_ONLY := extra ==|^(torch|pynv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming)
-DEMO_MODEL ?= openai-community/gpt2
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: test test-all test-oldest test-pretend lint test-slow test-engines test-gguf demo format
 
@@ -78,4 +78,5 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 demo: $(READY)
-	$(BIN)/python examples/demo.py $(DEMO_MODEL)
+	$(BIN)/surgery convert $(DEMO_MODEL) --max-cache 40% --context 1024 --tokens 6k -o out/demo --overwrite
+	$(BIN)/surgery eval out/demo --baseline $(DEMO_MODEL) --context 1024 --quick --report out/demo-report --overwrite

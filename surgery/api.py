@@ -113,10 +113,15 @@ def convert(
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
     plan = plan_conversion(recipe, overwrite, resume)
-    from surgery.conversion.stage import convert_checkpoint, estimate_conversion, with_verdict
+    from surgery.conversion.stage import convert_checkpoint, estimate_conversion
 
     with trusting(trust_remote_code):
-        return estimate_conversion(plan) if dry_run else with_verdict(convert_checkpoint(plan), plan)
+        result = estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
+        if dry_run or not settings.has_budget:
+            return result
+        from surgery.conversion.closing import close_budget
+
+        return close_budget(result, plan)
 
 
 def uptrain(

@@ -106,7 +106,9 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         "Load it with trust_remote_code=True." if result.trust_remote_code else "It is a stock checkpoint."
     )
     line(f"At {result.context:,} tokens the cache is {cache}, with {parameters} parameters. {loading}")
-    if route := result.export:
+    if result.exported:
+        line(f"Its stock {result.exported.model_type} form is in {result.exported.output}.")
+    elif route := result.export:
         line(
             f"`surgery export` can rewrite it as stock {route.model_type}."
             if route.model_type

@@ -14,14 +14,13 @@ from surgery.architecture.model import Architecture
 from surgery.calibration.layer import Layer
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
-from surgery.checkpoint.source import CONFIG, Source
+from surgery.checkpoint.source import CONFIG
 from surgery.checkpoint.writer import ShardWriter
 from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.inspection import parallel_warning
 from surgery.conversion.planning import Plan
 from surgery.data.lengths import context_of
-from surgery.errors import SurgeryError
 from surgery.exporting.engines import serve_commands, untested_warning
 from surgery.exporting.targets.registry import find_route
 from surgery.provenance import record as provenance
@@ -30,7 +29,7 @@ from surgery.results.conversion import CacheShape, Conversion
 from surgery.results.estimate import Estimate
 from surgery.results.planning import Planning
 from surgery.settings.convert import ConvertSettings
-from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL, EvalSettings
+from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
 from surgery.transforms.latent import latent_shape
 from surgery.transforms.linear import linear_shapes
 from surgery.transforms.registry import describe_layers
@@ -88,22 +87,6 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         # Last, so that nothing loads what a killed run leaves.
         write_json(folder / CONFIG, converted.config)
     return replace(_describe(plan, time.perf_counter() - started, calibration=calibration), plan=planning)
-
-
-def with_verdict(result: Conversion, plan: Plan) -> Conversion:
-    """A conversion to a budget ends with a quick evaluation."""
-    if not plan.settings.has_budget:
-        return result
-    from surgery.evaluation.preparation import prepare_evaluator
-    from surgery.evaluation.subject import Subject
-
-    shared = plan.settings.model_dump(include={"max_kl", "context", "cache_dtype", "device", "dtype"})
-    settings = EvalSettings.build(shared | {"baseline": plan.source.name, "quick": True})
-    subject = Subject(Source.locate(result.output))
-    try:
-        return replace(result, evaluation=prepare_evaluator(subject, settings).run(subject))
-    except SurgeryError as error:  # the model is still worth having
-        return replace(result, warnings=[*result.warnings, f"It is written, but was not evaluated. {error}"])
 
 
 def estimate_conversion(plan: Plan) -> Conversion:

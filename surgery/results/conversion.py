@@ -7,7 +7,7 @@ from surgery.modeling.linear_shape import LinearShape
 from surgery.results.calibration import Calibration
 from surgery.results.estimate import Estimate
 from surgery.results.evaluation import Evaluation
-from surgery.results.export import Route
+from surgery.results.export import Export, Route
 from surgery.results.planning import Planning
 
 
@@ -44,13 +44,11 @@ class Conversion:
     estimate: Estimate | None  # of a dry run, which writes nothing
     warnings: list[str]
     chosen_layers: list[int] | None = None  # by measurement. In a dry run, evenly spaced stand-ins
-
     context: int | None = None
-
     serve: dict[str, list[str]] = field(default_factory=dict)  # commands, by engine
-
     plan: Planning | None = None  # with --max-cache or --max-kl
     evaluation: Evaluation | None = None  # the quick one that then ends `convert`
+    exported: Export | None = None  # and the form that the engine of --for loads, if that is another
 
     @property
     def misses_limits(self) -> bool:

@@ -2,6 +2,7 @@ import pytest
 import torch
 import yaml
 from click.testing import CliRunner
+from transformers import AutoModelForCausalLM
 
 import surgery
 from surgery.calibration.rounds import Rounds
@@ -99,8 +100,24 @@ def test_for_an_engine_the_plan_exports_and_says_what_that_cost(planned, out, tm
     assert (
         result.after.engine_cache_bytes == result.plan.cache_bytes <= 0.45 * result.before.engine_cache_bytes
     )
-    assert "vllm" in result.serve
+    (command,) = result.serve["vllm"]
+    served = command.split()[2]
+    torch.testing.assert_close(
+        tiny.logits(AutoModelForCausalLM.from_pretrained(served, trust_remote_code=False)),
+        tiny.logits(tiny.load(out)),
+        atol=1e-3,
+        rtol=0,
+    )
     assert any("Keeping to what vllm serves" in note for note in result.plan.notes)
+
+
+def test_without_llama_cpp_the_model_is_kept_and_the_export_is_left_to_do(planned, out, monkeypatch):
+    monkeypatch.delenv("LLAMA_CPP", raising=False)
+    monkeypatch.setenv("PATH", "")
+    result = planned(max_cache="60%", engine="llama.cpp")
+    assert result.evaluation.verdict and not result.exported and (out / "config.json").exists()
+    assert any("was not exported" in each and "llama.cpp" in each for each in result.warnings)
+    assert result.serve["llama.cpp"][0].startswith("surgery export")
 
 
 def test_a_rounded_cache_on_top_counts_in_the_budget_and_the_verdict(planned, model, out):
