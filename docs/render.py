@@ -66,6 +66,7 @@ def engines() -> str:
 
 def cell(value: Any) -> str:
     if isinstance(value, float):
+        value = round(value, 6) + 0.0  # rounding error is no reason to print -0.000
         return (
             f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}" if abs(value) >= 0.1 else f"{value:.3f}"
         )

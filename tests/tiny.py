@@ -86,7 +86,18 @@ CONFIGS = {
     "qwen3_next": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 16},
     "qwen3_5_text": HYBRID | HALF_M_ROPE,
     "qwen3_5_moe_text": HYBRID | HALF_M_ROPE | EXPERTS | {"shared_expert_intermediate_size": 16},
-    "ministral3": LLAMA_LIKE | {"head_dim": 12, "pad_token_id": 0},
+    "ministral3": LLAMA_LIKE
+    | {
+        "head_dim": 12,
+        "pad_token_id": 0,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 8.0,
+            "original_max_position_embeddings": POSITIONS // 8,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
     "olmo3": LLAMA_LIKE | SLIDING,
     "olmoe": LLAMA_LIKE | {"num_experts": 3, "num_experts_per_tok": 2},
     "gemma3_text": LLAMA_LIKE | SLIDING | {"head_dim": 12, "query_pre_attn_scalar": 6},

@@ -21,7 +21,7 @@ class Sample:
     inputs: Tensor  # [tokens, inputs]
     values: Tensor  # [kv_heads, tokens, head_dim]
     position_embeddings: tuple[Tensor, Tensor] | None
-    scaling: float
+    scaling: Tensor  # [queries, 1], of their logits
     cap: float | None
     rows: Tensor  # [queries]
     visible: Tensor  # [queries, tokens]
@@ -33,7 +33,8 @@ class Sample:
         visible = self.visible[:count]
         scale = self.scale[:count]
         mixed = self.mixed[:, :count]
-        return replace(self, rows=rows, visible=visible, scale=scale, mixed=mixed)
+        scaling = self.scaling[:count]
+        return replace(self, rows=rows, visible=visible, scale=scale, mixed=mixed, scaling=scaling)
 
     def attention(self, weights: AttentionWeights) -> Tensor:
         """[kv_heads, query heads of each x queries, tokens]."""

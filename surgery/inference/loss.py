@@ -48,7 +48,8 @@ class TeacherLogits:
         shared.sub_(wanted)
         if self.weights is None:
             return losses.sum(), log_probabilities
-        return losses @ self.weights[rows], log_probabilities.mul_(self.weights[rows, None])
+        weights = self.weights[rows].to(losses)  # FSDP casts a forward pass's arguments to 16 bits
+        return losses @ weights, log_probabilities.mul_(weights[:, None])
 
 
 def summed_loss(hidden: Tensor, head: Head, goal: Goal, dtype: torch.dtype) -> Tensor:

@@ -77,10 +77,13 @@ def test_a_share_takes_the_layers_that_matter_least(job, out, idle):
 def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, capsys):
     flags = ["--linear-layers", "50%", "--data", str(text), "--tokens", "512", "--dtype", "bfloat16"]
     main(["convert", str(source), *flags, "--value-heads", "4"], standalone_mode=False)
-    shown = capsys.readouterr().out
+    shown, warned = capsys.readouterr()
     (layer,) = shapes(Path(f"{source.name}-linear1"))
     assert re.search(rf"^ +{layer} +[0-9.]+ +[0-9.]+ +yes", shown, re.MULTILINE)
-    assert "saves memory past" in shown
+    if Source.locate(source).architecture.sliding_windows[layer]:
+        assert "The state outweighs the cache" in warned
+    else:
+        assert "saves memory past" in shown
 
 
 def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):

@@ -42,7 +42,8 @@ def run(*command, **variables):
 
 
 def same_model(first, second):
-    assert_close(tiny.logits(Path(first)), tiny.logits(Path(second)), atol=2e-4, rtol=1e-4)
+    """Adam amplifies the rounding of gradients near 0, which depends on the order of their sums."""
+    assert_close(tiny.logits(Path(first)), tiny.logits(Path(second)), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.exhaustive

@@ -51,7 +51,10 @@ def test_the_saved_model_is_the_one_that_was_trained(family, source, text, out, 
     assert_close(tiny.logits(out), tiny.logits(loops[0]._student.model), atol=1e-4, rtol=1e-4)
     untrained = tiny.tensors(out).keys() - changed("pooled", out)
     outside_attention = {name for name in tiny.tensors(out) if not re.search(r"(attn|attention)\.", name)}
-    assert untrained & outside_attention == (set() if train == "all" else outside_attention)
+    buffers = dict(tiny.load(out).named_buffers()).keys()  # such as a router's bias
+    assert untrained & outside_attention == (
+        outside_attention & buffers if train == "all" else outside_attention
+    )
 
 
 @pytest.mark.draws
