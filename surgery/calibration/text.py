@@ -155,8 +155,8 @@ def draw_sequences(
         if len(pools[-1]) < share * needed:
             raise SurgeryError(
                 f"{corpus.data} has {len(pools[-1]):,} tokens, and {math.ceil(share * needed):,} are "
-                "needed. Give more text, lower "
-                "--tokens, or leave out --data so that the model generates its own."
+                "needed. Give more text, lower --tokens, or leave out --data so that the model generates "
+                "its own."
             )
         available = min(available, int(len(pools[-1]) / share))
     if available < count * length:

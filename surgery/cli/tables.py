@@ -189,8 +189,7 @@ def _planning(plan: Planning) -> None:
     table(["Run with rough layers", "Cache", "KL at the end", "On recall", "Recalled", "Chosen"], rows)
     line(
         f"Planning took {format_duration(plan.seconds)}. A sequence takes {format_bytes(plan.cache_bytes)}, "
-        "or "
-        f"{plan.cache_share:.1%} of the source's 16-bit cache. To change the plan, edit and run the "
+        f"or {plan.cache_share:.1%} of the source's 16-bit cache. To change the plan, edit and run the "
         "output's plan.yaml."
     )
 
@@ -258,9 +257,8 @@ def _estimate(result: Estimate) -> None:
 def _planned_evaluation(result: PlannedEvaluation) -> None:
     beside = f" beside {result.baseline}" if result.baseline else ""
     line(
-        f"Would evaluate {result.model}{beside} at {result.context:,} tokens: {result.tokens:,} tokens "
-        "to read, "
-        f"and up to {result.decoding_steps:,} steps of decoding."
+        f"Would evaluate {result.model}{beside} at {result.context:,} tokens: {result.tokens:,} tokens to "
+        f"read, and up to {result.decoding_steps:,} steps of decoding."
     )
     _estimate(result.estimate)
 

@@ -101,15 +101,13 @@ def speed_warnings(models: list[Architecture], runtime: Runtime) -> list[str]:
     if any(shape.state_bytes(2) and not shape.cached_numbers for shape in shapes) and not find_spec("fla"):
         warnings.append(
             "Without flash-linear-attention, linear layers loop over chunks in Python, so their speed here "
-            "is far "
-            "below an engine's. Install it."
+            "is far below an engine's. Install it."
         )
     if runtime.dtype == torch.float32 and any(
         0 < s.cached_heads < m.query_heads for m in models for s in m.shapes
     ):
         warnings.append(
             "In float32, torch has no fused CUDA kernel for shared K/V heads, so speed and peak memory "
-            "favour "
-            "multi-head attention. Add --dtype float16 or bfloat16."
+            "favour multi-head attention. Add --dtype float16 or bfloat16."
         )
     return warnings

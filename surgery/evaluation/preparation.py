@@ -105,8 +105,8 @@ def _with_text(blank: Evaluator, choose: TextChoice) -> Evaluator:
     if len(texts) < (needed := settings.windows or 1):
         raise SurgeryError(
             f"{name_of(blank.corpora) or SHIPPED} has {len(texts) * length:,} tokens, and "
-            f"{needed * length:,} are needed "
-            f"({needed} x {length:,}). Give more text, or lower --windows or --seq-len."
+            f"{needed * length:,} are needed ({needed} x {length:,}). Give more text, or lower --windows or "
+            "--seq-len."
         )
     scored = {group.name for each in texts for group, _ in each.spans}
     for name in kind_names(blank.corpora):

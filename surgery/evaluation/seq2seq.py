@@ -53,8 +53,7 @@ class Seq2SeqEvaluator(Evaluator):
         if len(pairs) < (settings.windows or 1):
             raise SurgeryError(
                 f"{name_of(blank.corpora)} has {len(pairs):,} pairs, and {settings.windows or 1:,} are "
-                "needed. "
-                "Give more, or lower --windows."
+                "needed. Give more, or lower --windows."
             )
         texts = [Scored.text("the targets", pair.tokens[0]) for pair in pairs]
         return cls(**vars(replace(blank, texts=texts, context=blank.seq_len)), pairs=pairs)

@@ -105,18 +105,16 @@ def _comparisons(trials: Trials, costs: Costs, plan: Candidate, loss: Loss) -> t
             if found.total < loss.total and not notes:
                 notes.append(
                     f"With no conversion, the source's {bits}-bit cache is {share:.0%} of the size and "
-                    "loses less: "
-                    f"KL {found.kl:.3f} and {found.recall_kl:.3f} on recall, against this plan's "
-                    f"{loss.kl:.3f} "
-                    f"and {loss.recall_kl:.3f}. Use it if your engine has it, or add --cache-dtype to plan "
-                    "on top of it."
+                    f"loses less: KL {found.kl:.3f} and {found.recall_kl:.3f} on recall, against this "
+                    f"plan's {loss.kl:.3f} and {loss.recall_kl:.3f}. Use it if your engine has it, or add "
+                    "--cache-dtype to plan on top of it."
                 )
     if settings.engine and (free := _unrestricted(trials, costs, plan)):
         tried.append(free)
         notes.append(
             f"Keeping to what {settings.engine} serves gives KL {loss.kl:.3f} and {loss.recall_kl:.3f} on "
-            "recall. "
-            f"A plan of this size for transformers alone has {free[2].kl:.3f} and {free[2].recall_kl:.3f}."
+            f"recall. A plan of this size for transformers alone has {free[2].kl:.3f} and "
+            f"{free[2].recall_kl:.3f}."
         )
     return tried, notes
 

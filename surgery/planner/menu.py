@@ -134,8 +134,7 @@ class Menu:
         size = self.bytes(least)
         raise SurgeryError(
             f"At {self.context:,} tokens, the smallest plan{served} for {self.model.name} takes "
-            f"{format_bytes(size)}, "
-            f"or {size / self.whole:.1%} of its cache. Raise --max-cache"
+            f"{format_bytes(size)}, or {size / self.whole:.1%} of its cache. Raise --max-cache"
             + ("." if self.settings.cache_dtype else ", or add --cache-dtype.")
         )
 

@@ -135,7 +135,6 @@ def choose(points: list[Point], budget: SweepSettings) -> tuple[Point | None, st
         rival = better[0]
         advice += f" The source with a {rival.bits}-bit cache is no larger, and has KL {rival.worst_kl:.3g}."
     return best, (
-        f"Within {' and '.join(limits)}, the best is {best.name}: worst KL {kl:.3g} at {share:.1%} of "
-        "the cache. "
-        f"Its verdict: {best.decision}.{' It needs no conversion.' * (best.command is None)}{advice}"
+        f"Within {' and '.join(limits)}, the best is {best.name}: worst KL {kl:.3g} at {share:.1%} of the "
+        f"cache. Its verdict: {best.decision}.{' It needs no conversion.' * (best.command is None)}{advice}"
     )

@@ -152,8 +152,7 @@ def _open_stream(
         found = len(packer.encoder.joined(corpus.items(Omissions()), Omissions(), characters))
         raise SurgeryError(
             f"{corpus.data} has {found:,} tokens, which do not fill two sequences of {plan.seq_len:,}: one "
-            "to train on and "
-            "one to hold out. Give more text, or lower --seq-len."
+            "to train on and one to hold out. Give more text, or lower --seq-len."
         )
     return stream
 

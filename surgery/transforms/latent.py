@@ -84,8 +84,7 @@ class Latent(Transform):
             layers = "".join(f" {n}," for n in shapes if shapes[n] == shape) if len(distinct) > 1 else ","
             yield (
                 f"In latent layers{layers} all heads share a latent of {shape.latent_dim} and a rotary key "
-                "of "
-                f"{shape.rope_dim}."
+                f"of {shape.rope_dim}."
                 + " Under tensor parallelism, every GPU holds the whole of them."
                 * (shape == [*distinct][-1])
             )

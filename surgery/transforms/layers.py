@@ -45,8 +45,7 @@ def take_layers(
     if count > len(free):
         raise SurgeryError(
             f"{flag_name(key)} asks for {count} of {model.name}'s {model.layers} layers, and only "
-            f"{len(free)} "
-            "are neither converted otherwise nor windowed as tightly already. Lower that share."
+            f"{len(free)} are neither converted otherwise nor windowed as tightly already. Lower that share."
         )
     if settings.engine == "vllm":
         count = _unpadded(model, count)

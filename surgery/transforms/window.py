@@ -44,9 +44,9 @@ class Window(Transform):
         if own := window_shapes(model):
             if given != {"sink"} or settings.sink == "first" or any(s.sink != "first" for s in own.values()):
                 raise SurgeryError(
-                    f"{model.name} already has windowed layers. If they keep their first tokens, "
-                    "--sink logit or "
-                    "--sink none alone refits them. For any other change, convert its source again."
+                    f"{model.name} already has windowed layers. If they keep their first tokens, --sink "
+                    "logit or --sink none alone refits them. For any other change, convert its source "
+                    "again."
                 )
         elif settings.window_layers is None and given & {"window", "sink"}:
             raise SurgeryError(
