@@ -104,6 +104,11 @@ class Family:
     tokenizer_class: str | None = None
 
     @property
+    def may_ignore_packing(self) -> bool:
+        """In some versions of transformers, OPT's and gpt-oss's packed sequences see each other."""
+        return self.positions_from_mask or bool(self.sinks)
+
+    @property
     def bundled_type(self) -> str:
         return BUNDLED_PREFIX + self.model_type
 

@@ -55,7 +55,7 @@ def carry_masks_through(block: nn.Module, attention: nn.Module) -> None:
 
 
 def mask_packed_sequences(attention: nn.Module) -> None:
-    """Mask packed sequences from each other, which OPT does not do in every version of transformers."""
+    """Mask packed sequences from each other."""
 
     def masked(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         positions = kwargs.get("position_ids")

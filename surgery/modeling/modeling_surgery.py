@@ -73,7 +73,7 @@ def _install(
     own_masks = shape is not None and shape.own_masks
     if own_masks and not family.blocks_pass_arguments:
         carry_masks_through(block, attention)
-    if family.positions_from_mask and not own_masks:
+    if family.may_ignore_packing and not own_masks:
         mask_packed_sequences(attention)
     setattr(block, family.attention, attention)
 

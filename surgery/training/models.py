@@ -112,7 +112,7 @@ def _load_on_host(source: Source) -> PreTrainedModel:
         # The same function in one kernel, which keeps one tensor for the backward pass and not five.
         if isinstance(module, NewGELUActivation):
             model.set_submodule(name, nn.GELU(approximate="tanh"))
-    if (family := source.architecture.family).positions_from_mask and not source.architecture.bundled:
+    if (family := source.architecture.family).may_ignore_packing and not source.architecture.bundled:
         for block in blocks_of(model, source.architecture):
             mask_packed_sequences(block.get_submodule(family.attention))
     return model

@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 from transformers import DynamicCache
 
@@ -21,6 +22,8 @@ from tests.battery.cases import over
 converted = over(lambda layout, settings: settings)
 calibrated = over(lambda layout, settings: settings and "tokens" in settings)
 pooled = over(lambda layout, settings: settings and "tokens" not in settings)
+
+OLDEST = transformers.__version__.startswith("5.17.")
 
 
 @over()
@@ -50,7 +53,9 @@ def test_a_left_padded_batch_generates_what_each_row_does_alone(case):
         ]
         for beams in (1, 3)
     }
-    for options in ({}, {"num_beams": 3}, {"cache_implementation": "static"}, {"prefill_chunk_size": 3}):
+    # The oldest transformers cuts M-RoPE's positions into chunks along the batch.
+    chunks = [] if OLDEST and hasattr(model.base_model, "rope_deltas") else [{"prefill_chunk_size": 3}]
+    for options in ({}, {"num_beams": 3}, {"cache_implementation": "static"}, *chunks):
         together = model.generate(prompts, attention_mask=mask, **length, **options)
         assert together[:, -6:].tolist() == alone[options.get("num_beams", 1)], options
 
@@ -60,6 +65,8 @@ def test_a_left_padded_batch_generates_what_each_row_does_alone(case):
 def test_packed_sequences_do_not_see_each_other(case):
     if tiny.ROWS[case.family].linear_module or case.family == "qwen2_5_vl":
         pytest.skip("transformers' own code does not find this family's packed sequences from positions")
+    if OLDEST and case.family == "gpt_oss" and not case.architecture.bundled:
+        pytest.skip("nor this one's, in the oldest transformers")
     model, tokens, lengths = tiny.load(case.folder), tiny.tokens(), [7, 1, 2, 10]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
     apart = torch.cat([model(part).logits for part in tokens.split(lengths, dim=1)], dim=1)
