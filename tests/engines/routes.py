@@ -75,7 +75,8 @@ def convert(name, engine, folder):
     (folder / "text.txt").write_text(tiny.prose(), encoding="utf-8")
     settings = settings | ({"data": folder / "text.txt"} if "data" in settings else {})
     surgery.convert(folder / "source", engine=engine, output=folder / "model", **settings)
-    tokenizer().save_pretrained(folder / "model")  # a Qwen2 would have read it as its own class
+    if engine == "llama.cpp":  # a Qwen2 would have read it as its own class, which the converter refuses
+        tokenizer().save_pretrained(folder / "model")
     return folder / "model"
 
 
