@@ -1,9 +1,9 @@
 // scores MODEL TOKENS LOGITS DECODED f32|f16
 // Prefills the int32 TOKENS but for the last DECODED, which it feeds one at a time. Every position's logits go to
-// LOGITS, and the median seconds of a decoding step to stdout.
+// LOGITS, and the median seconds of a decoding step to stdout. They are the processor's, so other work does not count.
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
+#include <ctime>
 #include <string>
 #include <vector>
 
@@ -38,11 +38,10 @@ int main(int, char ** arguments) {
             batch.n_seq_id[row] = batch.logits[row] = 1;
             batch.seq_id[row][0] = 0;
         }
-        const auto began = std::chrono::steady_clock::now();
+        const auto began = std::clock();
         if (llama_decode(context, batch)) return 1;
         const float * logits = llama_get_logits(context);
-        const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
-        if (start >= prefilled) steps.push_back(took.count());
+        if (start >= prefilled) steps.push_back(double(std::clock() - began) / CLOCKS_PER_SEC);
         fwrite(logits, sizeof(float), size_t(batch.n_tokens) * vocabulary, output);
     }
     std::sort(steps.begin(), steps.end());
