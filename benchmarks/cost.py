@@ -52,7 +52,7 @@ def rows(model: str, conversions: tuple[str, ...]) -> Iterator[dict[str, Any]]:
             runs[flags] = measure(*command)
     for flags, run in runs.items():
         result = json.loads(run.stdout)
-        calibration, planning = result["calibration"], result["plan"] and result["plan"]["seconds"]
+        calibration, planning = result["calibration"], result.get("plan", {}).get("seconds")
         forward = calibration["tokens"] * forward_seconds_a_token(model, calibration["seq_len"])
         yield {
             "Conversion": f"`{flags}`",

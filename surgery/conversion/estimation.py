@@ -9,6 +9,7 @@ import torch
 from surgery.architecture.model import DTYPE_BYTES
 from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.calibration.driver import activation_budget, device_budget
+from surgery.calibration.layerwise import OBSERVED_SEQUENCES
 from surgery.calibration.state import FIT_STATE
 from surgery.calibration.text import draw_sequences, text_plan
 from surgery.calibration.tuning import STEP_TOKENS, tuning_cost
@@ -29,7 +30,8 @@ from surgery.results.estimate import DISK_BYTES_A_SECOND, INTERPRETER_BYTES, Est
 # Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on CPUs.
 FIT_COST = 3
 CHECKED_SHARE = 0.12  # of that, when the weights stay as they are
-SOLVING_COST = 1.5  # which 16-bit hardware does not speed up
+SOLVING_COST = 1  # which 16-bit hardware does not speed up
+OBSERVING_COST = 3.5  # nor this, which is only for the few sequences that statistics read
 TUNING_COST = 5
 WRITING_COST = 3
 SEARCH_COST = 1.5 * 36  # in full contexts
@@ -72,9 +74,9 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
         work += (PLANNING_COST if settings.has_budget else SEARCH_COST) * sizes.flops_of(
             sizes.longest, sizes.longest
         )
-    solving = (
-        fits * SOLVING_COST * sizes.forward_flops / replace(runtime, dtype=torch.float32).flops_a_second()
-    )
+    observed = min(1, OBSERVED_SEQUENCES * length / sizes.tokens)
+    in_fp32 = fits * (SOLVING_COST + OBSERVING_COST * observed) * sizes.forward_flops
+    solving = in_fp32 / replace(runtime, dtype=torch.float32).flops_a_second()
     if settings.tune and fits:
         work += TUNING_COST * sizes.forward_flops * tuning_cost(length)
     written = sizes.output + source.architecture.layers * 2 * sizes.stream * on_cpu
@@ -104,7 +106,7 @@ def within_time(plan: Plan) -> Plan:
     state = plan.output.unfinished / FIT_STATE
     if plan.resume and state.is_file() and (tokens := read_json(state).get("asked_tokens")):
         return with_tokens(tokens)
-    # The cost is a line in the tokens. The text of --data is not read for that.
+    # The cost is nearly a line in the tokens. The text of --data is not read for that.
     sizes = DEFAULT_TOKENS // 2, 2 * DEFAULT_TOKENS
     low, high = (estimate(with_tokens(size), checks_text=False).seconds for size in sizes)
     tokens = int(sizes[0] + (settings.max_time - low) * (sizes[1] - sizes[0]) / max(high - low, 1e-3))
