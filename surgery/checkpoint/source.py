@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_128
+
 from surgery.architecture.model import Architecture
 from surgery.architecture.supported import QUANTISED, has_own_code
 from surgery.common.digests import files_digest
@@ -128,6 +130,11 @@ class Checkpoint:
     def digest(self) -> str:
         """Of the config and every byte of the weights."""
         return files_digest([self.folder / CONFIG, *self.weight_files()])
+
+    @cached_property
+    def quick_digest(self) -> str:
+        """Of the same, where no released record needs SHA-256, which takes longer than pooling does."""
+        return files_digest([self.folder / CONFIG, *self.weight_files()], xxh3_128)
 
     @property
     def tokenizer_digest(self) -> str:

@@ -18,7 +18,7 @@ MODEL_KEYS = "the model's weights or config", "the model's tokenizer or chat tem
 
 
 def model_inputs(model: Checkpoint) -> Inputs:
-    return dict(zip(MODEL_KEYS, (model.digest[:16], model.tokenizer_digest[:16]), strict=True))
+    return dict(zip(MODEL_KEYS, (model.quick_digest[:16], model.tokenizer_digest[:16]), strict=True))
 
 
 def other_inputs(
