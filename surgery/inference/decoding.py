@@ -94,8 +94,10 @@ def greedy(
     mask = (torch.arange(width) >= width - torch.tensor(list(map(len, prompts)))[:, None]).to(tokens)
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
     written: list[list[int]] = [[] for _ in prompts]
-    going, cache = list(written), None
+    going, cache, whole, switch = list(written), None, tokens, _rope_switch(model)
     for step in track(range(count), description):
+        if switch and mask.sum(dim=1).max() == switch + 1:  # the cached keys have the short factors
+            tokens, cache = whole, None
         # A state-space model takes a mask only with its prompt.
         inputs = {name: cache, "attention_mask": None if step and name == "cache_params" else mask}
         if takes_positions:
@@ -109,5 +111,12 @@ def greedy(
         if len(left) < len(going):
             cache.reorder_cache(rows := torch.tensor(left, device=tokens.device))
             going, tokens, mask = [going[place] for place in left], tokens[rows], mask[rows]
-        mask = F.pad(mask, (0, 1), value=1)
+            whole = whole[rows]
+        mask, whole = F.pad(mask, (0, 1), value=1), torch.cat([whole, tokens], dim=1)
     return written
+
+
+def _rope_switch(model: PreTrainedModel) -> int | None:
+    """The length past which LongRoPE takes its long factors."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
