@@ -14,6 +14,18 @@ MEASURED_SEQUENCES = 4
 MEASURED_QUERIES = 128
 
 
+def rotated_heads(
+    weights: AttentionWeights,
+    part: str,
+    inputs: Tensor,
+    tables: tuple[Tensor, Tensor] | None,
+    rows: Tensor | slice = slice(None),
+) -> Tensor:
+    """[heads, rows, head_dim]: one sequence's queries or keys, after any RoPE."""
+    heads = weights.projected(part, inputs[rows])
+    return heads if tables is None else rotate(heads[None], *(table[:, rows] for table in tables))[0]
+
+
 @dataclass(frozen=True)
 class Sample:
     """Some of one sequence's queries, in random order, and the source's attention output for them."""
@@ -38,10 +50,8 @@ class Sample:
 
     def attention(self, weights: AttentionWeights) -> Tensor:
         """[kv_heads, query heads of each x queries, tokens]."""
-        query, key = weights.projected("q", self.inputs[self.rows]), weights.projected("k", self.inputs)
-        if (tables := self.position_embeddings) is not None:
-            query = rotate(query[None], *(table[:, self.rows] for table in tables))[0]
-            key = rotate(key[None], *tables)[0]
+        query = rotated_heads(weights, "q", self.inputs, self.position_embeddings, self.rows)
+        key = rotated_heads(weights, "k", self.inputs, self.position_embeddings)
         logits = (query * self.scaling).reshape(len(key), -1, weights.head_dim) @ key.mT
         return attention_from(
             logits.view(-1, *self.visible.shape), self.visible, self.cap, weights.sinks

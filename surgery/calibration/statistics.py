@@ -14,8 +14,7 @@ from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.call import AttentionCall, attention_from
-from surgery.calibration.sampled_queries import Sample, SampledQueries
-from surgery.modeling.grouped_attention import rotate
+from surgery.calibration.sampled_queries import Sample, SampledQueries, rotated_heads
 
 SAMPLED_QUERIES = 512
 DIFFERENTIATED_QUERIES = 128
@@ -120,9 +119,7 @@ class Observer:
             mixed = attention_from(query @ key.mT, visible, call.cap, call.sinks) @ value
         inputs, tables = self._with_bias(observed.inputs), call.position_embeddings
         # Ministral 3 also scales each query by its position, so the factor is read from those that it gave.
-        plain = weights.projected("q", inputs[rows])
-        if tables is not None:
-            plain = rotate(plain[None], *(table[:, rows] for table in tables))[0]
+        plain = rotated_heads(weights, "q", inputs, tables, rows)
         given, projected = (torch.linalg.vector_norm(each, dim=(0, 2))[:, None] for each in (query, plain))
         sample = Sample(
             inputs,
