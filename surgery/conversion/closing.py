@@ -7,7 +7,7 @@ from surgery.conversion.planning import Plan
 from surgery.errors import SurgeryError
 from surgery.evaluation.preparation import prepare_evaluator
 from surgery.evaluation.subject import Subject
-from surgery.exporting.engines import BACKEND, require_engine
+from surgery.exporting.engines import export_folder
 from surgery.exporting.stage import export_checkpoint
 from surgery.results.conversion import Conversion
 from surgery.settings.measuring import EvalSettings
@@ -35,12 +35,8 @@ def _with_verdict(result: Conversion, plan: Plan) -> Conversion:
 def _with_export(result: Conversion, plan: Plan) -> Conversion:
     """It goes beside the output, which can still be trained."""
     engine, model = plan.settings.engine, Source.locate(result.output)
-    if engine is None:
+    if engine is None or (path := export_folder(model.architecture, engine, result.output)) is None:
         return result
-    gguf = engine == "llama.cpp"
-    if not gguf and (not model.architecture.bundled or require_engine(model.architecture, engine) == BACKEND):
-        return result
-    settings = ExportSettings.build({"gguf": gguf, "device": plan.settings.device})
-    path = f"{result.output}-{'gguf' if gguf else 'stock'}"
+    settings = ExportSettings.build({"gguf": engine == "llama.cpp", "device": plan.settings.device})
     exported = export_checkpoint(model, settings, path, plan.output.overwrite, dry_run=False)
     return replace(result, exported=exported, serve=result.serve | exported.serve)

@@ -71,20 +71,28 @@ def untested_warning(model: Architecture, engine: Engine) -> str | None:
     return f"That {ENGINE_VERSIONS[engine]} loads {form} was read from its source, and has not been run."
 
 
+def export_folder(model: Architecture, engine: Engine, folder: str) -> str | None:
+    """Where the form that the engine loads goes. None if it loads the model as it is."""
+    if engine == "llama.cpp":
+        return f"{folder}-gguf"
+    return f"{folder}-stock" if model.bundled and require_engine(model, engine) != BACKEND else None
+
+
 def serve_commands(
     model: Architecture, folder: str, context: int, exported: bool = False
 ) -> dict[str, list[str]]:
     """For each engine that loads it. With `exported`, the folder already holds its stock form."""
     commands, name = {}, Path(folder).name
     if form := engine_route(model, "vllm").model_type:
-        stock = f"{folder}-stock" if model.bundled and not exported and form != BACKEND else folder
+        stock = folder if exported else export_folder(model, "vllm", folder) or folder
         own_code = ["--trust-remote-code", "--model-impl", "transformers"] * (form == BACKEND)
         export = [shlex.join(["surgery", "export", folder, "-o", stock])] * (stock != folder)
         serve = shlex.join(["vllm", "serve", stock, "--max-model-len", str(context), *own_code])
         commands["vllm"] = [*export, f"{serve}    # for an 8-bit cache, add --kv-cache-dtype fp8"]
     if engine_route(model, "llama.cpp").model_type and not (exported and model.bundled):
-        export = [shlex.join(["surgery", "export", folder, "--gguf", "-o", f"{folder}-gguf"])]
-        file = f"{folder}-gguf/{name}-{UNQUANTISED[model.dtype]}.gguf"
+        gguf = str(export_folder(model, "llama.cpp", folder))
+        export = [shlex.join(["surgery", "export", folder, "--gguf", "-o", gguf])]
+        file = f"{gguf}/{name}-{UNQUANTISED[model.dtype]}.gguf"
         commands["llama.cpp"] = [*export, llama_server_command(file, context)]
     return commands
 

@@ -69,12 +69,6 @@ def measure_size(model: PreTrainedModel) -> CacheSize:
     return CacheSize(list(zip(growth, windows, strict=True)), sum(first) - sum(growth))
 
 
-def measure_cache(model: PreTrainedModel) -> tuple[int, int]:
-    """One sequence's growth for each token, below any sliding window, and its fixed part."""
-    size = measure_size(model)
-    return size.bytes_per_token, size.state_bytes
-
-
 def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Those that an engine would stop at."""
     stated = model.generation_config.eos_token_id

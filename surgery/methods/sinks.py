@@ -11,6 +11,7 @@ from torch import Tensor
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.call import Attend, AttentionCall, Heads, attention_from, frequencies_of
 from surgery.calibration.layer import Observations
+from surgery.calibration.sampled_queries import rotated_heads
 from surgery.calibration.statistics import Moments
 from surgery.modeling.grouped_attention import rotate
 from surgery.modeling.window_kernel import Reach
@@ -137,7 +138,5 @@ def with_sink_logits(
 def _heads(weights: AttentionWeights, call: AttentionCall) -> Heads:
     """Those that `weights` give, which may have been regrouped."""
     inputs, tables = F.pad(call.inputs, (0, 1), value=1), call.heads.position_embeddings
-    query, key = (weights.projected(part, inputs)[None] for part in "qk")
-    if tables:
-        query, key = rotate(query, *tables), rotate(key, *tables)
+    query, key = (rotated_heads(weights, part, inputs, tables)[None] for part in "qk")
     return replace(call.heads, query=query, key=key)

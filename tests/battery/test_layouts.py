@@ -14,7 +14,7 @@ from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.inference.decoding import advance, cache_bytes, measure_cache
+from surgery.inference.decoding import advance, cache_bytes, measure_size
 from surgery.settings.convert import ConvertSettings
 from tests import tiny
 from tests.battery.cases import over
@@ -24,6 +24,11 @@ calibrated = over(lambda layout, settings: settings and "tokens" in settings)
 pooled = over(lambda layout, settings: settings and "tokens" not in settings)
 
 OLDEST = transformers.__version__.startswith("5.17.")
+
+
+def measure_cache(model):
+    size = measure_size(model)
+    return size.bytes_per_token, size.state_bytes
 
 
 @over()
