@@ -22,7 +22,7 @@ from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
 from surgery.calibration.rounds import Rounds
 from surgery.calibration.search import Choice, search_layers
 from surgery.calibration.state import FIT_STATE, FitState
-from surgery.calibration.text import choose_text, search_text
+from surgery.calibration.text import choose_text, search_text, unseen_text
 from surgery.calibration.tuning import FittedModel, Tuner, tuning_cost
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
@@ -88,6 +88,7 @@ def calibrate(
     deadline, searched = time.perf_counter() + (settings.max_time or math.inf), None
     runtime = Runtime.choose(settings.device, settings.dtype)
     text = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
+    unseen = unseen_text(source, settings, runtime) if text.text_format > 1 else None
     reader = TensorReader(source)
     state = _open_state(source, plan, text, saves, resume, runtime)
     activations = open_activations(scratch, runtime)
@@ -133,7 +134,7 @@ def calibrate(
             )
         )
 
-    new_tensors, scores, tuning = _finish(plan, state, layerwise, reader, text, runtime, deadline)
+    new_tensors, scores, tuning = _finish(plan, state, layerwise, reader, text, unseen, runtime, deadline)
     return new_tensors, Calibration(
         data=text.name,
         data_sha256=text.digest,
@@ -197,6 +198,7 @@ def _finish(
     layerwise: LayerwisePass,
     reader: TensorReader,
     text: CalibrationText,
+    unseen: CalibrationText | None,
     runtime: Runtime,
     deadline: float,
 ) -> tuple[NewTensors, HeldOutScores, Tuning | None]:
@@ -225,7 +227,9 @@ def _finish(
     # The few answers of recall can have a far higher KL than the rest, which would overstate the damage.
     kl = statistics.median(before.kl_by_kind.values() or [before.weighted_kl])
     tuner = Tuner(model, norm, head, activations, runtime, kl)
-    steps = tuner.tune(text, deadline)
+    if unseen:
+        tuner.run_source(unseen)
+    steps = tuner.tune(unseen or text, deadline)
     after = HeldOutScores.of(held_out, tuner.final_states(held_out), theirs, head)
     tuning = Tuning(steps, mean(before.ours.kl), mean(after.ours.kl), kept=after.improves_on(before))
     changes = "".join(

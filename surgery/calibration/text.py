@@ -31,6 +31,7 @@ from surgery.inference.default_text import (
     LONGEST_LENGTH,
     TextPlan,
     default_text,
+    sampled_text,
 )
 from surgery.inference.forced_tokens import ForcedTokens
 from surgery.inference.generated_text import generate_sequences
@@ -40,6 +41,7 @@ from surgery.settings.convert import DEFAULT_TEXT_SHARE, ConvertSettings
 POOL_FACTOR = 8
 # With no --tokens, a short text is used whole, down to this many tokens for each hidden dimension.
 FEWEST_TOKENS_PER_DIMENSION = 8
+UNSEEN_SHARE, UNSEEN_SEED = 1 / 2, 2**30  # of the tokens, and what sets its seed apart
 GENERATED_TEXT = "text that the source wrote"
 SEARCHED_FACTS, OPENING_TOKENS, HELD_OUT_RESERVE = 20, 64, 4096
 
@@ -66,6 +68,21 @@ def choose_text(
     if not settings.changes_weights:
         text = replace(text, batches=[batch for batch in text.batches if batch.role == "held_out"])
     return replace(text, warnings=omitted.warnings(), text_format=text_format)
+
+
+def unseen_text(source: Source, settings: ConvertSettings, runtime: Runtime) -> CalibrationText | None:
+    """To distil on. Refits take up the error on their own text, which leaves little to learn from."""
+    if (plan := unseen_plan(source, settings, runtime)) is None:
+        return None
+    sequences = sampled_text(source, Encoder.of(source), plan, runtime)
+    return CalibrationText(GENERATED_TEXT, [Batch.of(each, "fit") for each in sequences])
+
+
+def unseen_plan(source: Source, settings: ConvertSettings, runtime: Runtime) -> TextPlan | None:
+    plan = text_plan(source, settings, runtime)
+    if plan is None or settings.data or not (settings.tune and plan.generates):
+        return None
+    return replace(plan, tokens=int(UNSEEN_SHARE * plan.tokens), seed=plan.seed ^ UNSEEN_SEED)
 
 
 def text_plan(source: Source, settings: ConvertSettings, runtime: Runtime) -> TextPlan | None:

@@ -73,6 +73,19 @@ class Tuner:
         ] = {}  # while the device has room
         self._offsets = Offsets(model.loader.architecture, model.converted_layers, activations, kl)
 
+    def run_source(self, text: CalibrationText) -> None:
+        """Puts the source's states on that text in place of the SOURCE stream."""
+        reader, streams = self._model.reader, self._activations
+        loader = BlockLoader(reader.architecture, self._runtime)
+        for index, hidden in enumerate(loader.embed(reader, ((b.tokens, b.positions) for b in text.batches))):
+            streams[SOURCE, index] = hidden
+        for layer in track(self._layers, "Running the source on text to distil on"):
+            block = loader.block(
+                layer, reader.read_all(reader.names(layer)), self._model.attention_in_fp32[layer]
+            )
+            for index, batch in enumerate(text.batches):
+                streams[SOURCE, index] = block.at(batch.positions)(streams[SOURCE, index])[1]
+
     def tune(self, text: CalibrationText, deadline: float = math.inf) -> int:
         """Returns the number of steps: one pass, or as many as end by `deadline`.
 

@@ -11,7 +11,7 @@ from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.calibration.driver import activation_budget, device_budget
 from surgery.calibration.layerwise import OBSERVED_SEQUENCES
 from surgery.calibration.state import FIT_STATE
-from surgery.calibration.text import draw_sequences, text_plan
+from surgery.calibration.text import draw_sequences, text_plan, unseen_plan
 from surgery.calibration.tuning import STEP_TOKENS, tuning_cost
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.unfinished import TEXT_FORMAT
@@ -33,7 +33,7 @@ CHECKED_SHARE = 0.12  # of that, when the weights stay as they are
 SOLVING_COST = 1  # which 16-bit hardware does not speed up
 OBSERVING_COST = 3.5  # nor this, which is only for the few sequences that statistics read
 TUNING_COST = 5
-WRITING_COST = 3
+WRITING_COST = 2
 SEARCH_COST = 1.5 * 36  # in full contexts
 SEARCH_ROUNDS = 8
 PLANNING_COST = 2.5 * SEARCH_COST
@@ -63,7 +63,9 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
         )
         require_room(source, writing, runtime)
         device = max(device, writing.memory_bytes)
-        work += WRITING_COST * 2 * writing.samples * writing.length * (sizes.in_blocks + sizes.embedding)
+        unseen = unseen_plan(source, settings, runtime)
+        sampled = writing.samples * writing.length + (unseen.tokens if unseen else 0)
+        work += WRITING_COST * 2 * sampled * (sizes.in_blocks + sizes.embedding)
     if settings.data and checks_text:
         draw_sequences(
             source, settings, *open_corpora(source, settings, TEXT_FORMAT), Omissions()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surgery.data.encoding import CHARACTERS_A_TOKEN, Encoder
 from surgery.data.haystack import Haystack, Needle
-from surgery.data.marked import KINDS, RECALL, Marked
+from surgery.data.marked import GENERATED, KINDS, RECALL, Marked
 from surgery.data.shipped import TEXT_KINDS, shipped_texts
 
 FACT_SHARE, MOST_FACTS = 0.3, 32  # of a sequence's tokens
@@ -31,18 +31,25 @@ FACT_FORMS = (
 class Documents:
     """Hands out each kind's text in order, so that no two sequences share any until it runs out."""
 
-    def __init__(self, encoder: Encoder, wanted: int, seed: int, spare: Tensor | None = None) -> None:
-        """`spare` is used when a kind has run out."""
+    def __init__(
+        self,
+        encoder: Encoder,
+        wanted: int,
+        seed: int,
+        spare: Tensor | None = None,
+        articles: Tensor | None = None,
+    ) -> None:
+        """`articles` are the text of the kind GENERATED, and `spare` is used when every kind has run out."""
         self.encoder, self.draw, self._spare = encoder, random.Random(seed), spare
         self._texts = shipped_texts("calibration")
         self._wanted = wanted
         self._words = sorted(set(re.findall(r" ([a-z]{5,9}) ", " ".join(self._texts["prose"]))))
-        self._left: dict[str, list[Tensor]] = {}
+        self._left: dict[str, list[Tensor]] = {GENERATED: [] if articles is None else [articles]}
 
     def take(self, name: str, count: int) -> Tensor:
         """From the longest of that kind's documents, then from the others, then from other kinds."""
         parts: list[Tensor] = []
-        for each in (name, *TEXT_KINDS):
+        for each in (name, GENERATED, *TEXT_KINDS):
             documents = self._documents(each)
             for place in sorted(range(len(documents)), key=lambda n: -len(documents[n])):
                 missing = count - sum(map(len, parts))
@@ -50,7 +57,7 @@ class Documents:
                 documents[place] = documents[place][missing:]
         if missing := count - sum(map(len, parts)):
             if self._spare is None or not len(self._spare):
-                self._left.clear()
+                self._left = {GENERATED: []}
                 return torch.cat([*parts, self.take(name, missing)])
             start = self.draw.randrange(len(self._spare))
             parts.append(self._spare[torch.arange(start, start + missing) % len(self._spare)])

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from surgery.data.haystack import Needle
 from surgery.data.marked import GENERATED, KINDS, Marked, Positions
 from surgery.data.shipped import TEXT_KINDS
 from surgery.inference.decoding import greedy, stop_tokens
-from surgery.inference.forced_tokens import ForcedTokens
+from surgery.inference.forced_tokens import ForcedTokens, is_article
 from surgery.inference.generated_text import MOST_SAMPLES_AT_ONCE, generate_sequences
 from surgery.inference.prompts import READING_TASKS
 from surgery.inference.stored import stored
@@ -25,7 +26,7 @@ from surgery.settings.convert import ConvertSettings
 
 SHORTEST_LENGTH, FEWEST_SEQUENCES = 256, 12  # below either, there is room only for the model's own samples
 DEFAULT_LENGTH, LONGEST_LENGTH = 1024, 16_384
-GENERATED_SHARE = LONG_SHARE = 3 / 8
+GENERATED_SHARE, LONG_SHARE = 9 / 16, 3 / 8  # the articles among the first fill documents
 HELD_OUT_SHARE = 1 / 16
 SECTION_TOKENS, READING_TOKENS, SECTIONS_A_SEQUENCE = 192, 64, 4
 
@@ -69,47 +70,75 @@ def default_text(
         )
         if rows.numel() < plan.generated_tokens:  # the deadline came first
             plan = replace(plan, tokens=int(rows.numel() / GENERATED_SHARE))
+    rows, articles = _split(rows)
     own = [Marked.of(row, CHAT if encoder.tokenizer.chat_template else GENERATED) for row in rows]
     held = min(len(own) // 2, max(2, round(HELD_OUT_SHARE * len(own))))
-    documents = Documents(encoder, plan.tokens, plan.seed, rows[held:].flatten())
+    documents = Documents(encoder, plan.tokens, plan.seed, rows[held:].flatten(), articles)
 
     longs = (
         max(2, round(LONG_SHARE * plan.tokens / plan.long_length)) if plan.long_length > plan.length else 0
     )
     shorts = max(2, (plan.tokens - rows.numel() - longs * plan.long_length) // plan.length)
     held_shorts, readers = min(len(TEXT_KINDS), shorts // 2), (longs // 3 if plan.generates else 0)
-    names = itertools.cycle(TEXT_KINDS)
 
-    def document(length: int, needles: list[Needle], skips: bool = plan.skips) -> Marked:
-        needles = needles + documents.facts(length - 2 * sum(map(len, needles)))
-        marked = documents.haystack(next(names), length, needles, length // 8)
-        if length > plan.length:
-            later = marked.kinds[length // 2 :]
-            later[later == marked.kinds[0]] = KINDS.index(LONG_CONTEXT)
-        # The questions come after a gap, so that every answer lies far back.
-        asking = int((marked.kinds < 0).int().argmax())
-        span = (
-            plan.context if length > plan.length else documents.draw.randint(plan.context // 2, plan.context)
-        )
-        places = documents.draw.randint(2, max(2, asking)), max(2, asking)
-        gaps = Positions.skipping(length, places, span, documents.draw).gaps
-        return replace(marked, gaps=gaps if skips and asking else ())
+    document = partial(_document, documents, plan)
 
-    held_out = [document(plan.long_length, []) for _ in range(min(1, longs))]
-    held_out += [document(plan.length, [], skips=False) for _ in range(held_shorts)] + own[:held]
+    held_out = [document(TEXT_KINDS[0], plan.long_length, []) for _ in range(min(1, longs))]
+    held_out += [document(name, plan.length, [], skips=False) for name in TEXT_KINDS[::-1][:held_shorts]]
+    held_out += own[:held]
+    # The shipped texts are few, so the source's articles fill every other document.
+    names = itertools.cycle(
+        [each for name in TEXT_KINDS for each in (name, *[GENERATED] * bool(len(articles)))]
+    )
     each = min(SECTIONS_A_SEQUENCE, plan.long_length // (4 * (SECTION_TOKENS + READING_TOKENS)))
     readings = _readings(source, documents, readers * each, runtime)
     sorts = [
         [
-            document(plan.long_length, readings[each * place : each * (place + 1)])
+            document(next(names), plan.long_length, readings[each * place : each * (place + 1)])
             for place in range(longs - 1)
         ],
-        [document(plan.length, []) for _ in range(shorts - held_shorts)],
+        [document(next(names), plan.length, []) for _ in range(shorts - held_shorts)],
         own[held:],
     ]
     # By their starts, so that the first few, which statistics read, have every sort.
     placed = [(place / len(sort), marked) for sort in sorts for place, marked in enumerate(sort)]
     return [marked for _, marked in sorted(placed, key=lambda pair: pair[0])], held_out
+
+
+def sampled_text(source: Source, encoder: Encoder, plan: TextPlan, runtime: Runtime) -> list[Marked]:
+    """The default text's short sequences, without the shipped texts, so that each seed's are all new."""
+    settings = plan.generation_settings.override(tokens=plan.tokens)
+    rows = encoder.with_bos(generate_sequences(source, encoder, settings, runtime, prompted=True))
+    own, articles = _split(rows)
+    documents = Documents(encoder, plan.tokens, plan.seed, own.flatten(), articles)
+    return [
+        _document(documents, plan, GENERATED, plan.length, [])
+        if is_article(place)
+        else Marked.of(row, GENERATED)
+        for place, row in enumerate(rows)
+    ]
+
+
+def _split(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The sequences that are not articles, and the tokens of those that are."""
+    articles = torch.tensor(list(map(is_article, range(len(rows)))), dtype=torch.bool)
+    return rows[~articles], rows[articles].flatten()
+
+
+def _document(
+    documents: Documents, plan: TextPlan, name: str, length: int, needles: list[Needle], skips: bool = True
+) -> Marked:
+    needles = needles + documents.facts(length - 2 * sum(map(len, needles)))
+    marked = documents.haystack(name, length, needles, length // 8)
+    if length > plan.length:
+        later = marked.kinds[length // 2 :]
+        later[later == marked.kinds[0]] = KINDS.index(LONG_CONTEXT)
+    # The questions come after a gap, so that every answer lies far back.
+    asking = int((marked.kinds < 0).int().argmax())
+    span = plan.context if length > plan.length else documents.draw.randint(plan.context // 2, plan.context)
+    places = documents.draw.randint(2, max(2, asking)), max(2, asking)
+    gaps = Positions.skipping(length, places, span, documents.draw).gaps
+    return replace(marked, gaps=gaps if skips and plan.skips and asking else ())
 
 
 def _readings(source: Source, documents: Documents, count: int, runtime: Runtime) -> list[Needle]:

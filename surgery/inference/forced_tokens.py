@@ -16,6 +16,7 @@ from surgery.errors import SurgeryError, first_line
 # One in this many of a chat model's samples is a plain document, since its prompts quote those too.
 PLAIN_EVERY = 4
 LONGEST_QUESTION = 40
+ARTICLE_EVERY = 3
 # Unprompted, a model writes mostly English prose, so one sample in this many starts as another genre.
 GENRE_EVERY = 3
 GENRE_PREFIXES = (
@@ -38,6 +39,11 @@ GENRE_PREFIXES = (
 )
 
 
+def is_article(sequence: int) -> bool:
+    """Whether that sequence of the default text is plain prose, even from a chat model."""
+    return sequence % ARTICLE_EVERY == ARTICLE_EVERY - 1
+
+
 @dataclass(frozen=True)
 class ForcedTokens:
     """Without a chat template, it has no turns."""
@@ -50,6 +56,7 @@ class ForcedTokens:
     before_answer: list[int]
     before_question: list[int]
     prompts: list[list[int]] = field(default_factory=list)  # a third of the samples start with one
+    article_leads: list[list[int]] = field(default_factory=list)  # without them, there are no articles
 
     @classmethod
     def read(cls, source: Source, encoder: Encoder, stops: set[int]) -> "ForcedTokens":
@@ -74,11 +81,18 @@ class ForcedTokens:
         turn_ends = {tokenizer.eos_token_id, *stops, *added.intersection(answer[:1] + question[:1])}
         return cls(vocabulary, starters, genre_prefixes, turn_ends, first, answer, question)
 
-    def samples(self, count: int, generator: torch.Generator) -> list["Sample"]:
-        """Each starts from a random token: from BOS alone, a model writes much the same thing every time."""
+    def samples(self, count: int, generator: torch.Generator, pieces: int = 1) -> list["Sample"]:
+        """Each run of `pieces` will make a sequence.
+
+        A sample starts from a random token: from BOS alone, a model writes much the same thing every time.
+        """
         starters = self.starters[torch.randint(len(self.starters), (count,), generator=generator)]
         genre_prefixes, prompts, samples = cycle(self.genre_prefixes), cycle(self.prompts), []
+        leads = cycle(self.article_leads)
         for index, starter in enumerate(starters.tolist()):
+            if self.article_leads and is_article(index // pieces):
+                samples.append(Sample(self, [starter, *(next(leads) if index % 2 else [])], False))
+                continue
             if self.prompts and self.before_answer and index % 3 == 1:
                 samples.append(Sample(self, next(prompts) + self.before_answer, True, asking=False))
                 continue

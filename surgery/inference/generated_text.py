@@ -27,7 +27,7 @@ from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import advance
 from surgery.inference.forced_tokens import ForcedTokens, Sample
-from surgery.inference.prompts import PROMPTS
+from surgery.inference.prompts import ARTICLE_LEADS, PROMPTS
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.inference.stored import cache_folder, store
 from surgery.settings.convert import ConvertSettings
@@ -80,10 +80,11 @@ def generate_sequences(
         else set()
     )
     reading = source.tokenizer_digest if text_format > 1 else ""
+    prompts = (PROMPTS + ARTICLE_LEADS) * prompted
     cached = partial(
         _cache_path,
         source,
-        f"{tokenizer.chat_template}{sorted(stops) or ''}{PROMPTS * prompted or ''}{reading}",
+        f"{tokenizer.chat_template}{sorted(stops) or ''}{prompts or ''}{reading}",
         settings,
     )
     if not source.download_bytes() and (path := cached()).is_file():
@@ -93,13 +94,15 @@ def generate_sequences(
             return sequences
     require_room(source, work, runtime)
     path, forced = cached(), ForcedTokens.read(source, encoder, stops)
-    forced = replace(forced, prompts=list(map(encoder.ids, PROMPTS * prompted)))
+    if prompted:
+        leads = [encoder.ids(f"\n{lead}") for lead in ARTICLE_LEADS]
+        forced = replace(forced, prompts=list(map(encoder.ids, PROMPTS)), article_leads=leads)
     pieces = work.samples // count
     with memory_advice(
         "Generating text needs the whole model. Give --data, and one layer at a time is enough."
     ):
         written = _write_samples(
-            load_model(source, runtime, spread=True), forced, work, settings.seed, deadline, 2 * pieces
+            load_model(source, runtime, spread=True), forced, work, settings.seed, deadline, pieces
         )
     whole = len(written[0]) // pieces
     sequences, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
@@ -149,11 +152,11 @@ def _write_samples(
     work: GenerationPlan,
     seed: int,
     deadline: float,
-    fewest: int,
+    pieces: int,
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and which of them the chat template put there: both [samples, length]."""
     generator = torch.Generator().manual_seed(seed)
-    samples = forced.samples(work.samples, generator)
+    samples = forced.samples(work.samples, generator, pieces)
     written = torch.zeros(work.samples, work.length, dtype=torch.long)
     steps = [
         (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)
@@ -161,7 +164,7 @@ def _write_samples(
     for start, position in track(steps, f"Generating {written.numel():,} tokens to learn from"):
         rows = slice(start, start + work.batch)
         if position == 0:
-            if start >= fewest and time.perf_counter() > deadline:
+            if start >= 2 * pieces and time.perf_counter() > deadline:
                 written, samples = written[:start], samples[:start]
                 break
             cache = reserved_cache(model.config, work.length)

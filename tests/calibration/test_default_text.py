@@ -7,8 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import surgery
+from surgery.calibration import tuning
 from surgery.calibration.held_out import spares_every_kind
-from surgery.calibration.text import choose_text
+from surgery.calibration.text import choose_text, unseen_text
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS, Positions, prediction_weights
@@ -48,6 +49,39 @@ def test_it_covers_the_context_and_holds_out_every_kind(roomy):
     assert chosen(roomy, tokens="16k", context=1024).span == 1024
 
 
+def test_a_chat_model_fills_every_other_document_with_plain_articles(roomy):
+    text = chosen(roomy, tokens="32k", context=1024)
+    asking = [batch for batch in text.batches if batch.role == "fit" and (batch.kinds < 0).any()]
+    written = [batch for batch in asking if batch.kinds[0, 0] == KINDS.index("generated")]
+    assert len(written) == pytest.approx(len(asking) / 2, abs=1)
+    decoded = "".join(tiny.encoder().tokenizer.decode(batch.tokens[0]) for batch in written)
+    assert "The Battle of" in decoded
+
+
+def test_distilling_reads_text_that_the_fit_has_not_with_the_sources_states_on_it(roomy, out, monkeypatch):
+    steps = []
+    monkeypatch.setattr(
+        tuning.Tuner, "_differentiate", lambda _, batch, hidden, wanted, share: steps.append((batch, wanted))
+    )
+    monkeypatch.setattr(tuning._Descent, "step", lambda *_: None)
+    surgery.convert(roomy, output=out, **FIT)
+    text, source = chosen(roomy), tiny.load(roomy).model
+    seen = {tuple(row[-32:].tolist()) for role in ("fit", "held_out") for row in text.sequences(role)}
+    assert sum(batch.tokens.numel() for batch, _ in steps) == text.tokens // 2
+    assert any(batch.gaps and (batch.kinds == KINDS.index("recall")).any() for batch, _ in steps)
+    for batch, wanted in steps:
+        assert tuple(batch.tokens[0, -32:].tolist()) not in seen
+        inputs = {"position_ids": batch.positions.ids[None], "attention_mask": torch.ones_like(batch.tokens)}
+        assert_close(
+            source.norm(wanted), source(batch.tokens, **inputs).last_hidden_state, atol=1e-4, rtol=1e-4
+        )
+
+
+def test_no_text_is_generated_for_a_distillation_that_will_not_run(roomy):
+    settings = ConvertSettings.build(FIT | {"tune": False})
+    assert unseen_text(Source.locate(roomy), settings, Runtime.choose("cpu", "float32")) is None
+
+
 def test_data_is_mixed_with_it_unless_the_user_says_otherwise(roomy):
     Path("a.txt").write_text("a" * 40_000)
     for share, expected in ((None, 0.75), ("50%", 0.5), (0, 1)):
@@ -59,7 +93,8 @@ def test_data_is_mixed_with_it_unless_the_user_says_otherwise(roomy):
 
 
 @torch.no_grad()
-def test_the_reported_figures_are_the_written_models_at_the_skipped_positions(roomy, out):
+def test_the_reported_figures_are_the_written_models_at_the_skipped_positions(roomy, out, monkeypatch):
+    monkeypatch.setattr("surgery.calibration.held_out.HeldOutScores.improves_on", lambda *_: True)
     reported, text, gaps = surgery.convert(roomy, output=out, **FIT).calibration, chosen(roomy), []
     held_out = [text.batches[index] for index in text.indices("held_out")]
     for batch in held_out:
