@@ -38,6 +38,10 @@ class Offsets:
         offsets = {name: self._activations[name, 0] for name in tensors if self._steps[name]}
         return {name: offset + tensors[name].to(offset.device) for name, offset in offsets.items()}
 
+    def scale(self, factor: float) -> None:
+        for name in self._steps:
+            self._activations[name, 0] = self._activations[name, 0] * factor
+
     def step(self, name: str, weight: Tensor, gradient: Tensor, share_of_peak: float) -> None:
         if not (gradient := gradient.float()).isfinite().all():
             return

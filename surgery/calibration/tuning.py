@@ -112,6 +112,12 @@ class Tuner:
             descent.step(self._gains.parameters, rate * (1 - done))
         return len(crops)
 
+    def scale(self, factor: float) -> None:
+        """Multiplies all that was learnt."""
+        self._offsets.scale(factor)
+        for parameter in self._gains.parameters.values():
+            parameter.detach().mul_(factor)
+
     def final_states(self, batches: list[Batch]) -> list[Tensor]:
         """Each batch's, after the final norm, from the weights as they will be stored."""
         for index, hidden in enumerate(self._embedded(batches)):

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import surgery
 from surgery.calibration import tuning
+from surgery.calibration.held_out import HeldOutScores
 from tests import tiny
 
 FIT = {"groups": 2, "method": "fit", "tokens": 4096, "dtype": "float32"}
@@ -81,3 +82,20 @@ def test_keys_move_only_in_a_badly_damaged_model(llama, text, monkeypatch, least
         surgery.convert(llama, data=text, output=str(tune), tune=tune, **FIT) for tune in (False, True)
     )
     assert torch.equal(*(tiny.tensors(Path(each.output))[name] for each in results)) == bool(least_kl)
+
+
+def test_half_the_change_is_written_if_only_that_passes_on_held_out_text(llama, text, monkeypatch):
+    monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", 0)
+    scored, score = [], HeldOutScores.of
+    monkeypatch.setattr(HeldOutScores, "of", lambda *given: scored.append(score(*given)) or scored[-1])
+    written = []
+    for passing in range(3):  # none of it, the whole, and half
+        scored.clear()
+        monkeypatch.setattr(HeldOutScores, "improves_on", lambda own, _, n=passing: own is scored[n])
+        result = surgery.convert(llama, data=text, output=str(passing), **FIT)
+        assert result.calibration.kl == scored[passing].figures()["kl"]
+        written.append(tiny.tensors(Path(result.output)))
+    for name in ("model.layers.0.self_attn.k_proj.weight", "model.layers.1.input_layernorm.weight"):
+        none, whole, half = (each[name] for each in written)
+        assert not torch.equal(whole, none)
+        assert_close(half, (none + whole) / 2, atol=1e-6, rtol=1e-5)
