@@ -40,6 +40,7 @@ from surgery.settings.convert import ConvertSettings
 NewTensors = Callable[[int | None], dict[str, Tensor]]
 
 ACTIVATION_SHARE_OF_RAM = ACTIVATION_SHARE_OF_DEVICE = 1 / 3
+MOST_ACTIVATIONS_ON_CPU = 2**31  # beside a CPU's arithmetic, reading the rest from files takes little time
 # On a device, a layer takes less time than saving its hidden states would, so they are saved this seldom.
 SAVE_EVERY_SECONDS = 300
 
@@ -61,8 +62,9 @@ class LayerPlan(Protocol):
     def replace(self, layer: Layer) -> Replacement: ...
 
 
-def activation_budget() -> int:
-    return int(ACTIVATION_SHARE_OF_RAM * psutil.virtual_memory().available)
+def activation_budget(runtime: Runtime) -> int:
+    share = int(ACTIVATION_SHARE_OF_RAM * psutil.virtual_memory().available)
+    return min(share, MOST_ACTIVATIONS_ON_CPU) if runtime.device.type == "cpu" else share
 
 
 def device_budget(runtime: Runtime) -> int:
@@ -75,7 +77,7 @@ def device_budget(runtime: Runtime) -> int:
 
 
 def open_activations(scratch: Path, runtime: Runtime) -> Activations:
-    return Activations(scratch, activation_budget(), runtime.device, device_budget(runtime))
+    return Activations(scratch, activation_budget(runtime), runtime.device, device_budget(runtime))
 
 
 @torch.no_grad()

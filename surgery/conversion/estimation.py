@@ -50,7 +50,7 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
         return Estimate(download, sizes.output, memory, "cpu", None, sizes.output / DISK_BYTES_A_SECOND)
 
     runtime = Runtime.choose(settings.device, settings.dtype)
-    host, device = min(sizes.activations, activation_budget()), sizes.working_set(runtime)
+    host, device = min(sizes.activations, activation_budget(runtime)), sizes.working_set(runtime)
     fits, text = settings.changes_weights, text_plan(source, settings, runtime)
     work: float = FIT_COST * sizes.forward_flops * (1 if fits else CHECKED_SHARE)
     on_cpu = runtime.device.type == "cpu"
@@ -164,7 +164,10 @@ class _Sizes:
     @property
     def disk(self) -> int:
         new_tensors = self._plan.converted.layers * (self._attention + self._hidden * self._mlp_width)
-        spilled = max(0, self.activations - activation_budget())
+        settings = self._plan.settings
+        spilled = max(
+            0, self.activations - activation_budget(Runtime.choose(settings.device, settings.dtype))
+        )
         return self.output + new_tensors * self.stored + 4 * self.stream + spilled
 
     @property

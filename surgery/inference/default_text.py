@@ -49,6 +49,12 @@ class TextPlan:
         return max(1, min(self.context, LONGEST_LENGTH, self.tokens // 4) // self.length) * self.length
 
     @property
+    def held_out_length(self) -> int:
+        """Of the long document that is held out. Where it can skip ahead, it leaves its tokens to the fit."""
+        share = max(2, int(HELD_OUT_SHARE * self.tokens) // self.length) * self.length
+        return min(share, self.long_length) if self.skips else self.long_length
+
+    @property
     def generated_tokens(self) -> int:
         return round(GENERATED_SHARE * self.tokens / self.length) * self.length * self.generates
 
@@ -70,9 +76,9 @@ def default_text(
         )
         if rows.numel() < plan.generated_tokens:  # the deadline came first
             plan = replace(plan, tokens=int(rows.numel() / GENERATED_SHARE))
-    rows, articles = _split(rows)
+    rows, articles = rows[~_articles(rows)], rows[_articles(rows)].flatten()
     own = [Marked.of(row, CHAT if encoder.tokenizer.chat_template else GENERATED) for row in rows]
-    held = min(len(own) // 2, max(2, round(HELD_OUT_SHARE * len(own))))
+    held = min(len(own) // 2, max(1 + (len(own) > FEWEST_SEQUENCES), round(HELD_OUT_SHARE * len(own))))
     documents = Documents(encoder, plan.tokens, plan.seed, rows[held:].flatten(), articles)
 
     longs = (
@@ -81,9 +87,10 @@ def default_text(
     shorts = max(2, (plan.tokens - rows.numel() - longs * plan.long_length) // plan.length)
     held_shorts, readers = min(len(TEXT_KINDS), shorts // 2), (longs // 3 if plan.generates else 0)
 
+    shorts += (plan.long_length - plan.held_out_length) // plan.length
     document = partial(_document, documents, plan)
 
-    held_out = [document(TEXT_KINDS[0], plan.long_length, []) for _ in range(min(1, longs))]
+    held_out = [document(TEXT_KINDS[0], plan.held_out_length, []) for _ in range(min(1, longs))]
     held_out += [document(name, plan.length, [], skips=False) for name in TEXT_KINDS[::-1][:held_shorts]]
     held_out += own[:held]
     # The shipped texts are few, so the source's articles fill every other document.
@@ -109,8 +116,7 @@ def sampled_text(source: Source, encoder: Encoder, plan: TextPlan, runtime: Runt
     """The default text's short sequences, without the shipped texts, so that each seed's are all new."""
     settings = plan.generation_settings.override(tokens=plan.tokens)
     rows = encoder.with_bos(generate_sequences(source, encoder, settings, runtime, prompted=True))
-    own, articles = _split(rows)
-    documents = Documents(encoder, plan.tokens, plan.seed, own.flatten(), articles)
+    documents = Documents(encoder, plan.tokens, plan.seed, articles=rows[_articles(rows)].flatten())
     return [
         _document(documents, plan, GENERATED, plan.length, [])
         if is_article(place)
@@ -119,10 +125,8 @@ def sampled_text(source: Source, encoder: Encoder, plan: TextPlan, runtime: Runt
     ]
 
 
-def _split(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The sequences that are not articles, and the tokens of those that are."""
-    articles = torch.tensor(list(map(is_article, range(len(rows)))), dtype=torch.bool)
-    return rows[~articles], rows[articles].flatten()
+def _articles(rows: Tensor) -> Tensor:
+    return torch.tensor(list(map(is_article, range(len(rows)))), dtype=torch.bool)
 
 
 def _document(

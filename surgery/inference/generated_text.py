@@ -50,7 +50,13 @@ class GenerationPlan:
     memory_bytes: int
 
     @classmethod
-    def of(cls, architecture: Architecture, settings: ConvertSettings, runtime: Runtime) -> "GenerationPlan":
+    def of(
+        cls,
+        architecture: Architecture,
+        settings: ConvertSettings,
+        runtime: Runtime,
+        text_format: int = TEXT_FORMAT,
+    ) -> "GenerationPlan":
         count, sequence = text_shape(architecture, settings)
         pieces = math.ceil(sequence / SAMPLE_LENGTH)
         samples, length = count * pieces, math.ceil(sequence / pieces)
@@ -58,6 +64,9 @@ class GenerationPlan:
         # The reserved cache keeps every token, even past a sliding window.
         cache = length * architecture.cache_bytes(1, runtime.dtype_name)
         batch = max(1, min(samples, MOST_SAMPLES_AT_ONCE, max(LEAST_CACHE_BYTES, weights // 2) // cache))
+        if text_format > 1 and batch < min(samples, MOST_SAMPLES_AT_ONCE):
+            # A step reads all the weights, so a last batch of a few samples would cost as much as a full one.
+            batch = math.ceil(samples / round(samples / batch))
         return cls(samples, length, batch, weights + batch * cache)
 
 
@@ -72,7 +81,7 @@ def generate_sequences(
 ) -> Tensor:
     """Stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
     count, length = text_shape(source.architecture, settings)
-    work = GenerationPlan.of(source.architecture, settings, runtime)
+    work = GenerationPlan.of(source.architecture, settings, runtime, text_format)
     tokenizer = encoder.tokenizer
     stops = (
         source.stop_tokens() - {tokenizer.eos_token_id}
