@@ -1,6 +1,5 @@
 """Run the calibration pass from the first layer or the last saved one, and score the result."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -83,11 +82,19 @@ def open_activations(scratch: Path, runtime: Runtime) -> Activations:
 @torch.no_grad()
 @memory_advice("Lower --seq-len or choose another --device. Finished layers are kept for --resume.")
 def calibrate(
-    source: Source, plan: LayerPlan, saves: Path, resume: bool, scratch: Path, text: CalibrationText | None
+    source: Source,
+    plan: LayerPlan,
+    saves: Path,
+    resume: bool,
+    scratch: Path,
+    text: CalibrationText | None,
+    deadline: float,
 ) -> tuple[NewTensors, Calibration]:
-    """Finished layers go to `saves`, and activations that outgrow memory to `scratch`."""
-    settings, layers = plan.settings, plan.converted.layers
-    deadline, searched = time.perf_counter() + (settings.max_time or math.inf), None
+    """Finished layers go to `saves`, and activations that outgrow memory to `scratch`.
+
+    Distilling ends at `deadline`, by `time.perf_counter`.
+    """
+    settings, layers, searched = plan.settings, plan.converted.layers, None
     runtime = Runtime.choose(settings.device, settings.dtype)
     text = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
     unseen = unseen_text(source, settings, runtime) if text.text_format > 1 else None
@@ -215,6 +222,9 @@ def _finish(
 
     before = HeldOutScores.of(held_out, ours, theirs, head)
     if not (plan.settings.tune and text.indices("fit")):
+        return untuned, before, None
+    if time.perf_counter() >= deadline:
+        say("--max-time has passed, so the fit is not distilled.")
         return untuned, before, None
 
     precise = [report["attention_in_fp32"] for report in state.reports]

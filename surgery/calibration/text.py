@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from surgery.architecture.model import Architecture
 from surgery.calibration.batches import Batch, CalibrationText, held_out_count
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.source import Source
@@ -18,7 +19,7 @@ from surgery.data.corpus import Corpus, name_of
 from surgery.data.documents import Documents
 from surgery.data.encoding import Encoder
 from surgery.data.format1 import open_corpora
-from surgery.data.lengths import context_of, text_shape
+from surgery.data.lengths import DEFAULT_TOKENS, context_of, text_shape
 from surgery.data.marked import DATA, KINDS, Marked, Positions
 from surgery.data.rows import Omissions
 from surgery.data.sampling import apportion
@@ -44,6 +45,7 @@ FEWEST_TOKENS_PER_DIMENSION = 8
 UNSEEN_SHARE, UNSEEN_SEED = 1 / 2, 2**30  # of the tokens, and what sets its seed apart
 GENERATED_TEXT = "text that the source wrote"
 SEARCHED_FACTS, OPENING_TOKENS, HELD_OUT_RESERVE = 20, 64, 4096
+SHORTEST_SEARCH, SEARCHED_WINDOWS = 2048, 4
 
 
 def choose_text(
@@ -125,9 +127,16 @@ def _mixed(
     return CalibrationText.of(data.name, fitted, held_out + default[1], encoder, plan.seed)
 
 
+def search_length(model: Architecture, settings: ConvertSettings) -> int:
+    """The context, unless the tokens are few. It must still reach well past the window."""
+    least = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * (settings.window or 0))
+    share = (settings.tokens or DEFAULT_TOKENS) // 4
+    return min(context_of(model, settings), LONGEST_LENGTH, max(least, share))
+
+
 def search_text(source: Source, settings: ConvertSettings, text: CalibrationText) -> list[Batch]:
-    """Two full contexts that end in questions, then a few openings, where an attention sink is forming."""
-    encoder, length = Encoder.of(source), min(context_of(source.architecture, settings), LONGEST_LENGTH)
+    """Two long documents that end in questions, then a few openings, where an attention sink is forming."""
+    encoder, length = Encoder.of(source), search_length(source.architecture, settings)
     documents = Documents(encoder, 8 * length, settings.seed + 1)
     for name in TEXT_KINDS:  # held-out text comes from their starts
         documents.take(name, min(length, HELD_OUT_RESERVE) + DEFAULT_LENGTH * (length >= DEFAULT_LENGTH))

@@ -1,6 +1,7 @@
 """What a conversion will cost, from the config and a moment's timing of the device. No weights are read."""
 
 import math
+from bisect import bisect_right
 from dataclasses import replace
 from math import prod
 
@@ -11,7 +12,7 @@ from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.calibration.driver import activation_budget, device_budget
 from surgery.calibration.layerwise import OBSERVED_SEQUENCES
 from surgery.calibration.state import FIT_STATE
-from surgery.calibration.text import draw_sequences, text_plan, unseen_plan
+from surgery.calibration.text import draw_sequences, search_length, text_plan, unseen_plan
 from surgery.calibration.tuning import STEP_TOKENS, tuning_cost
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.unfinished import TEXT_FORMAT
@@ -19,6 +20,7 @@ from surgery.checkpoint.writer import SHARD_BYTES
 from surgery.common.json_yaml import read_json
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
+from surgery.common.units import format_duration
 from surgery.conversion.planning import Plan
 from surgery.data.format1 import open_corpora
 from surgery.data.lengths import DEFAULT_TOKENS, context_of, text_shape
@@ -34,12 +36,12 @@ SOLVING_COST = 1  # which 16-bit hardware does not speed up
 OBSERVING_COST = 3.5  # nor this, which is only for the few sequences that statistics read
 TUNING_COST = 5
 WRITING_COST = 2
-SEARCH_COST = 1.5 * 36  # in full contexts
+SEARCH_COST = 1.5 * 36  # in documents of the search's length
 SEARCH_ROUNDS = 8
 PLANNING_COST = 2.5 * SEARCH_COST
 BUS_BYTES_A_SECOND = 10**10  # between host and device, from memory that is not pinned
 STREAM_COPIES = 36  # of the hidden stream in each layer, if none of it stays on the device
-FEWEST_TIMED_TOKENS, MOST_TIMED_TOKENS = 2**12, 2**23
+FEWEST_TIMED_TOKENS, MOST_TIMED_TOKENS, TIMED_STEP = 2**12, 2**23, 2**10
 
 
 def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
@@ -73,9 +75,8 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
     length = text.length if text and not settings.data else text_shape(source.architecture, settings)[1]
     work += sizes.tokens * plan.shapes.extra_flops
     if not plan.shapes.layers_known or settings.has_budget:
-        work += (PLANNING_COST if settings.has_budget else SEARCH_COST) * sizes.flops_of(
-            sizes.longest, sizes.longest
-        )
+        searched = search_length(source.architecture, settings)
+        work += (PLANNING_COST if settings.has_budget else SEARCH_COST) * sizes.flops_of(searched, searched)
     observed = min(1, OBSERVED_SEQUENCES * length / sizes.tokens)
     in_fp32 = fits * (SOLVING_COST + OBSERVING_COST * observed) * sizes.forward_flops
     solving = in_fp32 / replace(runtime, dtype=torch.float32).flops_a_second()
@@ -99,7 +100,7 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
 def within_time(plan: Plan) -> Plan:
     """With the tokens that --max-time allows. A resumed run keeps those that it began with."""
     settings = plan.settings
-    if not settings.max_time or settings.tokens or not (settings.calibrates and settings.changes_weights):
+    if not settings.max_time or settings.tokens or not settings.calibrates:
         return plan
 
     def with_tokens(tokens: int) -> Plan:
@@ -108,13 +109,18 @@ def within_time(plan: Plan) -> Plan:
     state = plan.output.unfinished / FIT_STATE
     if plan.resume and state.is_file() and (tokens := read_json(state).get("asked_tokens")):
         return with_tokens(tokens)
-    # The cost is nearly a line in the tokens. The text of --data is not read for that.
-    sizes = DEFAULT_TOKENS // 2, 2 * DEFAULT_TOKENS
-    low, high = (estimate(with_tokens(size), checks_text=False).seconds for size in sizes)
-    tokens = int(sizes[0] + (settings.max_time - low) * (sizes[1] - sizes[0]) / max(high - low, 1e-3))
-    tokens = (
-        min(MOST_TIMED_TOKENS, max(FEWEST_TIMED_TOKENS, 2 * (settings.seq_len or 0), tokens)) // 1024 * 1024
-    )
+
+    def seconds(tokens: int) -> float:
+        return estimate(with_tokens(tokens), checks_text=False).seconds
+
+    fewest = max(FEWEST_TIMED_TOKENS, 2 * (settings.seq_len or 0))
+    most = MOST_TIMED_TOKENS if settings.changes_weights else DEFAULT_TOKENS
+    sizes = range(fewest, max(fewest, most) + 1, TIMED_STEP)
+    tokens = sizes[max(0, bisect_right(sizes, settings.max_time, key=seconds) - 1)]
+    if seconds(tokens) > settings.max_time:
+        say(
+            f"Warning: even the fewest tokens take about {format_duration(seconds(tokens))}, over --max-time."
+        )
     if settings.data:
         (encoder, corpora), length = (
             open_corpora(plan.source, settings, TEXT_FORMAT),
@@ -187,7 +193,8 @@ class _Sizes:
         moved = passes * self.output + 2 * self.embedding * self.stored + new + spilled
         if settings.tune and settings.changes_weights:
             absent = self.output - max(0, resident - self.activations)
-            moved += self.output + 2 * new + 2 * absent * (self.tokens // STEP_TOKENS)
+            runs_source = not settings.data
+            moved += (1 + runs_source) * self.output + 2 * new + 2 * absent * (self.tokens // STEP_TOKENS)
         return int(moved)
 
     def flops_of(self, tokens: int, length: int) -> int:

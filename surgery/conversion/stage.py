@@ -1,5 +1,6 @@
 """The convert stage: from a source checkpoint to a finished folder with a smaller cache."""
 
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -63,7 +64,10 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         planning, scratch = None, Path(cleanup.enter_context(TemporaryDirectory(dir=folder)))
         if settings.has_budget:
             plan, text, planning = _planned(plan, folder, scratch, text)
-        new_tensors, calibration = _fit(plan, scratch, text) if settings.calibrates else (None, None)
+        deadline = started + (settings.max_time or math.inf)
+        new_tensors, calibration = (
+            _fit(plan, scratch, text, deadline) if settings.calibrates else (None, None)
+        )
         if calibration and calibration.ranking:
             plan = replace(plan, shapes=plan.shapes.ranked([rank.layer for rank in calibration.ranking]))
         reader, converted = TensorReader(source), plan.converted
@@ -182,13 +186,15 @@ def _planned(
     return plan, text, planning
 
 
-def _fit(plan: Plan, scratch: Path, text: "CalibrationText | None") -> tuple["NewTensors", Calibration]:
+def _fit(
+    plan: Plan, scratch: Path, text: "CalibrationText | None", deadline: float
+) -> tuple["NewTensors", Calibration]:
     # Here, so that pooling never waits for transformers to be imported.
     from surgery.calibration.driver import calibrate
     from surgery.conversion.estimation import require_disk
 
     require_disk(plan)
-    return calibrate(plan.source, plan.shapes, plan.output.unfinished, plan.resume, scratch, text)
+    return calibrate(plan.source, plan.shapes, plan.output.unfinished, plan.resume, scratch, text, deadline)
 
 
 def _streamed(reader: TensorReader, plan: Plan) -> "NewTensors":

@@ -1,4 +1,4 @@
-"""Compare a model's scores with its baseline's, with error bars from a paired bootstrap."""
+"""Compare a model's scores with its baseline's, with paired error bars."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from surgery.evaluation.spans import Spans
 from surgery.inference.quality import TokenScores
 from surgery.results.evaluation import Interval, RecallKept
 
-RESAMPLES = 2000
+RESAMPLES, NORMAL_QUANTILE = 2000, 1.96
 # Neighbouring tokens err together, so they are resampled in blocks.
 BLOCK_TOKENS, FEWEST_BLOCKS = 64, 8
 # A probe says nothing if the baseline gets less than this share of it right.
@@ -28,6 +28,18 @@ def ratio(numerators: Tensor, denominators: Tensor) -> Interval:
 
 def change(ours: Tensor, theirs: Tensor) -> Interval:
     return ratio(ours - theirs, torch.ones(len(ours)))
+
+
+def share_change(ours: Tensor, theirs: Tensor) -> Interval:
+    """Of paired outcomes that are 1 or 0, with half a pair of each sort added (Agresti and Min, 2005).
+
+    On a few replies a bootstrap is too sure: it takes three that differ the same way as proof.
+    """
+    more, fewer = (float(each.sum()) + 0.5 for each in (ours > theirs, ours < theirs))
+    count, gain = len(ours) + 2, more - fewer
+    margin = NORMAL_QUANTILE * (more + fewer - gain**2 / count) ** 0.5
+    low, high = (max(-1.0, min(1.0, each / count)) for each in (gain - margin, gain + margin))
+    return Interval(gain / len(ours), low, high)
 
 
 def kl_intervals(spans: Spans) -> dict[str, Interval]:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from surgery.architecture.cache_size import CacheSize
 from surgery.evaluation.chat import Replies
-from surgery.evaluation.comparison import change, kl_intervals, recall_kept
+from surgery.evaluation.comparison import kl_intervals, recall_kept, share_change
 from surgery.evaluation.recall import recall_of
 from surgery.evaluation.spans import Group, Scored, Spans
 from surgery.inference.quality import FinalStates, TokenScores, mean, perplexity
@@ -79,7 +79,9 @@ def beside(result: Evaluation, ours: ScoredModel, theirs: ScoredModel) -> Evalua
             recall_kept(ours.spans, theirs.spans, each.length) for each in result.model.recall or []
         ],
         reply_changes={
-            mine.probe.name: {key: change(found, other.outcomes[key]) for key, found in mine.outcomes.items()}
+            mine.probe.name: {
+                key: share_change(found, other.outcomes[key]) for key, found in mine.outcomes.items()
+            }
             for mine, other in replies
         },
         rivals=[

@@ -47,6 +47,8 @@ def test_it_covers_the_context_and_holds_out_every_kind(roomy):
     answers = long.kinds[0] == KINDS.index("recall")
     assert (long.weights[0].roll(1)[answers] == 8).all() and long.positions.ids[answers].min() > 6000
     assert chosen(roomy, tokens="16k", context=1024).span == 1024
+    held_long = text.batches[text.indices("held_out")[0]].positions
+    assert (held_long.length, held_long.span) == (1024, 8192)
 
 
 def test_a_chat_model_fills_every_other_document_with_plain_articles(roomy):
@@ -134,6 +136,21 @@ def test_more_time_buys_more_tokens(roomy, monkeypatch):
             roomy, groups=2, method="fit", max_time=f"{minutes}m", dry_run=True
         ).estimate
         assert estimate.seconds == pytest.approx(60 * minutes, rel=0.25)
+
+
+def test_max_time_also_shortens_the_search_and_says_when_it_cannot_be_met(roomy, monkeypatch, capsys):
+    monkeypatch.setattr(Runtime, "flops_a_second", lambda _: 1e9)
+    asked = {"window_layers": "50%", "context": 4096, "dry_run": True}
+    whole = surgery.convert(roomy, **asked).estimate.seconds
+    assert surgery.convert(roomy, max_time=0.7 * whole, **asked).estimate.seconds <= 0.7 * whole
+    assert "over --max-time" not in capsys.readouterr().err
+    assert surgery.convert(roomy, max_time=0.01 * whole, **asked).estimate.seconds > 0.01 * whole
+    assert "over --max-time" in capsys.readouterr().err
+
+
+def test_a_fit_is_written_undistilled_once_max_time_has_passed(roomy, out):
+    result = surgery.convert(roomy, groups=2, method="fit", tokens="1k", max_time=1e-3, output=out)
+    assert result.calibration.tuning is None and result.calibration.kl > 0
 
 
 def test_distillation_reads_it_and_skips_positions_up_to_the_context(roomy, monkeypatch):

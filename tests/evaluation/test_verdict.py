@@ -12,7 +12,7 @@ from surgery.cli import main
 from surgery.common.progress import track
 from surgery.data.shipped import shipped_texts
 from surgery.evaluation import evaluator
-from surgery.evaluation.comparison import change
+from surgery.evaluation.comparison import change, share_change
 from surgery.evaluation.subject import head_inputs
 from surgery.evaluation.verdict import judged
 from surgery.results.evaluation import Evaluation, Interval, Measurements, RecallKept, Rival
@@ -170,3 +170,10 @@ def test_no_passage_of_the_scored_texts_is_in_those_to_calibrate_on():
         return set(zip(*(words[start:] for start in range(12)), strict=False))
 
     assert not passages("evaluation") & passages("calibration")
+
+
+def test_three_more_loops_among_eight_replies_may_be_chance_and_among_twice_as_many_six_are_not():
+    ours, theirs = torch.tensor([1.0] * 3 + [0.0] * 5), torch.zeros(8)
+    few, more = share_change(ours, theirs), share_change(ours.repeat(2), theirs.repeat(2))
+    assert few.value == more.value == 3 / 8
+    assert few.low < 0 < more.low < more.value < more.high < few.high
