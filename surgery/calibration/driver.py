@@ -21,7 +21,7 @@ from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
 from surgery.calibration.rounds import Rounds
 from surgery.calibration.search import Choice, search_layers
 from surgery.calibration.state import FIT_STATE, FitState
-from surgery.calibration.text import choose_text, search_text, unseen_text
+from surgery.calibration.text import choose_text, search_text, unseen_text, without_refits
 from surgery.calibration.tuning import FittedModel, Tuner, tuning_cost
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
@@ -96,7 +96,8 @@ def calibrate(
     """
     settings, layers, searched = plan.settings, plan.converted.layers, None
     runtime = Runtime.choose(settings.device, settings.dtype)
-    text = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
+    whole = text or choose_text(source, settings, runtime, text_format(saves / FIT_STATE, resume))
+    text = whole if settings.changes_weights else without_refits(whole)
     unseen = unseen_text(source, settings, runtime) if text.text_format > 1 else None
     reader = TensorReader(source)
     state = _open_state(source, plan, text, saves, resume, runtime)
@@ -104,7 +105,7 @@ def calibrate(
     if (choice := plan.choice) and state.ranking is None:
         started = runtime.clock()
         ranks, curve = search_layers(
-            Rounds(source, search_text(source, settings, text), activations, runtime), choice
+            Rounds(source, search_text(source, settings, whole), activations, runtime), choice
         )
         state.ranking, state.curve, searched = (
             list(map(asdict, ranks)),
@@ -116,9 +117,7 @@ def calibrate(
     if ranking:
         plan = plan.ranked([rank.layer for rank in ranking])
         say(f"Converting layers {', '.join(map(str, plan.chosen_layers or []))}.")
-    layerwise = LayerwisePass(
-        reader, plan.converted, text, activations, runtime, settings.seed, settings.cache_bits
-    )
+    layerwise = LayerwisePass(reader, plan.converted, text, activations, runtime, settings)
     streams = [(stream, index) for stream in (SOURCE, CONVERTED) for index in range(len(text.batches))]
     if first := len(state.reports):
         state.restore(activations, streams)
@@ -126,7 +125,7 @@ def calibrate(
     started = saved = time.perf_counter()
     for layer in track(
         range(first, layers),
-        f"{'Fitting' if text.indices('fit') else 'Checking'} on {text.tokens:,} tokens of {text.name}",
+        f"Fitting on {text.tokens:,} tokens of {text.name}",
     ):
         tensors, report = layerwise.convert_layer(layer, plan.replace)
         state.record(tensors, asdict(report))
@@ -221,7 +220,7 @@ def _finish(
         return {} if layer is None else state.tensors(layer)
 
     before = HeldOutScores.of(held_out, ours, theirs, head)
-    if not (plan.settings.tune and text.indices("fit")):
+    if not (plan.settings.tune and plan.settings.changes_weights):
         return untuned, before, None
     if time.perf_counter() >= deadline:
         say("--max-time has passed, so the fit is not distilled.")

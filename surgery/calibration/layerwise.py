@@ -27,6 +27,7 @@ from surgery.checkpoint.reader import TensorReader
 from surgery.common.runtime import Runtime
 from surgery.modeling.window_kernel import Reach
 from surgery.results.calibration import LayerReport
+from surgery.settings.convert import ConvertSettings
 
 SOURCE, CONVERTED = "source", "converted"
 OBSERVED_SEQUENCES = 12
@@ -40,10 +41,10 @@ class LayerwisePass:
         text: CalibrationText,
         activations: Activations,
         runtime: Runtime,
-        seed: int,
-        cache_bits: int | None = None,
+        settings: ConvertSettings,
     ) -> None:
-        self._reader, self._text, self._runtime, self._seed = reader, text, runtime, seed
+        self._reader, self._text, self._runtime, self._seed = reader, text, runtime, settings.seed
+        self._refits, cache_bits = settings.changes_weights, settings.cache_bits
         self.activations = activations
         self._refitter = Refitter(activations, text, runtime)
         self.source = BlockLoader(reader.architecture, runtime)
@@ -95,7 +96,7 @@ class LayerwisePass:
         output = architecture.attention_prefix(layer) + self._converted.architecture.output_module(layer)
         mlp, fits = (
             architecture.family.mlp_output,
-            bool(self._text.indices("fit")) and architecture.shapes[layer].convertible,
+            self._refits and architecture.shapes[layer].convertible,
         )
         if fits:
             refit(

@@ -31,7 +31,7 @@ from surgery.inference.stored import stored
 SHORTEST_TRIAL, LONGEST_TRIAL = 512, 1024
 TRIAL_CONTEXTS = 5.5  # a trial runs this many contexts' worth of tokens, divided by the layers
 RECALL_SHARE, OPENING_SHARE = 0.3, 0.5  # how much their KL counts, beside that at the end of a context
-STORED_FORMAT = 1  # raise it when the same inputs would give other measurements
+STORED_FORMAT = 2  # raise it when the same inputs would give other measurements
 
 StandIn = Callable[[Heads], Attend]  # from a layer's heads on one whole sequence
 

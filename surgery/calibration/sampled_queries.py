@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights, project
-from surgery.calibration.call import attention_from
+from surgery.calibration.call import AttentionCall, Heads, attention_from
 from surgery.modeling.grouped_attention import rotate
 
 MEASURED_SEQUENCES = 4
@@ -24,6 +24,14 @@ def rotated_heads(
     """[heads, rows, head_dim]: one sequence's queries or keys, after any RoPE."""
     heads = weights.projected(part, inputs[rows])
     return heads if tables is None else rotate(heads[None], *(table[:, rows] for table in tables))[0]
+
+
+def heads_of(weights: AttentionWeights, call: AttentionCall) -> Heads:
+    """Those that `weights` give on the call's inputs. They may have been regrouped."""
+    inputs = F.pad(call.inputs, (0, weights.q.shape[2] - weights.hidden), value=1)
+    query, key = (rotated_heads(weights, part, inputs, call.heads.position_embeddings)[None] for part in "qk")
+    value = weights.projected("v", inputs)[None]
+    return replace(call.heads, query=query, key=key, value=value, sinks=weights.sinks)
 
 
 @dataclass(frozen=True)

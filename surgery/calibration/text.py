@@ -46,6 +46,7 @@ UNSEEN_SHARE, UNSEEN_SEED = 1 / 2, 2**30  # of the tokens, and what sets its see
 GENERATED_TEXT = "text that the source wrote"
 SEARCHED_FACTS, OPENING_TOKENS, HELD_OUT_RESERVE = 20, 64, 4096
 SHORTEST_SEARCH, SEARCHED_WINDOWS = 2048, 4
+SUMMARY_BATCHES = 4
 
 
 def choose_text(
@@ -67,9 +68,13 @@ def choose_text(
             text = _mixed(text, default_text(source, encoder, plan, runtime), plan, wanted, encoder)
     for warning in omitted.warnings():
         say(f"Warning: {warning}")
-    if not settings.changes_weights:
-        text = replace(text, batches=[batch for batch in text.batches if batch.role == "held_out"])
     return replace(text, warnings=omitted.warnings(), text_format=text_format)
+
+
+def without_refits(text: CalibrationText) -> CalibrationText:
+    """Where the source's weights stay, a few sequences are enough to fit the windows' summaries."""
+    kept = text.indices("fit")[:SUMMARY_BATCHES] + text.indices("held_out")
+    return replace(text, batches=[text.batches[index] for index in kept])
 
 
 def unseen_text(source: Source, settings: ConvertSettings, runtime: Runtime) -> CalibrationText | None:

@@ -31,7 +31,7 @@ from surgery.results.estimate import DISK_BYTES_A_SECOND, INTERPRETER_BYTES, Est
 
 # Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on CPUs.
 FIT_COST = 3
-CHECKED_SHARE = 0.12  # of that, when the weights stay as they are
+CHECKED_SHARE = 0.3  # of that, when the weights stay as they are
 SOLVING_COST = 1  # which 16-bit hardware does not speed up
 OBSERVING_COST = 3.5  # nor this, which is only for the few sequences that statistics read
 TUNING_COST = 5

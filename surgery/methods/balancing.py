@@ -16,6 +16,7 @@ from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.statistics import Moments
 from surgery.methods.fit.algebra import power, regularised
+from surgery.modeling.window_shape import SUMMARY_TENSORS
 
 MOST_BATCHES = 12
 
@@ -31,7 +32,9 @@ def balanced(new: Replacement, layer: Layer) -> Replacement:
     mean = F.pad(found.mean, (0, extra), value=1)
     moment = (F.pad(found.covariance, (0, extra) * 2) + mean.outer(mean)).to(weights.q.device).double()
     if weights.gate is None:  # which acts on each dimension
-        weights = _values(weights, moment)
+        weights, change = _values(weights, moment)
+        if (values := new.beside.get(name := SUMMARY_TENSORS[-1])) is not None:
+            new = replace(new, beside=new.beside | {name: (change @ values.to(change)[..., None])[..., 0]})
     if weights.k_norm is None:  # a norm would undo it
         tables = next(seen.calls()).heads.position_embeddings
         weights = _keys(weights, moment, tables[0].shape[-1] // 2 if tables else 0)
@@ -52,11 +55,13 @@ def _keys(weights: AttentionWeights, moment: Tensor, pairs: int) -> AttentionWei
     return replace(weights, q=weights.q / scale.repeat_interleave(readers, dim=0), k=weights.k * scale)
 
 
-def _values(weights: AttentionWeights, moment: Tensor) -> AttentionWeights:
+def _values(weights: AttentionWeights, moment: Tensor) -> tuple[AttentionWeights, Tensor]:
+    """Also gives the change of basis in each query head's values."""
     cached = regularised(weights.v @ moment @ weights.v.mT, 1e-4)
     read = regularised(weights.output_metric().unflatten(0, (weights.kv_heads, -1)).sum(dim=1), 1e-4)
     root, inverse_root = power(cached, 0.5), power(cached, -0.5)
     change = power(inverse_root @ power(root @ read @ root, 0.5) @ inverse_root, 0.5)
     change = change * (weights.v.norm(dim=(1, 2)) / (change @ weights.v).norm(dim=(1, 2)))[:, None, None]
-    undone = torch.linalg.inv(change).repeat_interleave(len(weights.q) // weights.kv_heads, dim=0)
-    return replace(weights, v=change @ weights.v, o=torch.einsum("nhd,hde->nhe", weights.o, undone))
+    by_reader = change.repeat_interleave(len(weights.q) // weights.kv_heads, dim=0)
+    o = torch.einsum("nhd,hde->nhe", weights.o, torch.linalg.inv(by_reader))
+    return replace(weights, v=change @ weights.v, o=o), by_reader

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.call import Attend, AttentionCall, Heads, attention_from, frequencies_of
+from surgery.calibration.call import Attend, Heads, attention_from, frequencies_of
 from surgery.calibration.layer import Observations
-from surgery.calibration.sampled_queries import rotated_heads
+from surgery.calibration.sampled_queries import heads_of
 from surgery.calibration.statistics import Moments
 from surgery.modeling.grouped_attention import rotate
 from surgery.modeling.window_kernel import Reach
@@ -112,7 +112,7 @@ def with_sink_logits(
         weights = replace(weights, q=q, k=k, v=v)
     # A norm on the keys would undo a bias before it.
     fit = fit_sink(
-        (_heads(weights, call) for call in observed.calls()), window, biased=weights.k_norm is None
+        (heads_of(weights, call) for call in observed.calls()), window, biased=weights.k_norm is None
     )
 
     later = Moments.of(example.inputs[:, 1:].flatten(0, 1) for example in observed.examples.of("fit"))
@@ -133,10 +133,3 @@ def with_sink_logits(
     return replace(
         weights, k=k, v=v, o_bias=restored + (0 if weights.o_bias is None else weights.o_bias)
     ), fit.logits
-
-
-def _heads(weights: AttentionWeights, call: AttentionCall) -> Heads:
-    """Those that `weights` give, which may have been regrouped."""
-    inputs, tables = F.pad(call.inputs, (0, 1), value=1), call.heads.position_embeddings
-    query, key = (rotated_heads(weights, part, inputs, tables)[None] for part in "qk")
-    return replace(call.heads, query=query, key=key)

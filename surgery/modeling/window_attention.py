@@ -11,8 +11,8 @@ from transformers import AttentionInterface
 from .grouped_attention import find_cache
 from .own_cache_layer import OwnCacheLayer
 from .softmax_shape import SINK_LOGITS
-from .window_kernel import Places, Reach, attend, first_tokens
-from .window_shape import WindowShape
+from .window_kernel import Places, Reach, Summary, attend, first_tokens
+from .window_shape import SUMMARY_TENSORS, WindowShape
 
 KERNEL = "surgery_window"
 # Every checkpoint's copy of this file registers the name, so the kernel itself comes from the module.
@@ -76,6 +76,8 @@ def with_window(attention: Any, shape: WindowShape) -> Any:
         for projection in attention.children():
             if isinstance(projection, nn.Linear) and projection.bias is None:
                 projection.bias = nn.Parameter(torch.zeros(projection.out_features))
+    for name, spec in shape.summary_tensors().items():
+        setattr(attention, name, nn.Parameter(torch.zeros(spec.size)))
     attention.register_forward_pre_hook(_prepare, with_kwargs=True)
     return attention
 
@@ -103,7 +105,8 @@ def _kernel(
     if kept is not None:
         ranks = kept.keep(key, value, ranks, shape)
         firsts = (kept.first_keys, kept.first_values) if shape.first_tokens else None
-    reach = Reach(shape.window, shape.first_tokens, getattr(attention, SINK_LOGITS, None))
+    summary = Summary(*(getattr(attention, name) for name in SUMMARY_TENSORS)) if shape.summary else None
+    reach = Reach(shape.window, shape.first_tokens, getattr(attention, SINK_LOGITS, None), summary)
     return attend(
         query, key, value, scaling, reach, options.get("softcap"), Places(ranks, packed), firsts
     ), None

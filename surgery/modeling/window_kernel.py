@@ -4,12 +4,27 @@ The first tokens are StreamingLLM's sink (Xiao et al., 2023), and the sink logit
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 256
+
+
+class Summary(NamedTuple):
+    """One more key, of logit `logits + slopes log n`, for the n tokens that a query no longer sees."""
+
+    logits: Tensor  # [heads]
+    slopes: Tensor  # [heads]
+    values: Tensor  # [heads, head_dim]
+
+    def logits_for(self, evicted: Tensor) -> Tensor:
+        """From each query's n, [batch, queries], to [batch, heads, queries]."""
+        count = evicted[:, None].float()
+        logits = self.logits.float()[:, None] + self.slopes.float()[:, None] * count.clamp(min=1).log()
+        return logits.masked_fill(count < 1, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,11 @@ class Reach:
     window: int
     first_tokens: int = 0
     sink_logits: Tensor | None = None  # [heads]
+    summary: Summary | None = None
+
+    def evicted(self, ranks: Tensor) -> Tensor:
+        """How many earlier tokens the queries of those ranks do not see."""
+        return (ranks + 1 - self.window - self.first_tokens).clamp(min=0)
 
 
 @dataclass(frozen=True)
@@ -78,7 +98,9 @@ def attend(
             visible = torch.cat([(wanted < own[:, rows, None]) & ~in_span, visible], dim=2)
             keys, values = torch.cat([firsts[0], keys], dim=2), torch.cat([firsts[1], values], dim=2)
         block = query[:, :, start - past : start - past + BLOCK]
-        outputs.append(_mixed(block, keys, values, visible, scaling, cap, reach.sink_logits).transpose(1, 2))
+        outputs.append(
+            _mixed(block, keys, values, visible, scaling, cap, reach, ranks[:, rows]).transpose(1, 2)
+        )
     return torch.cat(outputs, dim=1)
 
 
@@ -89,11 +111,13 @@ def _mixed(
     visible: Tensor,
     scaling: float,
     cap: float | None,
-    sinks: Tensor | None,
+    reach: Reach,
+    ranks: Tensor,
 ) -> Tensor:
     """A group's queries are passed as tokens, so each shared head is read once. `visible` has no heads."""
     grouped = query.reshape(*key.shape[:2], -1, query.shape[3]).to(value.dtype)
-    if cap is None and sinks is None:
+    sinks, summary = reach.sink_logits, reach.summary
+    if cap is None and sinks is None and summary is None:
         mask = visible.repeat(1, query.shape[1] // key.shape[1], 1)[:, None]
         return F.scaled_dot_product_attention(
             grouped, key.to(value.dtype), value, mask, scale=scaling
@@ -102,7 +126,9 @@ def _mixed(
     logits = (logits if cap is None else (logits / cap).tanh() * cap).masked_fill(
         ~visible[:, None], -torch.inf
     )
-    if sinks is not None:
-        logits = torch.cat([logits, sinks.float().view(1, -1, 1, 1).expand(*query.shape[:3], 1)], dim=3)
-    weights = logits.softmax(dim=3)[..., : key.shape[2]].to(value.dtype)
-    return (weights.reshape(*grouped.shape[:3], -1) @ value).reshape(query.shape)
+    others = [] if sinks is None else [sinks.float()[:, None]]
+    others += [summary.logits_for(reach.evicted(ranks))] if summary else []
+    logits = torch.cat([logits, *(each.expand(query.shape[:3])[..., None] for each in others)], dim=3)
+    weights = logits.softmax(dim=3).to(value.dtype)
+    mixed = (weights[..., : key.shape[2]].reshape(*grouped.shape[:3], -1) @ value).reshape(query.shape)
+    return mixed + weights[..., -1:] * summary.values.to(mixed)[:, None] if summary else mixed

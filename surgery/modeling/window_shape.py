@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from .family import Family
-from .layer_shape import ModelSizes
+from .layer_shape import Gain, ModelSizes, TensorSpec
 from .softmax_shape import SoftmaxShape
 
 SINKS = "first", "logit", "none"
+SUMMARY_TENSORS = "summary_logits", "summary_slopes", "summary_values"
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class WindowShape(SoftmaxShape):
     """A query sees the last `window` tokens, itself included.
 
     With the sink "first" it also sees a sequence's `first_tokens`. With "logit", a learnt logit for each head
-    joins the softmax's denominator, and every projection has a bias.
+    joins the softmax's denominator, and every projection has a bias. A `summary` stands in for all that it
+    does not see.
     """
 
     kind, first_format, own_masks, is_ordinary = "window", 4, True, False
@@ -23,6 +25,7 @@ class WindowShape(SoftmaxShape):
     window: int = 256
     sink: str = "none"
     first_tokens: int = 0
+    summary: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +45,18 @@ class WindowShape(SoftmaxShape):
 
     def has_sinks(self, model: ModelSizes) -> bool:
         return self.sink == "logit" or model.family.sinks
+
+    def summary_tensors(self) -> dict[str, TensorSpec]:
+        heads = (self.query_heads,)
+        specs = (
+            TensorSpec(heads, "k", Gain("offset", heads), logarithmic=True),
+            TensorSpec(heads, "k", logarithmic=True),
+            TensorSpec((*heads, self.head_dim), "v"),
+        )
+        return dict(zip(SUMMARY_TENSORS, specs, strict=True)) if self.summary else {}
+
+    def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
+        return super().tensors(model) | self.summary_tensors()
 
     def entry(self, model: ModelSizes) -> dict[str, Any]:
         return {"kind": self.kind} | asdict(self)

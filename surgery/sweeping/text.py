@@ -46,9 +46,7 @@ class Texts:
             settings.seed,
             text_format,
         )
-        if (
-            whole := (*key, settings.changes_weights, text_plan(source, settings, runtime))
-        ) not in self._made:
+        if (whole := (*key, text_plan(source, settings, runtime))) not in self._made:
             self._made[whole] = choose_text(source, settings, runtime, text_format)
         return self._made[whole]
 

@@ -12,7 +12,7 @@ from surgery.common import markdown
 from surgery.data.lengths import context_of
 from surgery.errors import SurgeryError
 from surgery.modeling.softmax_shape import SINK_LOGITS
-from surgery.modeling.window_shape import WindowShape
+from surgery.modeling.window_shape import SUMMARY_TENSORS, WindowShape
 from surgery.settings.choices import Engine
 from surgery.settings.convert import DEFAULT_WINDOW, ConvertSettings
 from surgery.transforms.base import Change, Room, Transform
@@ -57,7 +57,9 @@ class Window(Transform):
         if own := window_shapes(model):
             return Change(
                 {
-                    layer: _checked(model, replace(shape, sink=str(settings.sink), first_tokens=0))
+                    layer: _checked(
+                        model, replace(shape, sink=str(settings.sink), first_tokens=0, summary=False)
+                    )
                     for layer, shape in own.items()
                 }
             )
@@ -83,7 +85,7 @@ class Window(Transform):
         room = replace(room, free=[layer for layer in room.free if layer not in tight])
         layers, by_measurement = take_layers(model, settings, "window_layers", room)
         heads = settings.groups or model.stock_shape.kv_heads
-        shape = _checked(model, WindowShape(model.query_heads, heads, model.head_dim, window, sink, first))
+        shape = _shape(model, heads, window, sink)
         candidates = dict.fromkeys(room.free * by_measurement, shape)
         return Change(dict.fromkeys(layers, shape), {"window": window, "sink": sink}, candidates)
 
@@ -92,12 +94,17 @@ class Window(Transform):
 
         from surgery.calibration.layer import Replacement
         from surgery.methods.sinks import with_sink_logits
+        from surgery.methods.summaries import summary_for
 
         new = (
             Group().apply(layer, shape, settings)
             if shape.kv_heads < layer.weights.kv_heads
             else Replacement(layer.weights)
         )
+        if shape.summary:
+            return replace(
+                new, beside=dict(zip(SUMMARY_TENSORS, summary_for(layer, new, shape), strict=True))
+            )
         if shape.sink != "logit":
             return new
         assert not isinstance(new.attention, dict)
@@ -107,11 +114,17 @@ class Window(Transform):
 
     def stand_in(self, shape: WindowShape) -> "StandIn":
         from surgery.methods.sinks import sink_stand_in
+        from surgery.methods.summaries import summary_stand_in
         from surgery.modeling.window_kernel import Reach
 
         if shape.sink == "logit":
             return partial(sink_stand_in, shape.window)
-        return lambda _: lambda heads: heads.attended(Reach(shape.window, shape.first_tokens))
+        reach = Reach(shape.window, shape.first_tokens)
+        return (
+            partial(summary_stand_in, reach)
+            if shape.summary
+            else lambda _: lambda heads: heads.attended(reach)
+        )
 
     def describe(self, settings: ConvertSettings) -> str:
         sink = SINK_WORDS[str(settings.sink)]
@@ -147,15 +160,18 @@ class Window(Transform):
         if not (found := re.fullmatch("([1-9][0-9]*)(?: (first|logit|none))?(?: heads ([0-9]+))?", sizes)):
             return None
         heads, sink = (found[3] and Group().read(model, found[3])) or model.stock_shape, found[2] or "first"
-        first = FIRST_TOKENS * (sink == "first")
-        return _checked(
-            model, WindowShape(model.query_heads, heads.kv_heads, model.head_dim, int(found[1]), sink, first)
-        )
+        return _shape(model, heads.kv_heads, int(found[1]), sink)
 
     def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
         usual = min(DEFAULT_WINDOW, context_of(model, settings) // 8)
         sizes = [usual] if settings.engine else [usual, usual // 2, usual * 2]
         return (f"window {size} {_default_sink(model, settings)}" for size in sizes if size)
+
+
+def _shape(model: Architecture, kv_heads: int, window: int, sink: str) -> WindowShape:
+    first = sink == "first"
+    sizes = model.query_heads, kv_heads, model.head_dim
+    return _checked(model, WindowShape(*sizes, window, sink, FIRST_TOKENS * first, summary=first))
 
 
 def _checked(model: Architecture, shape: WindowShape) -> WindowShape:

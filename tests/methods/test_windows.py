@@ -14,10 +14,11 @@ from surgery.calibration.text import search_text
 from surgery.cli import main
 from surgery.data.marked import KINDS
 from surgery.inference.decoding import advance, cache_bytes
+from surgery.methods import summaries
 from surgery.methods.sinks import sink_stand_in
 from surgery.modeling import window_kernel
-from surgery.modeling.window_kernel import Places, Reach
-from tests import tiny
+from surgery.modeling.window_kernel import Places, Reach, Summary
+from tests import anatomy, tiny
 
 
 @pytest.fixture
@@ -34,11 +35,21 @@ def dense(query, key, value, reach, cap):
     logits = logits if cap is None else cap * (logits / cap).tanh()
     weights = logits.exp() * ((distance >= 0) & ((distance < reach.window) | (places < reach.first_tokens)))
     sink = 0 if reach.sink_logits is None else reach.sink_logits.exp()[:, None, None]
-    return (weights / (weights.sum(dim=-1, keepdim=True) + sink) @ value).transpose(1, 2)
+    total, mixed = weights.sum(dim=-1, keepdim=True) + sink, weights @ value
+    if summary := reach.summary:
+        unseen = ((distance >= reach.window) & (places >= reach.first_tokens)).sum(dim=1, keepdim=True)
+        mass = summary.logits.exp()[:, None, None] * unseen ** summary.slopes[:, None, None] * (unseen > 0)
+        total, mixed = total + mass, mixed + mass * summary.values[:, None]
+    return (mixed / total).transpose(1, 2)
+
+
+SUMMARY = Summary(torch.arange(4.0) - 2, torch.arange(4.0) / 3, torch.arange(24.0).view(4, 6).sin())
+REACHES = [Reach(5), Reach(1, 4), Reach(9, 2), Reach(5, 0, torch.arange(4.0))]
+REACHES += [Reach(5, 2, None, SUMMARY), Reach(3, 4, torch.arange(4.0), SUMMARY)]
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
-@pytest.mark.parametrize("reach", [Reach(5), Reach(1, 4), Reach(9, 2), Reach(5, 0, torch.arange(4.0))])
+@pytest.mark.parametrize("reach", REACHES)
 def test_the_kernel_equals_dense_attention_whole_in_part_and_packed(reach, cap, monkeypatch):
     monkeypatch.setattr(window_kernel, "BLOCK", 4)
     torch.manual_seed(0)
@@ -64,13 +75,20 @@ def test_first_tokens_change_no_weight_and_the_cache_holds_only_them_and_the_win
     llama, job, out, monkeypatch
 ):
     result = surgery.convert(llama, window_layers="0-1", **job | {"window": 6})
-    assert_close(tiny.tensors(out), tiny.tensors(llama), atol=0, rtol=0)
+    kept = {name: tensor for name, tensor in tiny.tensors(out).items() if ".summary_" not in name}
+    assert_close(kept, tiny.tensors(llama), atol=0, rtol=0)
     assert json.loads((out / "config.json").read_text())["surgery"]["format_version"] == 4
 
     model, tokens, places = tiny.load(out), tiny.tokens(2, 60), torch.arange(60)
     distance = places[:, None] - places
     mask = (distance >= 0) & ((distance < 6) | (places < 4))
-    assert_close(model(tokens).logits, tiny.load(llama)(tokens, attention_mask=mask[None, None]).logits)
+    masked = tiny.load(llama)(tokens, attention_mask=mask[None, None]).logits
+    ours, whole = model(tokens).logits, tiny.load(llama)(tokens).logits
+    assert_close(ours[:, :10], whole[:, :10])
+    assert not torch.allclose(ours, masked)
+    for layer in model.model.layers:
+        layer.self_attn.summary_logits.fill_(summaries.UNUSED_LOGIT)
+    assert_close(model(tokens).logits, masked)
 
     keys, mixed = [], window_kernel._mixed
     monkeypatch.setattr(window_kernel, "BLOCK", 8)
@@ -125,12 +143,51 @@ def test_the_search_sees_the_kl_of_the_written_model(source, job, out, monkeypat
         "surgery.calibration.driver.search_text", lambda *a: seen.append(search_text(*a)) or seen[0]
     )
     monkeypatch.setattr(rounds, "LONGEST_TRIAL", 40)
+
+    def same_on_any_text(samples):
+        ones = torch.ones_like(samples.wanted[:, 0])
+        return Summary(-ones[:, 0], ones[:, 0] / 2, ones / 10)
+
+    monkeypatch.setattr(summaries, "fit_summary", same_on_any_text)
     result = surgery.convert(source, window_layers="50%", **job)
     point, gaps = result.calibration.curve[-1], []
     for batch in seen[0][:2]:
         ours, theirs = (tiny.load(f)(batch.tokens).logits[:, -40:-1].log_softmax(-1) for f in (out, source))
         gaps.append((theirs.exp() * (theirs - ours)).sum(-1)[batch.kinds[:, -39:] == KINDS.index("recall")])
     assert point.recall_kl == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize(("sink", "slope"), [(True, 0), (False, 1)])
+def test_a_summary_takes_the_place_of_a_later_sink_or_of_an_average_over_the_text(sink, slope):
+    def drawn(seed):
+        torch.manual_seed(seed)
+        query, key, value = (torch.randn(1, heads, 400, 8) for heads in (4, 2, 2))
+        query[..., 0] = 3
+        if sink:
+            key[:, :, 4, 0], value[:, :, 4] = 12, 0.5
+        return Heads(query, key, value, 0.3 if sink else 0.01, None, None, None)
+
+    reach, unseen = Reach(8, 4), drawn(1)
+    summary = summaries.fit_summary(summaries.Samples.of(drawn(0), reach))
+    errors = [
+        (unseen.attended(each) - unseen.attended()).norm() for each in (Reach(8, 4, None, summary), reach)
+    ]
+    assert errors[0] < 0.5 * errors[1]
+    assert summary.slopes.mean() == pytest.approx(slope, abs=0.3)
+
+
+def test_a_summary_follows_heads_that_are_regrouped_and_values_that_are_balanced(text):
+    source = tiny.save(anatomy.disguise_heads(anatomy.repeat_heads(tiny.build("llama"), 2)), "source")
+    job = {"data": text, "tokens": 2048, "seq_len": 32, "dtype": "float32", "tune": False}
+    plans = {"plain": {"layers": "0-1: window 3"}, "grouped": {"layers": "0-1: window 3 heads 2"}}
+    kls = {
+        name: surgery.convert(source, output=name, **plan, **job).calibration.kl
+        for name, plan in plans.items()
+    }
+    assert kls["grouped"] < 1.3 * kls["plain"]
+    surgery.convert(source, output="balanced", cache_dtype="fp8", **plans["plain"], **job)
+    plain, balanced, whole = (tiny.logits(Path(each)) for each in ("plain", "balanced", source))
+    assert (balanced - plain).norm() < 0.3 * (whole - plain).norm()
 
 
 def test_a_sink_logit_takes_the_place_of_a_first_token_that_is_a_sink():
