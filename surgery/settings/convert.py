@@ -150,7 +150,7 @@ class ConvertSettings(Settings):
 
     @property
     def changes_weights(self) -> bool:
-        """Windows that keep their first tokens leave the weights as they are."""
+        """Windows that keep their first tokens leave the source's weights as they are."""
         return self.sink != "first" or not self.shape_settings().keys() <= {
             "window_layers",
             "window",
