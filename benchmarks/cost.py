@@ -42,12 +42,13 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
     return (runtime.clock() - started) / sequences.numel()
 
 
-def rows(model: str, conversions: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+def rows(model: str, conversions: tuple[str, ...], folder: Path | None) -> Iterator[dict[str, Any]]:
     runs, estimates = {}, {}
     for flags in conversions:  # all before torch is imported here, which would add to their peaks
         with tempfile.TemporaryDirectory(dir=".") as scratch:
             os.environ["SURGERY_CACHE"] = scratch  # so that generating text is always counted
-            command = SURGERY, "convert", model, *shlex.split(flags), "-o", Path(scratch, "out"), "--json"
+            output = Path(folder or scratch, records.output_name(flags))
+            command = SURGERY, "convert", model, *shlex.split(flags), "-o", output, "--json"
             estimates[flags] = json.loads(measure(*command, "--dry-run").stdout)["estimate"]["seconds"]
             runs[flags] = measure(*command)
     for flags, run in runs.items():
@@ -67,9 +68,10 @@ def rows(model: str, conversions: tuple[str, ...]) -> Iterator[dict[str, Any]]:
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.argument("conversions", nargs=-1, required=True)
-def main(model: str, conversions: tuple[str, ...]) -> None:
+@click.option("--folder", type=click.Path(path_type=Path), help="Keep the conversions here.")
+def main(model: str, conversions: tuple[str, ...], folder: Path | None) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does, for a fair forward pass
-    records.save(rows(model, conversions), model)
+    records.save(rows(model, conversions, folder), model)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Save a benchmark's rows as JSON, with its command, versions and hardware."""
 
 import json
+import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -27,7 +28,14 @@ def save(rows: Iterable[dict[str, Any]], model: str = "", name: str = "") -> lis
         "rows": kept,
     }
     FOLDER.mkdir(exist_ok=True)
-    write_json(
-        FOLDER / f"{'-'.join(filter(None, [name or script.stem, Path(model).name.lower()]))}.json", record
-    )
+    write_json(path_of(name or script.stem, model), record)
     return kept
+
+
+def path_of(name: str, model: str) -> Path:
+    return FOLDER / f"{'-'.join(filter(None, [name, Path(model).name.lower()]))}.json"
+
+
+def output_name(flags: str) -> str:
+    """Of the folder in which a conversion with those flags is kept."""
+    return re.sub(r"\W+", "-", flags).strip("-")
