@@ -99,6 +99,18 @@ def test_other_families(family, text, tmp_path, rules):
 
 
 @pytest.mark.parametrize("rules", ["as MPS"], indirect=True)
+def test_the_default_text_is_written_fitted_on_and_distilled_on(rules):
+    source = tiny.save(tiny.build("llama", max_position_embeddings=1024), "roomy", chat=True)
+    settings = METHODS["fit"] | {"tokens": 3072, "seq_len": 256, "dtype": "float32"}
+    there, on_cpu = (
+        surgery.convert(source, **settings, device=name, output=name).calibration
+        for name in (pretend.NAME, "cpu")
+    )
+    assert there.tuning.steps == 6  # half as many sequences as the fit's, so these are new ones
+    assert there.kl == pytest.approx(on_cpu.kl, rel=0.1)
+
+
+@pytest.mark.parametrize("rules", ["as MPS"], indirect=True)
 def test_a_recipe_and_a_sweep(model, text, rules, tmp_path):
     brief = {"quick": True, "chat": False, "data": text} | TEXT | THERE
     assert surgery.run("gqa-fit", model, **brief).evaluations[0].device.startswith(pretend.NAME)
