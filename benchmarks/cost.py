@@ -1,19 +1,19 @@
 """The time and peak memory of `surgery convert MODEL FLAGS`, beside forward passes over as many tokens.
 
-python benchmarks/cost.py openai-community/gpt2 "--groups 4 --method fit --tokens 16k"
+python benchmarks/cost.py openai-community/gpt2 "--groups 4 --method fit --tokens 16k" --context 1024
+
+Conversions are kept in --folder and reused, so delete it after a change to a method.
 """
 
-import json
 import os
-import shlex
-import tempfile
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import click
 import records
-from processes import SURGERY, measure
+from conversions import FOLDER, converted, folder_of
 
 from surgery.data.corpus import manual_tokens
 from surgery.data.encoding import Encoder
@@ -42,36 +42,34 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
     return (runtime.clock() - started) / sequences.numel()
 
 
-def rows(model: str, conversions: tuple[str, ...], folder: Path | None) -> Iterator[dict[str, Any]]:
-    runs, estimates = {}, {}
-    for flags in conversions:  # all before torch is imported here, which would add to their peaks
-        with tempfile.TemporaryDirectory(dir=".") as scratch:
-            os.environ["SURGERY_CACHE"] = scratch  # so that generating text is always counted
-            output = Path(folder or scratch, records.output_name(flags))
-            command = SURGERY, "convert", model, *shlex.split(flags), "-o", output, "--json"
-            estimates[flags] = json.loads(measure(*command, "--dry-run").stdout)["estimate"]["seconds"]
-            runs[flags] = measure(*command)
+def rows(model: str, conversions: tuple[str, ...], context: int, folder: Path) -> Iterator[dict[str, Any]]:
+    # All before torch is imported here, which would add to their peaks.
+    runs = {flags: converted(model, flags, context, folder) for flags in conversions}
+    forward_seconds = cache(partial(forward_seconds_a_token, model))
     for flags, run in runs.items():
-        result = json.loads(run.stdout)
-        calibration, planning = result["calibration"], result.get("plan", {}).get("seconds")
-        forward = calibration["tokens"] * forward_seconds_a_token(model, calibration["seq_len"])
+        calibration, seconds = run.result["calibration"], run.result["seconds"]
+        planning = run.result.get("plan", {}).get("seconds")
         yield {
             "Conversion": f"`{flags}`",
             "Minutes": run.seconds / 60,
-            "In forward passes": run.seconds / forward,
-            "Planning, over the rest": planning and planning / (result["seconds"] - planning),
-            "Over `--dry-run`": result["seconds"] / estimates[flags],
+            "In forward passes": run.seconds
+            / calibration["tokens"]
+            / forward_seconds(calibration["seq_len"]),
+            "Planning, over the rest": planning and planning / (seconds - planning),
+            "Over `--dry-run`": seconds / run.estimated_seconds,
             "Peak memory, GiB": run.peak_gib,
+            "Apart from generating": run.peak_without_generating_gib,
         }
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.argument("conversions", nargs=-1, required=True)
-@click.option("--folder", type=click.Path(path_type=Path), help="Keep the conversions here.")
-def main(model: str, conversions: tuple[str, ...], folder: Path | None) -> None:
+@click.option("--context", default=4096)
+@click.option("--folder", default=FOLDER, type=click.Path(path_type=Path))
+def main(model: str, conversions: tuple[str, ...], context: int, folder: Path) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does, for a fair forward pass
-    records.save(rows(model, conversions, folder), model)
+    records.save(rows(model, conversions, context, folder_of(folder, model, context)), model)
 
 
 if __name__ == "__main__":

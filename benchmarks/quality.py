@@ -3,13 +3,8 @@
 python benchmarks/quality.py openai-community/gpt2 "--groups 4" "--groups 4 --method fit" "--latent-dim 512"
 
 Conversions and their results are kept in --folder and reused, so delete it after a change to a method.
-Without that folder, --unchanged saves the hours that the other methods would take.
 """
 
-import json
-import math
-import shlex
-import subprocess
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -17,7 +12,7 @@ from typing import Any
 
 import click
 import records
-from processes import SURGERY
+from conversions import FOLDER, converted, folder_of
 from pydantic import TypeAdapter
 
 import surgery
@@ -54,43 +49,30 @@ def evaluated(path: Path | str, kept: Path, **settings: Any) -> Evaluation:
     return TypeAdapter(Evaluation).validate_json(kept.read_bytes())
 
 
-def recorded_rows(model: str, source: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """By name. The source's row must come out as recorded, or the runs are not alike."""
-    recorded = json.loads(records.path_of("quality", model).read_bytes())["rows"]
-    figures = (key for key, value in source.items() if isinstance(value, int | float))
-    if not all(math.isclose(recorded[0].get(key, math.nan), source[key], rel_tol=1e-3) for key in figures):
-        raise click.ClickException("The source does not score as recorded. Leave out --unchanged.")
-    return {row["Conversion"]: row for row in recorded}
-
-
 def rows(
-    model: str, conversions: tuple[str, ...], unchanged: tuple[str, ...], context: int, folder: Path
+    model: str, conversions: tuple[str, ...], context: int, folder: Path, quick: bool
 ) -> Iterator[dict[str, Any]]:
-    folder = folder / f"{Path(model).name}-{context}"
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = {"baseline": model, "context": context, "recall_lengths": [context]}
-    yield from (references := list(reference_rows(evaluated(model, folder / "source.json", **settings))))
-    for flags in conversions:
-        output = folder / records.output_name(flags)
-        if not output.exists():
-            command = SURGERY, "convert", model, *shlex.split(flags), "--context", str(context), "--resume"
-            subprocess.run([*command, "-o", output], check=True)
-        yield model_row(
-            f"`{flags}`", evaluated(output, output.with_suffix(".json"), rivals=False, **settings)
-        )
-    yield from (recorded_rows(model, references[0])[f"`{flags}`"] for flags in unchanged)
+    # All before a model is loaded here, which would add to their peaks.
+    runs = {flags: converted(model, flags, context, folder) for flags in conversions}
+    settings = {"baseline": model, "context": context, "recall_lengths": [context], "quick": quick}
+    suffix = ".quick.json" if quick else ".json"
+    yield from reference_rows(evaluated(model, folder / f"source{suffix}", **settings))
+    for flags, run in runs.items():
+        result = evaluated(run.output, Path(run.output + suffix), rivals=False, **settings)
+        yield model_row(f"`{flags}`", result) | {"Minutes": run.seconds / 60}
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
 @click.argument("model")
 @click.argument("conversions", nargs=-1, required=True)
 @click.option("--context", default=4096)
-@click.option("--folder", default="out/quality", type=click.Path(path_type=Path))
-@click.option("--unchanged", multiple=True, metavar="FLAGS", help="A conversion that keeps its recorded row.")
+@click.option("--folder", default=FOLDER, type=click.Path(path_type=Path))
+@click.option("--quick", is_flag=True, help="Use the quick evaluation.")
+@click.option("--name", default="quality", help="Of the saved table.")
 def main(
-    model: str, conversions: tuple[str, ...], unchanged: tuple[str, ...], context: int, folder: Path
+    model: str, conversions: tuple[str, ...], context: int, folder: Path, quick: bool, name: str
 ) -> None:
-    records.save(rows(model, conversions, unchanged, context, folder), model)
+    records.save(rows(model, conversions, context, folder_of(folder, model, context), quick), model, name)
 
 
 if __name__ == "__main__":

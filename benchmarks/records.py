@@ -1,7 +1,6 @@
 """Save a benchmark's rows as JSON, with its command, versions and hardware."""
 
 import json
-import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -34,8 +33,3 @@ def save(rows: Iterable[dict[str, Any]], model: str = "", name: str = "") -> lis
 
 def path_of(name: str, model: str) -> Path:
     return FOLDER / f"{'-'.join(filter(None, [name, Path(model).name.lower()]))}.json"
-
-
-def output_name(flags: str) -> str:
-    """Of the folder in which a conversion with those flags is kept."""
-    return re.sub(r"\W+", "-", flags).strip("-")
