@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from surgery.architecture.model import Architecture
 from surgery.calibration.batches import Batch, CalibrationText, held_out_count
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.source import Source
@@ -19,7 +18,7 @@ from surgery.data.corpus import Corpus, name_of
 from surgery.data.documents import Documents
 from surgery.data.encoding import Encoder
 from surgery.data.format1 import open_corpora
-from surgery.data.lengths import DEFAULT_TOKENS, context_of, text_shape
+from surgery.data.lengths import context_of, search_length, text_shape
 from surgery.data.marked import DATA, KINDS, Marked, Positions
 from surgery.data.rows import Omissions
 from surgery.data.sampling import apportion
@@ -29,7 +28,6 @@ from surgery.errors import SurgeryError
 from surgery.inference.default_text import (
     DEFAULT_LENGTH,
     FEWEST_SEQUENCES,
-    LONGEST_LENGTH,
     TextPlan,
     default_text,
     sampled_text,
@@ -45,7 +43,6 @@ FEWEST_TOKENS_PER_DIMENSION = 8
 UNSEEN_SHARE, UNSEEN_SEED = 1 / 2, 2**30  # of the tokens, and what sets its seed apart
 GENERATED_TEXT = "text that the source wrote"
 SEARCHED_FACTS, OPENING_TOKENS, HELD_OUT_RESERVE = 20, 64, 4096
-SHORTEST_SEARCH, SEARCHED_WINDOWS = 2048, 4
 SUMMARY_BATCHES = 4
 
 
@@ -130,13 +127,6 @@ def _mixed(
     placed = [(place / len(sort), each) for sort in (fitted, default[0]) for place, each in enumerate(sort)]
     fitted = [each for _, each in sorted(placed, key=lambda pair: pair[0])]
     return CalibrationText.of(data.name, fitted, held_out + default[1], encoder, plan.seed)
-
-
-def search_length(model: Architecture, settings: ConvertSettings) -> int:
-    """The context, unless the tokens are few. It must still reach well past the window."""
-    least = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * (settings.window or 0))
-    share = (settings.tokens or DEFAULT_TOKENS) // 4
-    return min(context_of(model, settings), LONGEST_LENGTH, max(least, share))
 
 
 def search_text(source: Source, settings: ConvertSettings, text: CalibrationText) -> list[Batch]:

@@ -21,7 +21,7 @@ from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.inspection import parallel_warning
 from surgery.conversion.planning import Plan
-from surgery.data.lengths import context_of
+from surgery.data.lengths import context_of, search_length
 from surgery.exporting.engines import serve_commands, untested_warning
 from surgery.exporting.targets.registry import find_route
 from surgery.provenance import record as provenance
@@ -111,7 +111,9 @@ def _describe(
     if settings.engine:
         warnings.append(untested_warning(converted, settings.engine))
     if calibration:
-        warnings.append(_too_much(calibration))
+        warnings.append(_too_much(calibration, exact_search=not settings.changes_weights))
+    if calibration and (calibration.curve or settings.has_budget):
+        warnings.append(_short_search(source.architecture, settings))
     if settings.groups:
         warnings += [
             parallel_warning(source.architecture, after.kv_heads),
@@ -150,8 +152,11 @@ def _describe(
     )
 
 
-def _too_much(found: Calibration) -> str | None:
-    """A warning, if the held-out figures or the search's own miss the verdict's default limits."""
+def _too_much(found: Calibration, exact_search: bool) -> str | None:
+    """A warning, if the held-out figures or the search's own miss the verdict's default limits.
+
+    Unless the search ran the layers as they are written, its figures count only for lack of others.
+    """
 
     def bearable(point: SearchPoint) -> bool:
         return point.kl <= DEFAULT_MAX_KL and point.recalled >= DEFAULT_MIN_RECALL * found.curve[0].recalled
@@ -163,15 +168,28 @@ def _too_much(found: Calibration) -> str | None:
     ]
     if found.recalled < DEFAULT_MIN_RECALL * found.source_recalled - 1:
         faults.append(f"{found.recalled} facts recalled where the source recalls {found.source_recalled}")
-    if not faults and found.curve and not found.kl_by_kind and not bearable(found.curve[-1]):
-        faults.append(
-            f"KL {found.curve[-1].kl:.2f} and {found.curve[-1].recalled:.0%} recalled in the search"
-        )
+    if not faults and found.curve and (exact_search or not found.kl_by_kind):
+        first, last = found.curve[0], found.curve[-1]
+        if not bearable(last):
+            faults.append(
+                f"in the search, KL {last.kl:.2f} and {last.recalled:.0%} of the facts "
+                f"where the source recalls {first.recalled:.0%}"
+            )
     if not faults:
         return None
     most = max((len(point.layers) for point in found.curve[:-1] if bearable(point)), default=0)
     advice = f"The search stayed within the limits at {most} layers." if most else "Keep more of the cache."
     return f"This may be more than the model can bear: {', '.join(faults)}. {advice}"
+
+
+def _short_search(model: Architecture, settings: ConvertSettings) -> str | None:
+    searched, context = search_length(model, settings), context_of(model, settings)
+    if searched >= context:
+        return None
+    return (
+        f"The layers were chosen on {searched:,} tokens, and may lose more at {context:,}. "
+        f"Check recall with `surgery eval --context {context}`."
+    )
 
 
 def _planned(

@@ -16,6 +16,10 @@ FEWEST_SEQUENCES = 16
 
 SHORTEST_SEQUENCE = 16
 
+LONGEST_LENGTH = 16_384  # of a document to fit or search on
+
+SHORTEST_SEARCH, SEARCHED_WINDOWS = 2048, 4
+
 DEFAULT_PAIR_LEN = 512  # of each side
 
 
@@ -54,3 +58,10 @@ PAIRS_NEEDED = (
 
 def context_of(model: Architecture, settings: ConvertSettings | UptrainSettings) -> int:
     return model.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
+
+
+def search_length(model: Architecture, settings: ConvertSettings) -> int:
+    """The context, unless the tokens are few. It must still reach well past the window."""
+    least = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * (settings.window or 0))
+    share = (settings.tokens or DEFAULT_TOKENS) // 4
+    return min(context_of(model, settings), LONGEST_LENGTH, max(least, share))

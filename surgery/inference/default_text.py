@@ -14,6 +14,7 @@ from surgery.common.runtime import Runtime
 from surgery.data.documents import Documents
 from surgery.data.encoding import Encoder
 from surgery.data.haystack import Needle
+from surgery.data.lengths import LONGEST_LENGTH
 from surgery.data.marked import GENERATED, KINDS, Marked, Positions
 from surgery.data.shipped import TEXT_KINDS
 from surgery.inference.decoding import greedy, stop_tokens
@@ -25,7 +26,7 @@ from surgery.results.evaluation import CHAT, LONG_CONTEXT
 from surgery.settings.convert import ConvertSettings
 
 SHORTEST_LENGTH, FEWEST_SEQUENCES = 256, 12  # below either, there is room only for the model's own samples
-DEFAULT_LENGTH, LONGEST_LENGTH = 1024, 16_384
+DEFAULT_LENGTH = 1024
 GENERATED_SHARE, LONG_SHARE = 9 / 16, 3 / 8  # the articles among the first fill documents
 HELD_OUT_SHARE = 1 / 16
 SECTION_TOKENS, READING_TOKENS, SECTIONS_A_SEQUENCE = 192, 64, 4

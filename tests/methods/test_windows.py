@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,14 @@ from surgery.calibration import rounds, search
 from surgery.calibration.call import Heads
 from surgery.calibration.text import search_text
 from surgery.cli import main
+from surgery.conversion.stage import _too_much
 from surgery.data.marked import KINDS
 from surgery.inference.decoding import advance, cache_bytes
 from surgery.methods import summaries
 from surgery.methods.sinks import sink_stand_in
 from surgery.modeling import window_kernel
 from surgery.modeling.window_kernel import Places, Reach, Summary
+from surgery.results.calibration import SearchPoint
 from tests import anatomy, tiny
 
 
@@ -122,6 +125,21 @@ def test_the_search_takes_the_layers_that_matter_least_and_prints_its_curve(text
     assert [len(point.layers) for point in curve] == [0, 3, 4, 5] and curve[-1].layers == result.chosen_layers
     assert curve[-1].cache_share == pytest.approx(result.after.cache_bytes / result.before.cache_bytes)
     assert "can bear" in result.warnings[0] and "limits at" in result.warnings[0]
+
+
+def test_a_short_search_and_recall_that_it_saw_lost_are_warned_of(tmp_path, monkeypatch):
+    source = tiny.save(tiny.build("llama", max_position_embeddings=2048), "roomy")
+    monkeypatch.setattr("surgery.data.lengths.SHORTEST_SEARCH", 256)
+    job = {"window_layers": "50%", "window": 16, "tokens": 3072, "seq_len": 256, "dtype": "float32"}
+    result = surgery.convert(source, **job, context=2048, output=tmp_path / "short")
+    assert "chosen on 768 tokens, and may lose more at 2,048" in result.warnings[-1]
+    whole = surgery.convert(source, **job, context=768, output=tmp_path / "whole")
+    assert not any("chosen on" in warning for warning in whole.warnings)
+
+    curve = [SearchPoint([], 1, 0, 0, 0.7), SearchPoint([1], 0.5, 0.03, 0.1, 0.5)]
+    found = replace(result.calibration, curve=curve, kl_by_kind={"prose": 0.01})
+    assert "50% of the facts where the source recalls 70%" in _too_much(found, exact_search=True)
+    assert _too_much(found, exact_search=False) is None
 
 
 def test_layers_that_are_cheap_alone_and_ruinous_together_are_not_both_taken():
