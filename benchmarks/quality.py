@@ -3,8 +3,11 @@
 python benchmarks/quality.py openai-community/gpt2 "--groups 4" "--groups 4 --method fit" "--latent-dim 512"
 
 Conversions and their results are kept in --folder and reused, so delete it after a change to a method.
+Without that folder, --unchanged saves the hours that the other methods would take.
 """
 
+import json
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -49,17 +52,27 @@ def evaluated(path: Path | str, kept: Path, **settings: Any) -> Evaluation:
     return TypeAdapter(Evaluation).validate_json(kept.read_bytes())
 
 
+def recorded_rows(model: str, source: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name. The source's row must come out as recorded, or the runs are not alike."""
+    recorded = json.loads(records.path_of("quality", model).read_bytes())["rows"]
+    figures = (key for key, value in source.items() if isinstance(value, int | float))
+    if not all(math.isclose(recorded[0].get(key, math.nan), source[key], rel_tol=1e-3) for key in figures):
+        raise click.ClickException("The source does not score as recorded. Leave out --unchanged.")
+    return {row["Conversion"]: row for row in recorded}
+
+
 def rows(
-    model: str, conversions: tuple[str, ...], context: int, folder: Path, quick: bool
+    model: str, conversions: tuple[str, ...], unchanged: tuple[str, ...], context: int, folder: Path
 ) -> Iterator[dict[str, Any]]:
     # All before a model is loaded here, which would add to their peaks.
     runs = {flags: converted(model, flags, context, folder) for flags in conversions}
-    settings = {"baseline": model, "context": context, "recall_lengths": [context], "quick": quick}
-    suffix = ".quick.json" if quick else ".json"
-    yield from reference_rows(evaluated(model, folder / f"source{suffix}", **settings))
+    settings = {"baseline": model, "context": context, "recall_lengths": [context], "dtype": "float32"}
+    yield from (references := list(reference_rows(evaluated(model, folder / "source.json", **settings))))
     for flags, run in runs.items():
-        result = evaluated(run.output, Path(run.output + suffix), rivals=False, **settings)
-        yield model_row(f"`{flags}`", result) | {"Minutes": run.seconds / 60}
+        yield model_row(
+            f"`{flags}`", evaluated(run.output, Path(f"{run.output}.json"), rivals=False, **settings)
+        )
+    yield from (recorded_rows(model, references[0])[f"`{flags}`"] for flags in unchanged)
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
@@ -67,12 +80,11 @@ def rows(
 @click.argument("conversions", nargs=-1, required=True)
 @click.option("--context", default=4096)
 @click.option("--folder", default=FOLDER, type=click.Path(path_type=Path))
-@click.option("--quick", is_flag=True, help="Use the quick evaluation.")
-@click.option("--name", default="quality", help="Of the saved table.")
+@click.option("--unchanged", multiple=True, metavar="FLAGS", help="A conversion that keeps its recorded row.")
 def main(
-    model: str, conversions: tuple[str, ...], context: int, folder: Path, quick: bool, name: str
+    model: str, conversions: tuple[str, ...], unchanged: tuple[str, ...], context: int, folder: Path
 ) -> None:
-    records.save(rows(model, conversions, context, folder_of(folder, model, context), quick), model, name)
+    records.save(rows(model, conversions, unchanged, context, folder_of(folder, model, context)), model)
 
 
 if __name__ == "__main__":
