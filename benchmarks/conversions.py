@@ -5,14 +5,20 @@ import os
 import re
 import shlex
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import click
+import records
 from processes import SURGERY, measure
 
 FOLDER = "out/conversions"
+REUSE = (
+    "Conversions and their results are kept in --folder and reused, so delete it after a change to a method."
+)
 GENERATING = "Generating", "Answering"  # the progress lines of the steps that hold the whole model
 
 
@@ -44,3 +50,39 @@ def converted(model: str, flags: str, context: int, folder: Path) -> Converted:
         figures = run.seconds, estimate["seconds"], run.peak_gib, blockwise
         kept.write_text(json.dumps(asdict(Converted(str(output), *figures, json.loads(run.stdout)))))
     return Converted(**json.loads(kept.read_bytes()))
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Conversions of one model, by their flags."""
+
+    model: str
+    context: int
+    folder: Path
+    by_flags: dict[str, Converted]
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """For `surgery.eval`. In float32, so that machines agree."""
+        lengths = {"context": self.context, "recall_lengths": [self.context]}
+        return {"baseline": self.model, "dtype": "float32", **lengths}
+
+
+def conversion_benchmark(
+    rows: Callable[..., Iterable[dict[str, Any]]], description: str | None
+) -> click.Command:
+    """The command that makes the conversions and saves their `rows`, which also takes any added options."""
+
+    @click.command(help=description, epilog=REUSE, context_settings={"ignore_unknown_options": True})
+    @click.argument("model")
+    @click.argument("conversions", nargs=-1, required=True)
+    @click.option("--context", default=4096)
+    @click.option("--folder", default=FOLDER, type=click.Path(path_type=Path))
+    def main(model: str, conversions: tuple[str, ...], context: int, folder: Path, **options: Any) -> None:
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
+        folder = folder_of(folder, model, context)
+        # All before torch is imported here, which would add to their peaks.
+        by_flags = {flags: converted(model, flags, context, folder) for flags in conversions}
+        records.save(rows(Runs(model, context, folder, by_flags), **options), model)
+
+    return main

@@ -1,19 +1,13 @@
 """The time and peak memory of `surgery convert MODEL FLAGS`, beside forward passes over as many tokens.
 
 python benchmarks/cost.py openai-community/gpt2 "--groups 4 --method fit --tokens 16k" --context 1024
-
-Conversions are kept in --folder and reused, so delete it after a change to a method.
 """
 
-import os
 from collections.abc import Iterator
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
-import click
-import records
-from conversions import FOLDER, converted, folder_of
+from conversions import Runs, conversion_benchmark
 
 from surgery.data.corpus import manual_tokens
 from surgery.data.encoding import Encoder
@@ -42,11 +36,9 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
     return (runtime.clock() - started) / sequences.numel()
 
 
-def rows(model: str, conversions: tuple[str, ...], context: int, folder: Path) -> Iterator[dict[str, Any]]:
-    # All before torch is imported here, which would add to their peaks.
-    runs = {flags: converted(model, flags, context, folder) for flags in conversions}
-    forward_seconds = cache(partial(forward_seconds_a_token, model))
-    for flags, run in runs.items():
+def rows(runs: Runs) -> Iterator[dict[str, Any]]:
+    forward_seconds = cache(partial(forward_seconds_a_token, runs.model))
+    for flags, run in runs.by_flags.items():
         calibration, seconds = run.result["calibration"], run.result["seconds"]
         planning = run.result.get("plan", {}).get("seconds")
         yield {
@@ -62,15 +54,5 @@ def rows(model: str, conversions: tuple[str, ...], context: int, folder: Path) -
         }
 
 
-@click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
-@click.argument("model")
-@click.argument("conversions", nargs=-1, required=True)
-@click.option("--context", default=4096)
-@click.option("--folder", default=FOLDER, type=click.Path(path_type=Path))
-def main(model: str, conversions: tuple[str, ...], context: int, folder: Path) -> None:
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does, for a fair forward pass
-    records.save(rows(model, conversions, context, folder_of(folder, model, context)), model)
-
-
 if __name__ == "__main__":
-    main()
+    conversion_benchmark(rows, __doc__)()

@@ -2,8 +2,7 @@
 
 python benchmarks/quality.py openai-community/gpt2 "--groups 4" "--groups 4 --method fit" "--latent-dim 512"
 
-Conversions and their results are kept in --folder and reused, so delete it after a change to a method.
-Without that folder, --unchanged saves the hours that the other methods would take.
+Without the --folder of an earlier run, --unchanged saves the hours that the other methods would take.
 """
 
 import json
@@ -15,7 +14,7 @@ from typing import Any
 
 import click
 import records
-from conversions import FOLDER, converted, folder_of
+from conversions import Runs, conversion_benchmark
 from pydantic import TypeAdapter
 
 import surgery
@@ -61,31 +60,19 @@ def recorded_rows(model: str, source: dict[str, Any]) -> dict[str, dict[str, Any
     return {row["Conversion"]: row for row in recorded}
 
 
-def rows(
-    model: str, conversions: tuple[str, ...], unchanged: tuple[str, ...], context: int, folder: Path
-) -> Iterator[dict[str, Any]]:
-    # All before a model is loaded here, which would add to their peaks.
-    runs = {flags: converted(model, flags, context, folder) for flags in conversions}
-    settings = {"baseline": model, "context": context, "recall_lengths": [context], "dtype": "float32"}
-    yield from (references := list(reference_rows(evaluated(model, folder / "source.json", **settings))))
-    for flags, run in runs.items():
+def rows(runs: Runs, unchanged: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    yield from (
+        references := list(reference_rows(evaluated(runs.model, runs.folder / "source.json", **runs.scoring)))
+    )
+    for flags, run in runs.by_flags.items():
         yield model_row(
-            f"`{flags}`", evaluated(run.output, Path(f"{run.output}.json"), rivals=False, **settings)
+            f"`{flags}`", evaluated(run.output, Path(f"{run.output}.json"), rivals=False, **runs.scoring)
         )
-    yield from (recorded_rows(model, references[0])[f"`{flags}`"] for flags in unchanged)
-
-
-@click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
-@click.argument("model")
-@click.argument("conversions", nargs=-1, required=True)
-@click.option("--context", default=4096)
-@click.option("--folder", default=FOLDER, type=click.Path(path_type=Path))
-@click.option("--unchanged", multiple=True, metavar="FLAGS", help="A conversion that keeps its recorded row.")
-def main(
-    model: str, conversions: tuple[str, ...], unchanged: tuple[str, ...], context: int, folder: Path
-) -> None:
-    records.save(rows(model, conversions, unchanged, context, folder_of(folder, model, context)), model)
+    yield from (recorded_rows(runs.model, references[0])[f"`{flags}`"] for flags in unchanged)
 
 
 if __name__ == "__main__":
-    main()
+    kept = click.option(
+        "--unchanged", multiple=True, metavar="FLAGS", help="A conversion that keeps its recorded row."
+    )
+    kept(conversion_benchmark(rows, __doc__))()
