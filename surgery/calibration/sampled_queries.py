@@ -120,21 +120,22 @@ class SampledQueries:
         return Errors(total / drift.shape[1], from_keys.to(solver).double())
 
     def moments(self, weights: AttentionWeights, order: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each head attends by `weights` over its group's `features`, [kv_heads, width, inputs].
+        """Each head attends by `weights` over its group's `features`, [kv_heads or 1, width, inputs].
 
         With f what it gathers, followed by a 1, and y the source head's own result: E[f fᵀ] and E[y fᵀ].
         """
         device, solver = self.source.q.device, weights.q.device
         weights, features = weights.to(torch.float32).to(device), features.float().to(device)
-        own, cross = [], []
+        width = features.shape[1] + 1
+        own = features.new_zeros(len(order), width, width)
+        cross = features.new_zeros(len(order), self.source.head_dim, width)
         for sample in self.samples:
             gathered = sample.attention(weights) @ project(sample.inputs, features)
             gathered = F.pad(gathered.view(len(order), len(sample.rows), -1), (0, 1), value=1) * sample.scale
-            own.append(gathered.mT @ gathered / len(sample.rows))
-            cross.append((sample.mixed[order] * sample.scale).mT @ gathered / len(sample.rows))
-        return torch.stack(own).to(solver).double().mean(dim=0), torch.stack(cross).to(solver).double().mean(
-            dim=0
-        )
+            share = 1 / (len(sample.rows) * len(self.samples))
+            own.baddbmm_(gathered.mT, gathered, alpha=share)
+            cross.baddbmm_((sample.mixed[order] * sample.scale).mT, gathered, alpha=share)
+        return own.to(solver).double(), cross.to(solver).double()
 
 
 def _output(weights: AttentionWeights, mixed: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 import surgery
@@ -9,6 +11,7 @@ from surgery import SurgeryError
 from surgery.calibration import state
 from surgery.cli import main
 from surgery.inference.decoding import advance
+from surgery.methods import latent
 from surgery.modeling.families import FAMILIES
 from tests import anatomy, tiny
 from tests.modeling.test_bundled import LargestResult
@@ -175,3 +178,24 @@ def test_frequencies_that_barely_turn_in_a_window_get_ordinary_weights(job, out)
     surgery.convert(source, latent_dim=16, rope_dim=tiny.HEAD_DIM, latent_norm=True, **job)
     name = "model.layers.0.self_attn.q_proj.weight"
     assert tiny.tensors(out)[name].norm() < 10 * tiny.tensors(source)[name].norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_solving_the_values_again_lowers_the_error_of_attention(source, job, monkeypatch):
+    errors, refit = [], latent.refit_values
+
+    def watched(first, fitted, statistics, sampled_queries, with_bias):
+        second = refit(first, fitted, statistics, sampled_queries, with_bias)
+        assert with_bias or not second.value_bias.any()
+        values = second.values @ second.down
+        values[..., -1] += second.value_bias
+        heads = torch.arange(len(values))
+        errors.append(
+            [sampled_queries.errors(each, heads).total for each in (fitted, replace(fitted, v=values))]
+        )
+        return second
+
+    monkeypatch.setattr(latent, "refit_values", watched)
+    surgery.convert(source, latent_dim=12, **job)
+    assert len(errors) == tiny.LAYERS
+    assert all(after < before for before, after in errors)

@@ -11,6 +11,7 @@ from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.latent.compression import Compressed, Compressor
 from surgery.methods.latent.rotary import SplitKeys, split_keys
+from surgery.methods.latent.values import refit_values
 from surgery.modeling.latent_shape import LATENT_GAIN, ROPE_FREQUENCIES, LatentShape
 
 # One attempt for each: how much keys count beside values, as a multiple of what a quadratic predicts.
@@ -21,13 +22,19 @@ def fit_latent(
     weights: AttentionWeights, statistics: AttentionStatistics, shape: LatentShape
 ) -> dict[str, Tensor]:
     """The layer's tensors, by their names in it. Expects float64."""
-    return fit_latents(weights, statistics, [shape])[0][0]
+    return fit_latents(weights, statistics, [shape], rough=False)[0][0]
 
 
 def fit_latents(
-    weights: AttentionWeights, statistics: AttentionStatistics, shapes: Sequence[LatentShape]
+    weights: AttentionWeights,
+    statistics: AttentionStatistics,
+    shapes: Sequence[LatentShape],
+    rough: bool = True,
 ) -> list[tuple[dict[str, Tensor], float]]:
-    """With their errors. They differ only in the latent's size, so they share all but the last step."""
+    """With their errors. They differ only in the latent's size, so they share all but the last step.
+
+    A `rough` fit leaves out the values' second solve, which the errors never count.
+    """
     middle, heads = shapes[len(shapes) // 2], torch.arange(shapes[0].query_heads)
     keys = split_keys(weights, statistics, middle)
     compressor = Compressor(weights, keys.free, statistics, middle)
@@ -39,8 +46,14 @@ def fit_latents(
         return latent, sampled_queries.errors(_as_ordinary_heads(weights, keys, latent), heads).total
 
     key_weight = min(KEY_WEIGHTS, key=lambda each: attempt(each, middle)[1])
-    fits = {shape: attempt(key_weight, shape) for shape in shapes}
-    return [(_tensors(weights, keys, fits[shape][0], shape), fits[shape][1]) for shape in shapes]
+    fits = []
+    for shape in shapes:
+        latent, error = attempt(key_weight, shape)
+        if not rough:
+            fitted = _as_ordinary_heads(weights, keys, latent)
+            latent = refit_values(latent, fitted, statistics, sampled_queries, shape.bias)
+        fits.append((_tensors(weights, keys, latent, shape), error))
+    return fits
 
 
 def _tensors(
