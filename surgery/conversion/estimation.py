@@ -33,6 +33,7 @@ FIT_COST = 3
 CHECKED_SHARE = 0.3  # of that, when the weights stay as they are
 SOLVING_COST = 1  # which 16-bit hardware does not speed up
 OBSERVING_COST = 3.5  # nor this, which is only for the few sequences that statistics read
+UNACCELERATED_WIDTH = 300  # nor the work between products, whose share is about this over the hidden size
 TUNING_COST = 5
 WRITING_COST = 2
 SEARCH_COST = 1.5 * 36  # in documents of the search's length
@@ -78,9 +79,11 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
         work += (PLANNING_COST if settings.has_budget else SEARCH_COST) * sizes.flops_of(searched, searched)
     observed = min(1, OBSERVED_SEQUENCES * length / sizes.tokens)
     in_fp32 = fits * (SOLVING_COST + OBSERVING_COST * observed) * sizes.forward_flops
-    solving = in_fp32 / replace(runtime, dtype=torch.float32).flops_a_second()
     if settings.tune and fits:
         work += TUNING_COST * sizes.forward_flops * tuning_cost(length)
+    between = work * min(1, UNACCELERATED_WIDTH / source.architecture.hidden)
+    computing = (work - between) / runtime.flops_a_second()
+    computing += (in_fp32 + between) / replace(runtime, dtype=torch.float32).flops_a_second()
     written = sizes.output + source.architecture.layers * 2 * sizes.stream * on_cpu
     return Estimate(
         download_bytes=download,
@@ -88,10 +91,7 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
         memory_bytes=INTERPRETER_BYTES + (device if on_cpu else host),
         device=str(runtime.device),
         device_memory_bytes=None if on_cpu else device,
-        seconds=work / runtime.flops_a_second()
-        + solving
-        + written / DISK_BYTES_A_SECOND
-        + moved / BUS_BYTES_A_SECOND,
+        seconds=computing + written / DISK_BYTES_A_SECOND + moved / BUS_BYTES_A_SECOND,
         transfer_bytes=moved or None,
     )
 
