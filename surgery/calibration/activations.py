@@ -23,7 +23,7 @@ class Activations:
         return tensor.to(self._device)
 
     def __setitem__(self, key: Key, tensor: Tensor) -> None:
-        self._discard(key)
+        self.discard(key)
         if self.reserve(tensor.nbytes):
             self._held[key] = tensor.to(self._device), "device"
         elif tensor.nbytes <= self._free["host"]:
@@ -41,10 +41,10 @@ class Activations:
 
     def pop(self, key: Key) -> Tensor:
         tensor = self[key]
-        self._discard(key)
+        self.discard(key)
         return tensor
 
-    def _discard(self, key: Key) -> None:
+    def discard(self, key: Key) -> None:
         if key in self._held:
             tensor, place = self._held.pop(key)
             self._free[place] += tensor.nbytes

@@ -237,6 +237,9 @@ def _finish(
     )
     # The few answers of recall can have a far higher KL than the rest, which would overstate the damage.
     kl = statistics.median(before.kl_by_kind.values() or [before.weighted_kl])
+    for index in range(len(text.batches)):  # their room goes to the optimiser's state
+        for stream in (CONVERTED, *[SOURCE] * bool(unseen)):
+            activations.discard((stream, index))
     tuner = Tuner(model, norm, head, activations, runtime, kl)
     if unseen:
         tuner.run_source(unseen)
