@@ -64,7 +64,7 @@ class GenerationPlan:
         # The reserved cache keeps every token, even past a sliding window.
         cache = length * architecture.cache_bytes(1, runtime.dtype_name)
         batch = max(1, min(samples, MOST_SAMPLES_AT_ONCE, max(LEAST_CACHE_BYTES, weights // 2) // cache))
-        if text_format > 1 and batch < min(samples, MOST_SAMPLES_AT_ONCE):
+        if text_format > 1:
             # A step reads all the weights, so a last batch of a few samples would cost as much as a full one.
             batch = math.ceil(samples / round(samples / batch))
         return cls(samples, length, batch, weights + batch * cache)
