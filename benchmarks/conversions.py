@@ -26,7 +26,6 @@ GENERATING = "Generating", "Answering"  # the progress lines of the steps that h
 class Converted:
     output: str
     seconds: float
-    estimated_seconds: float
     peak_gib: float
     peak_without_generating_gib: float
     result: dict[str, Any]
@@ -38,16 +37,30 @@ def folder_of(parent: Path, model: str, context: int) -> Path:
     return folder
 
 
+def convert_command(model: str, flags: str, context: int, output: Path | str) -> list[object]:
+    return [
+        SURGERY,
+        "convert",
+        model,
+        *shlex.split(flags),
+        "--context",
+        context,
+        "-o",
+        output,
+        "--overwrite",
+        "--json",
+    ]
+
+
 def converted(model: str, flags: str, context: int, folder: Path) -> Converted:
     """Each starts with an empty cache, so that its text and its search are always counted."""
     output = folder / re.sub(r"\W+", "-", flags).strip("-")
     if not (kept := output.with_suffix(".cost.json")).exists():
-        command = SURGERY, "convert", model, *shlex.split(flags), "--context", context, "-o", output
+        command = convert_command(model, flags, context, output)
         with tempfile.TemporaryDirectory(dir=folder) as cache, patch.dict(os.environ, SURGERY_CACHE=cache):
-            estimate = json.loads(measure(*command, "--overwrite", "--json", "--dry-run").stdout)["estimate"]
-            run = measure(*command, "--overwrite", "--json", quiet=False)
+            run = measure(*command, quiet=False)
         blockwise = max(peak for line, peak in run.peaks if not line.startswith(GENERATING))
-        figures = run.seconds, estimate["seconds"], run.peak_gib, blockwise
+        figures = run.seconds, run.peak_gib, blockwise
         kept.write_text(json.dumps(asdict(Converted(str(output), *figures, json.loads(run.stdout)))))
     return Converted(**json.loads(kept.read_bytes()))
 

@@ -3,11 +3,13 @@
 python benchmarks/cost.py openai-community/gpt2 "--groups 4 --method fit --tokens 16k" --context 1024
 """
 
+import json
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
-from conversions import Runs, conversion_benchmark
+from conversions import Runs, conversion_benchmark, convert_command
+from processes import measure
 
 from surgery.data.corpus import manual_tokens
 from surgery.data.encoding import Encoder
@@ -41,6 +43,7 @@ def rows(runs: Runs) -> Iterator[dict[str, Any]]:
     for flags, run in runs.by_flags.items():
         calibration, seconds = run.result["calibration"], run.result["seconds"]
         planning = run.result.get("plan", {}).get("seconds")
+        dry_run = measure(*convert_command(runs.model, flags, runs.context, run.output), "--dry-run")
         yield {
             "Conversion": f"`{flags}`",
             "Minutes": run.seconds / 60,
@@ -48,7 +51,7 @@ def rows(runs: Runs) -> Iterator[dict[str, Any]]:
             / calibration["tokens"]
             / forward_seconds(calibration["seq_len"]),
             "Planning, over the rest": planning and planning / (seconds - planning),
-            "Over `--dry-run`": seconds / run.estimated_seconds,
+            "Over `--dry-run`": seconds / json.loads(dry_run.stdout)["estimate"]["seconds"],
             "Peak memory, GiB": run.peak_gib,
             "Apart from generating": run.peak_without_generating_gib,
         }
