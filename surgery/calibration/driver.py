@@ -244,13 +244,12 @@ def _finish(
     if unseen:
         tuner.run_source(unseen)
     steps = tuner.tune(unseen or text, deadline)
-    whole = HeldOutScores.of(held_out, tuner.final_states(held_out), theirs, head)
-    # So few steps are noisy. Half the change has half the gain, but a quarter of the noise's harm.
-    tuner.scale(0.5)
-    half = HeldOutScores.of(held_out, tuner.final_states(held_out), theirs, head)
-    after = min(half, whole, key=lambda each: (not each.improves_on(before), each.weighted_kl))
-    if after is whole:
-        tuner.scale(2)
+    tried = {}
+    for shares in tuner.shares:
+        tuner.keep(shares)
+        tried[shares] = HeldOutScores.of(held_out, tuner.final_states(held_out), theirs, head)
+    best, after = min(tried.items(), key=lambda each: (not each[1].improves_on(before), each[1].weighted_kl))
+    tuner.keep(best)
     tuning = Tuning(steps, mean(before.ours.kl), mean(after.ours.kl), kept=after.improves_on(before))
     changes = "".join(
         f"; {name} {kl:.3f} to {after.kl_by_kind[name]:.3f}" for name, kl in before.kl_by_kind.items()

@@ -29,6 +29,11 @@ class Offsets:
             if spec.part and not spec.logarithmic and kl >= LEAST_KL
         }
         self._activations, self._steps = activations, Counter[str]()
+        self.share = 1.0  # of the offsets that is added
+
+    @property
+    def move(self) -> bool:
+        return bool(self._rates)
 
     def among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self._rates]
@@ -36,11 +41,9 @@ class Offsets:
     def added(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of `tensors` that have moved, in fp32."""
         offsets = {name: self._activations[name, 0] for name in tensors if self._steps[name]}
-        return {name: offset + tensors[name].to(offset.device) for name, offset in offsets.items()}
-
-    def scale(self, factor: float) -> None:
-        for name in self._steps:
-            self._activations[name, 0] = self._activations[name, 0] * factor
+        return {
+            name: tensors[name].to(offset).add(offset, alpha=self.share) for name, offset in offsets.items()
+        }
 
     def step(self, name: str, weight: Tensor, gradient: Tensor, share_of_peak: float) -> None:
         if not (gradient := gradient.float()).isfinite().all():

@@ -36,6 +36,10 @@ RATE = 0.12
 BETAS = 0.8, 0.95
 STEEP = 10  # times the median gradient. Steeper gains, such as a sink's, are harmed by a noisy step
 
+Shares = tuple[float, float]  # of what was learnt: of the gains, and of the offsets
+# So few steps are noisy, most of all for the many offsets. Half a change has a quarter of the noise's harm.
+SHARES: tuple[Shares, ...] = (1, 1), (0.5, 0.5), (1, 0.5), (1, 0)
+
 
 def tuning_cost(seq_len: int) -> float:
     """As a share of the pass before it. A token costs about the same in both."""
@@ -72,6 +76,7 @@ class Tuner:
             int, tuple[dict[str, Tensor], dict[str, Tensor]]
         ] = {}  # while the device has room
         self._offsets = Offsets(model.loader.architecture, model.converted_layers, activations, kl)
+        self._kept = 1.0  # of the gains
 
     def run_source(self, text: CalibrationText) -> None:
         """Puts the source's states on that text in place of the SOURCE stream."""
@@ -112,11 +117,15 @@ class Tuner:
             descent.step(self._gains.parameters, rate * (1 - done))
         return len(crops)
 
-    def scale(self, factor: float) -> None:
-        """Multiplies all that was learnt."""
-        self._offsets.scale(factor)
+    @property
+    def shares(self) -> tuple[Shares, ...]:
+        """Those that are worth scoring."""
+        return SHARES if self._offsets.move else SHARES[:2]
+
+    def keep(self, shares: Shares) -> None:
         for parameter in self._gains.parameters.values():
-            parameter.detach().mul_(factor)
+            parameter.detach().mul_(shares[0] / self._kept)
+        self._kept, self._offsets.share = shares
 
     def final_states(self, batches: list[Batch]) -> list[Tensor]:
         """Each batch's, after the final norm, from the weights as they will be stored."""

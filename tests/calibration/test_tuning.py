@@ -84,18 +84,21 @@ def test_keys_move_only_in_a_badly_damaged_model(llama, text, monkeypatch, least
     assert torch.equal(*(tiny.tensors(Path(each.output))[name] for each in results)) == bool(least_kl)
 
 
-def test_half_the_change_is_written_if_only_that_passes_on_held_out_text(llama, text, monkeypatch):
+def test_the_share_of_the_change_that_passes_on_held_out_text_is_written(llama, text, monkeypatch):
     monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", 0)
     scored, score = [], HeldOutScores.of
     monkeypatch.setattr(HeldOutScores, "of", lambda *given: scored.append(score(*given)) or scored[-1])
     written = []
-    for passing in range(3):  # none of it, the whole, and half
+    for passing in range(1 + len(tuning.SHARES)):  # the first is before distilling
         scored.clear()
         monkeypatch.setattr(HeldOutScores, "improves_on", lambda own, _, n=passing: own is scored[n])
         result = surgery.convert(llama, data=text, output=str(passing), **FIT)
         assert result.calibration.kl == scored[passing].figures()["kl"]
         written.append(tiny.tensors(Path(result.output)))
-    for name in ("model.layers.0.self_attn.k_proj.weight", "model.layers.1.input_layernorm.weight"):
-        none, whole, half = (each[name] for each in written)
+    moved = "model.layers.1.input_layernorm.weight", "model.layers.0.self_attn.k_proj.weight"
+    for place, name in enumerate(moved):  # by a gain, and by an offset
+        none, whole, *others = (each[name] for each in written)
         assert not torch.equal(whole, none)
-        assert_close(half, (none + whole) / 2, atol=1e-6, rtol=1e-5)
+        assert_close(
+            others, [none.lerp(whole, shares[place]) for shares in tuning.SHARES[1:]], atol=1e-6, rtol=1e-5
+        )
