@@ -107,16 +107,16 @@ class Sample:
     def __init__(
         self, tokens: ForcedTokens, prefix: list[int], conversation: bool, asking: bool = True
     ) -> None:
-        self._tokens, self._conversation = tokens, conversation
+        self._tokens, self.conversation = tokens, conversation
         self._forced = deque([*tokens.before_first_question * conversation, *prefix])
         self._asking, self._turn_length = asking, 0
         self.templated: list[bool] = []  # for each token so far, whether it is a conversation's framing
 
     def next_token(self, sampled: int) -> int:
-        if self._conversation and not self._forced:
+        if self.conversation and not self._forced:
             self._turn_length += 1
             if sampled in self._tokens.turn_ends or (self._asking and self._turn_length > LONGEST_QUESTION):
                 self._forced += self._tokens.before_answer if self._asking else self._tokens.before_question
                 self._asking, self._turn_length = not self._asking, 0
-        self.templated.append(self._conversation and bool(self._forced))
+        self.templated.append(self.conversation and bool(self._forced))
         return self._forced.popleft() if self._forced else sampled

@@ -48,6 +48,7 @@ class GenerationPlan:
     length: int
     batch: int
     memory_bytes: int
+    shares_prefix: bool  # whether conversations run the chat template's opening only once
 
     @classmethod
     def of(
@@ -67,7 +68,7 @@ class GenerationPlan:
         if text_format > 1:
             # A step reads all the weights, so a last batch of a few samples would cost as much as a full one.
             batch = math.ceil(samples / round(samples / batch))
-        return cls(samples, length, batch, weights + batch * cache)
+        return cls(samples, length, batch, weights + batch * cache, text_format > 1)
 
 
 def generate_sequences(
@@ -167,6 +168,7 @@ def _write_samples(
     generator = torch.Generator().manual_seed(seed)
     samples = forced.samples(work.samples, generator, pieces)
     written = torch.zeros(work.samples, work.length, dtype=torch.long)
+    shared = len(forced.before_first_question) * work.shares_prefix
     steps = [
         (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)
     ]
@@ -178,11 +180,24 @@ def _write_samples(
                 break
             cache = reserved_cache(model.config, work.length)
             sampled = [0] * len(samples[rows])
+            distinct, copies = _distinct_openings(samples[rows])
         else:
-            logits, cache = advance(model, written[rows, position - 1 : position], cache)
+            tokens = written[rows, position - 1 : position]
+            logits, cache = advance(model, tokens[distinct] if position <= shared else tokens, cache)
+            if position <= shared:
+                logits = logits[copies.to(logits.device)]
+            if position == shared:
+                cache.reorder_cache(copies.to(model.device))
             sampled = draw_tokens(logits[:, : forced.vocabulary], generator)
         written[rows, position] = torch.tensor(list(map(Sample.next_token, samples[rows], sampled)))
     return written, torch.tensor([sample.templated for sample in samples])
+
+
+def _distinct_openings(samples: list[Sample]) -> tuple[Tensor, Tensor]:
+    """The rows that differ while conversations are in their opening, and which of those each row copies."""
+    first = next((row for row, sample in enumerate(samples) if sample.conversation), 0)
+    rows = torch.tensor([first if sample.conversation else row for row, sample in enumerate(samples)])
+    return rows.unique(return_inverse=True)
 
 
 def draw_tokens(logits: Tensor, generator: torch.Generator) -> list[int]:

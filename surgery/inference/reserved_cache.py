@@ -27,6 +27,12 @@ class _ReservedLayer(DynamicLayer):
         self.keys, self.values = (slots[:, :, :end] for slots in self._slots)
         return self.keys, self.values
 
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if self.is_initialized:
+            end = self.get_seq_length()
+            self._slots = [slots[beam_idx.to(slots.device)] for slots in self._slots]
+            self.keys, self.values = (slots[:, :, :end] for slots in self._slots)
+
 
 def reserved_cache(config: Any, length: int) -> Cache:
     """Sliding-window layers keep every token too; their masks still hide the old ones."""

@@ -1,5 +1,6 @@
 """The default text, on a model with room for long sequences."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,11 @@ from surgery.calibration.held_out import spares_every_kind
 from surgery.calibration.text import choose_text, unseen_text
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
+from surgery.data.encoding import Encoder
 from surgery.data.marked import KINDS, Positions, prediction_weights
+from surgery.inference import generated_text
+from surgery.inference.forced_tokens import ForcedTokens
+from surgery.inference.generated_text import GenerationPlan
 from surgery.settings.convert import ConvertSettings
 from surgery.training.loop import Loop
 from tests import tiny
@@ -127,6 +132,29 @@ def test_the_last_positions_keep_their_ids():
     positions = Positions(10, ((3, 100), (8, 1000)))
     assert_close(positions.last(4).ids, positions.ids[-4:])
     assert_close(positions.first(5).ids, positions.ids[:5])
+
+
+def test_a_few_last_samples_join_a_batch_except_in_a_released_runs_text(roomy):
+    settings = ConvertSettings.build({"tokens": "36k", "seq_len": 1024})
+    plans = [
+        GenerationPlan.of(Source.locate(roomy).architecture, settings, Runtime.choose("cpu"), n)
+        for n in (1, 2)
+    ]
+    assert [(each.samples, each.batch) for each in plans] == [(144, 128), (144, 144)]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_next"])
+def test_sharing_the_chat_opening_runs_fewer_tokens_for_the_same_text(family, monkeypatch):
+    source = Source.locate(tiny.save(tiny.build(family), "chatty", chat=True))
+    model, forced = tiny.load(source.folder), ForcedTokens.read(source, Encoder.of(source), set())
+    fed, written = [], []
+    model.get_input_embeddings().register_forward_hook(lambda _, given, __: fed.append(given[0].numel()))
+    for shares in (False, True):
+        fed.clear()
+        work = GenerationPlan(16, 48, 8, 0, shares)
+        written.append(generated_text._write_samples(model, forced, work, 0, math.inf, 1)[0])
+    assert_close(*written)
+    assert sum(fed) < 16 * 47
 
 
 def test_more_time_buys_more_tokens(roomy, monkeypatch):
