@@ -127,12 +127,15 @@ class Tuner:
             parameter.detach().mul_(shares[0] / self._kept)
         self._kept, self._offsets.share = shares
 
+    @torch.no_grad()
     def final_states(self, batches: list[Batch]) -> list[Tensor]:
         """Each batch's, after the final norm, from the weights as they will be stored."""
         for index, hidden in enumerate(self._embedded(batches)):
             self._activations["tuned", index] = hidden
         for layer in self._layers:
-            block = self._block(layer, self._read(layer)[0] | self.tensors(layer))
+            fitted, source = self._read(layer)
+            changed = operator.or_(*self._changed(layer, fitted, source))
+            block = self._block(layer, fitted | _as_stored(changed, fitted))
             for index, batch in enumerate(batches):
                 self._activations["tuned", index] = block.at(batch.positions)(
                     self._activations["tuned", index]
@@ -166,7 +169,7 @@ class Tuner:
         else:
             (fitted, source), replaced = self._read(layer), self._model.replaced(layer)
             changed = operator.or_(*self._changed(layer, fitted, source))
-        return replaced | {name: rounded(name, t, fitted[name].dtype).cpu() for name, t in changed.items()}
+        return replaced | {name: t.cpu() for name, t in _as_stored(changed, fitted).items()}
 
     def _differentiate(self, batch: Batch, hidden: Tensor, wanted: Tensor, share_of_peak: float) -> None:
         """Leaves the gains' gradients, and steps the offsets."""
@@ -224,6 +227,10 @@ class Tuner:
         """The final norm's tuned gain, if it has one."""
         weights = self._norm.named_parameters()
         return {name: self._gains.final_norm(weight) for name, weight in weights if name == "weight"}
+
+
+def _as_stored(changed: dict[str, Tensor], fitted: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: rounded(name, tensor, fitted[name].dtype) for name, tensor in changed.items()}
 
 
 class _Descent:
