@@ -6,7 +6,6 @@ back through them, loading and running each again.
 """
 
 import math
-import operator
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -133,8 +132,7 @@ class Tuner:
         for index, hidden in enumerate(self._embedded(batches)):
             self._activations["tuned", index] = hidden
         for layer in self._layers:
-            fitted, source = self._read(layer)
-            changed = operator.or_(*self._changed(layer, fitted, source))
+            fitted, changed = self._tuned(layer)
             block = self._block(layer, fitted | _as_stored(changed, fitted))
             for index, batch in enumerate(batches):
                 self._activations["tuned", index] = block.at(batch.positions)(
@@ -167,15 +165,15 @@ class Tuner:
             fitted, replaced = self._model.reader.read_all(names), {}
             changed = dict(zip(names, self._final_weights().values(), strict=True))
         else:
-            (fitted, source), replaced = self._read(layer), self._model.replaced(layer)
-            changed = operator.or_(*self._changed(layer, fitted, source))
+            (fitted, changed), replaced = self._tuned(layer), self._model.replaced(layer)
         return replaced | {name: t.cpu() for name, t in _as_stored(changed, fitted).items()}
 
     def _differentiate(self, batch: Batch, hidden: Tensor, wanted: Tensor, share_of_peak: float) -> None:
         """Leaves the gains' gradients, and steps the offsets."""
         for layer in self._layers:
             self._activations["block_input", layer] = hidden
-            hidden = self._tuned_block(layer).at(batch.positions)(hidden)[1]
+            fitted, changed = self._tuned(layer)
+            hidden = self._block(layer, fitted | changed).at(batch.positions)(hidden)[1]
 
         weights = batch.weights.flatten().to(hidden)
         goal = TeacherLogits(self._norm(wanted).flatten(0, 1), self._head, weights / weights.sum())
@@ -216,9 +214,11 @@ class Tuner:
         )
         return self._resident.setdefault(layer, (source | replaced, source))
 
-    def _tuned_block(self, layer: int) -> Block:
+    def _tuned(self, layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """A block's tensors after the fit, and the new values of those that distilling has changed."""
         fitted, source = self._read(layer)
-        return self._block(layer, fitted | operator.or_(*self._changed(layer, fitted, source)))
+        moved, scaled = self._changed(layer, fitted, source)
+        return fitted, moved | scaled
 
     def _block(self, layer: int, tensors: dict[str, Tensor]) -> Block:
         return self._model.loader.block(layer, tensors, self._model.attention_in_fp32[layer])
