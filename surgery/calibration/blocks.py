@@ -82,6 +82,7 @@ class Block:
 
     _positions: Positions | None
     _bits: int | None = None
+    _kernel: Attend | None = None
 
     def __init__(
         self,
@@ -111,6 +112,12 @@ class Block:
         """The same block, with what it would cache rounded to that many bits."""
         block = copy.copy(self)
         block._bits = bits
+        return block
+
+    def attending(self, kernel: Attend) -> "Block":
+        """The same block, with that in place of its attention kernel."""
+        block = copy.copy(self)
+        block._kernel = kernel
         return block
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -209,6 +216,8 @@ class Block:
         return as_halves(tables[0]), as_halves(tables[1])
 
     def _run(self, hidden: Tensor) -> Tensor:
+        if self._kernel:
+            return self.with_attention(hidden, self._kernel)
         if self._dense and hidden.shape[1] > LONGEST_DENSE and hasattr(self._attention, "config"):
             return self.with_attention(hidden, Heads.attended)
         return self._forward(hidden)

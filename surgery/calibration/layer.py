@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -113,3 +113,11 @@ class Layer:
 
 
 Replace = Callable[[Layer], Replacement]
+
+
+class RoughFits(Protocol):
+    """One method's quick, closed-form fits of a layer, by their shapes."""
+
+    def fit(self, shape: Any) -> AttentionWeights | dict[str, Tensor]: ...
+    def error(self, shape: Any) -> float:
+        """The mean squared error of the attention's output."""

@@ -47,6 +47,8 @@ class Sample:
     visible: Tensor  # [queries, tokens]
     scale: Tensor  # [queries, 1]: the factor by which each one's error counts
     mixed: Tensor  # [query_heads, queries, head_dim]
+    # [tokens, width], rotated. Each query starts with a part that reads it, and no other key rotates.
+    shared_key: Tensor | None = None
 
     def first(self, count: int) -> "Sample":
         rows = self.rows[:count]
@@ -59,8 +61,11 @@ class Sample:
     def attention(self, weights: AttentionWeights) -> Tensor:
         """[kv_heads, query heads of each x queries, tokens]."""
         query = rotated_heads(weights, "q", self.inputs, self.position_embeddings, self.rows)
-        key = rotated_heads(weights, "k", self.inputs, self.position_embeddings)
-        logits = (query * self.scaling).reshape(len(key), -1, weights.head_dim) @ key.mT
+        query, shared = query * self.scaling, self.shared_key
+        key = rotated_heads(weights, "k", self.inputs, self.position_embeddings if shared is None else None)
+        logits = query[..., -weights.head_dim :].reshape(len(key), -1, weights.head_dim) @ key.mT
+        if shared is not None:
+            logits.flatten(0, 1).addmm_(query[..., : shared.shape[1]].flatten(0, 1), shared.T)
         return attention_from(
             logits.view(-1, *self.visible.shape), self.visible, self.cap, weights.sinks
         ).view_as(logits)
@@ -87,16 +92,17 @@ class SampledQueries:
         tables = self.samples[0].position_embeddings
         return 1.0 if tables is None else tables[0][0, 0, 0].item()
 
-    def at_frequencies(self, places: Tensor) -> "SampledQueries":
-        """For heads whose rotated pairs have these of the source's frequencies."""
+    def with_shared_key(self, rows: Tensor, places: Tensor) -> "SampledQueries":
+        """For heads that share one rotary key, [width, inputs], with these of the source's frequencies."""
 
-        def chosen(sample: Sample) -> Sample:
+        def sharing(sample: Sample) -> Sample:
             if sample.position_embeddings is None:
                 return sample
             cos, sin = (t[..., places.repeat(2).to(t.device)] for t in sample.position_embeddings)
-            return replace(sample, position_embeddings=(cos, sin))
+            key = rotate(F.linear(sample.inputs, rows.to(sample.inputs))[None, None], cos, sin)[0, 0]
+            return replace(sample, position_embeddings=(cos, sin), shared_key=key)
 
-        return replace(self, samples=list(map(chosen, self.samples)))
+        return replace(self, samples=list(map(sharing, self.samples)))
 
     def reaches_clip(self) -> bool:
         clip = self.source.clip
@@ -108,7 +114,7 @@ class SampledQueries:
         weights = weights.to(torch.float32).to(source.q.device)
         own_values = order // (len(source.q) // source.kv_heads)
         total, drifts = 0.0, []
-        for sample in (whole.first(MEASURED_QUERIES) for whole in self.samples[:MEASURED_SEQUENCES]):
+        for sample in self._measured():
             attention = sample.attention(weights)
             by_head = attention.view(-1, *sample.visible.shape)
             drifts.append((by_head @ sample.values[own_values].float() - sample.mixed[order]) * sample.scale)
@@ -118,6 +124,18 @@ class SampledQueries:
         drift = torch.cat(drifts, dim=1)
         from_keys = ((drift @ source.output_metric()[order]) * drift).sum(dim=2).mean(dim=1)
         return Errors(total / drift.shape[1], from_keys.to(solver).double())
+
+    def key_error(self, weights: AttentionWeights) -> float:
+        """The total error if only the queries and keys are new, and the heads keep their order."""
+        weights, errors = weights.to(torch.float32).to(self.source.q.device), []
+        for sample in self._measured():
+            attention = sample.attention(weights).view(len(sample.values), -1, len(sample.inputs))
+            mixed = (attention @ sample.values.float()).view_as(sample.mixed)
+            errors.append((_output(weights, mixed) - _output(weights, sample.mixed)) * sample.scale)
+        return torch.cat(errors).square().sum(dim=1).mean().item()
+
+    def _measured(self) -> list[Sample]:
+        return [whole.first(MEASURED_QUERIES) for whole in self.samples[:MEASURED_SEQUENCES]]
 
     def moments(self, weights: AttentionWeights, order: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """Each head attends by `weights` over its group's `features`, [kv_heads or 1, width, inputs].

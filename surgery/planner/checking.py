@@ -4,9 +4,13 @@ import itertools
 from dataclasses import astuple
 from typing import Any
 
+from torch import Tensor
+
+from surgery.calibration.blocks import Block
+from surgery.calibration.call import Heads
 from surgery.calibration.rounds import Loss
 from surgery.planner.menu import Entries, Menu, Option
-from surgery.planner.trials import REMAINING_ERROR, Trials
+from surgery.planner.trials import REMAINING_ERROR, LayerFits, Trials
 from surgery.settings.layer_specs import UNCHANGED
 from surgery.transforms.registry import PLANNED
 
@@ -26,23 +30,48 @@ def _losses(trials: Trials, runs: list[Rounded]) -> list[Loss]:
     source, batches = list(rounds.embedded), range(len(rounds.batches))
     for place, index in itertools.product(range(len(runs)), batches):
         streams[f"plan-{place}", index] = source[index]
+    parts = [{layer: _parts(menu, entry) for layer, entry in entries.items()} for entries, _ in runs]
+    last_fit = max((layer for each in parts for layer, (narrow, _) in each.items() if narrow), default=0)
     for visit in rounds.visits(f"Running {len(runs)} plans", source):
-        parts = [_parts(menu, entries.get(visit.layer, UNCHANGED)) for entries, _ in runs]
-        needed = [each for each in menu.narrow if any(each is narrow for narrow, _ in parts)]
-        fits = trials.fits(visit, source, needed)
-        blocks = {entry: trials.block(visit, entry, new) for entry, (new, _) in fits.items()}
-        for place, ((narrow, local), (_, bits)) in enumerate(zip(parts, runs, strict=True)):
+        fits = LayerFits(trials, visit, source)
+        for place, (_, bits) in enumerate(runs):
+            narrow, local = parts[place].get(visit.layer, (None, None))
             hidden = [streams[f"plan-{place}", index] for index in batches]
-            fitted = blocks[narrow.entry] if narrow else None
-            for index, result in enumerate(trials.outputs(visit.block, fitted, local, hidden, bits)):
+            outputs = _outputs(
+                trials, visit.block, fits.block(narrow) if narrow else None, local, hidden, bits
+            )
+            for index, result in enumerate(outputs):
                 streams[f"plan-{place}", index] = rounds.loader.finite(result, visit.layer)
-        source[:] = trials.outputs(visit.block, None, None, source)
+        if visit.layer < last_fit:
+            source[:] = _outputs(trials, visit.block, None, None, source, None)
     return rounds.losses(
         [
             rounds.ends([streams.pop((f"plan-{place}", index)) for index in batches])
             for place in range(len(runs))
         ]
     )
+
+
+def _outputs(
+    trials: Trials,
+    source: Block,
+    fitted: Block | None,
+    local: Option | None,
+    hidden: list[Tensor],
+    bits: int | None,
+) -> list[Tensor]:
+    """Each batch's, with a narrow option's `fitted` block, a `local` option, both or neither."""
+    if not (fitted or local):
+        pairs = zip(trials.rounds.batches, hidden, strict=True)
+        return [
+            source.rounded(bits).at(batch.positions).with_attention(states, Heads.attended)
+            for batch, states in pairs
+        ]
+    attended = trials.attended(source.rounded(bits), local, hidden)
+    if fitted:
+        rough = trials.attended(fitted.rounded(bits), local, hidden)
+        attended = [ours.lerp(theirs, REMAINING_ERROR) for ours, theirs in zip(attended, rough, strict=True)]
+    return trials.finished(source, hidden, attended)
 
 
 def _parts(menu: Menu, entry: str) -> tuple[Option | None, Option | None]:

@@ -19,18 +19,30 @@ from surgery.settings.layer_specs import UNCHANGED
 # With --max-kl, the estimates at which plans are run, as multiples of the limit: first these, then those.
 KL_MULTIPLES = (1.6, 1.1, 0.75, 0.5), (0.3, 0.15, 0.05)
 
+# A plan whose estimate is this many times the best one's is not run.
+CONTENDING = 1.5
+
+Run = tuple[str, Candidate, int | None]  # with its name, and the bits of its cache
 Tried = tuple[str, Candidate, Loss]
+UNRESTRICTED = "without --for"
 
 
 def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     started, menu = rounds.runtime.clock(), Menu(rounds.reader.architecture, settings)
     trials = Trials(rounds, menu)
-    costs = measure_costs(trials)
-    uniform = uniform_candidates(menu, costs)
-    candidates = uniform if settings.engine else [*mixed_candidates(menu, costs), *uniform]
-    tried, chosen = (_within_kl if settings.max_kl else _within_cache)(trials, candidates, uniform)
-    _, plan, loss = chosen
-    others, notes = _comparisons(trials, costs, plan, loss)
+    for costs in measure_costs(trials):
+        uniform = uniform_candidates(menu, costs)
+        candidates = uniform if settings.engine else [*mixed_candidates(menu, costs), *uniform]
+        if _enough_local(menu, costs, candidates):
+            break
+    if settings.max_kl:
+        tried, (_, plan, loss) = _within_kl(trials, candidates)
+        others = _run(trials, _rivals(menu, costs, plan.bytes))
+    else:
+        contenders = _contenders(menu, candidates, uniform)
+        found = _run(trials, [*contenders, *_rivals(menu, costs, menu.budget)])
+        tried, others = found[: len(contenders)], found[len(contenders) :]
+        _, plan, loss = min(tried, key=lambda each: each[2].total)
 
     def layer(index: int) -> PlannedLayer:
         entry, own = plan.entries.get(index, UNCHANGED), menu.layer_bytes(index, UNCHANGED)
@@ -43,13 +55,30 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
         for name, each, found in (*tried, *others)
     ]
     layers, seconds = list(map(layer, range(menu.model.layers))), rounds.runtime.clock() - started
-    return Planning(layers, plan.bytes, plan.bytes / menu.whole, rows, notes, seconds)
+    return Planning(
+        layers, plan.bytes, plan.bytes / menu.whole, rows, _notes(settings, loss, others), seconds
+    )
 
 
-def _run(trials: Trials, plans: Iterable[Candidate | None]) -> list[Tried]:
-    distinct = list({str(sorted(each.entries.items())): each for each in plans if each}.values())
-    losses = run_plans(trials, [(each.entries, trials.menu.settings.cache_bits) for each in distinct])
-    return [(_name(each.entries), each, loss) for each, loss in zip(distinct, losses, strict=True)]
+def _enough_local(menu: Menu, costs: Costs, candidates: list[Candidate]) -> bool:
+    """Whether a plan with more local layers than have been run could not be chosen."""
+    spent = sum((costs.local[n][menu.local[0].entry] for n in costs.order[: costs.measured]), Cost())
+    if limit := menu.settings.max_kl:
+        return spent.kl > KL_MULTIPLES[0][0] * limit
+    if (best := best_within(candidates, menu.budget)) is None:
+        return False
+    # An engine allows few sizes, so more local layers may suddenly let the others stay whole.
+    return best.cost.total <= spent.total if menu.settings.engine else best.local_count < costs.measured
+
+
+def _run(trials: Trials, runs: list[Run]) -> list[Tried]:
+    losses = run_plans(trials, [(plan.entries, bits) for _, plan, bits in runs]) if runs else []
+    return [(name, plan, loss) for (name, plan, _), loss in zip(runs, losses, strict=True)]
+
+
+def _distinct(menu: Menu, plans: Iterable[Candidate]) -> list[Run]:
+    distinct = {str(sorted(each.entries.items())): each for each in plans}
+    return [(_name(each.entries), each, menu.settings.cache_bits) for each in distinct.values()]
 
 
 def _name(entries: Entries) -> str:
@@ -60,23 +89,19 @@ def _name(entries: Entries) -> str:
     )
 
 
-def _within_cache(
-    trials: Trials, candidates: list[Candidate], uniform: list[Candidate]
-) -> tuple[list[Tried], Tried]:
-    menu = trials.menu
+def _contenders(menu: Menu, candidates: list[Candidate], uniform: list[Candidate]) -> list[Run]:
+    """The shortlist and the best single method, so that a plan is never chosen that loses to that."""
     budget = min(menu.budget, menu.whole - 1)
-    plans = shortlist(candidates, budget, menu.model.layers)
-    # The best single method runs too, so that a plan is never chosen that loses to it.
-    single = best_within((each for each in uniform if len(set(each.entries.values())) == 1), budget)
-    if not plans:
+    if not (plans := shortlist(candidates, budget, menu.model.layers)):
         raise SurgeryError(
             f"With the layers that cost least, no plan for {menu.model.name} fits. Raise --max-cache."
         )
-    tried = _run(trials, [*plans, single])
-    return tried, min(tried, key=lambda each: each[2].total)
+    single = best_within((each for each in uniform if len(set(each.entries.values())) == 1), budget)
+    most = CONTENDING * plans[0].cost.total
+    return _distinct(menu, (each for each in (*plans, single) if each and each.cost.total <= most))
 
 
-def _within_kl(trials: Trials, candidates: list[Candidate], _: list[Candidate]) -> tuple[list[Tried], Tried]:
+def _within_kl(trials: Trials, candidates: list[Candidate]) -> tuple[list[Tried], Tried]:
     limit, tried = trials.menu.settings.max_kl or 0, []
 
     def smallest(most: float) -> Candidate | None:
@@ -85,7 +110,9 @@ def _within_kl(trials: Trials, candidates: list[Candidate], _: list[Candidate]) 
 
     for multiples in KL_MULTIPLES:
         gentlest = min(candidates, key=lambda each: each.cost.kl)
-        tried += _run(trials, (smallest(multiple * limit) or gentlest for multiple in multiples))
+        tried += _run(
+            trials, _distinct(trials.menu, (smallest(each * limit) or gentlest for each in multiples))
+        )
         if within := [each for each in tried if each[2].kl <= limit]:
             return tried, min(within, key=lambda each: each[1].bytes)
     raise SurgeryError(
@@ -94,44 +121,48 @@ def _within_kl(trials: Trials, candidates: list[Candidate], _: list[Candidate]) 
     )
 
 
-def _comparisons(trials: Trials, costs: Costs, plan: Candidate, loss: Loss) -> tuple[list[Tried], list[str]]:
-    """With a rounded cache alone, where that is small enough, and with a plan that no engine restricts."""
-    menu, settings, tried, notes = trials.menu, trials.menu.settings, list[Tried](), list[str]()
-    room = menu.budget if settings.max_cache else plan.bytes
-    for bits, share in ROUNDED_SHARES.items():
-        if share * menu.whole <= room:
-            (found,) = run_plans(trials, [({}, bits)])
-            tried.append((f"{bits}-bit cache alone", Candidate({}, round(share * menu.whole), Cost()), found))
-            if found.total < loss.total and not notes:
-                notes.append(
-                    f"With no conversion, the source's {bits}-bit cache is {share:.0%} of the size and "
-                    f"loses less: KL {found.kl:.3f} and {found.recall_kl:.3f} on recall, against this "
-                    f"plan's {loss.kl:.3f} and {loss.recall_kl:.3f}. Use it if your engine has it, or add "
-                    "--cache-dtype to plan on top of it."
-                )
-    if settings.engine and (free := _unrestricted(trials, costs, plan)):
-        tried.append(free)
-        notes.append(
-            f"Keeping to what {settings.engine} serves gives KL {loss.kl:.3f} and {loss.recall_kl:.3f} on "
-            f"recall. A plan of this size for transformers alone has {free[2].kl:.3f} and "
-            f"{free[2].recall_kl:.3f}."
-        )
-    return tried, notes
+def _rivals(menu: Menu, costs: Costs, room: float) -> list[Run]:
+    """Each rounded cache that fits in `room` bytes alone, and a plan that no engine restricts."""
+    runs: list[Run] = [
+        (_alone(bits), Candidate({}, round(share * menu.whole), Cost()), bits)
+        for bits, share in ROUNDED_SHARES.items()
+        if share * menu.whole <= room
+    ]
+    if menu.settings.engine and (free := _unrestricted(menu, costs, room)):
+        runs.append((UNRESTRICTED, free, menu.settings.cache_bits))
+    return runs
 
 
-def _unrestricted(trials: Trials, costs: Costs, plan: Candidate) -> Tried | None:
+def _alone(bits: int) -> str:
+    return f"{bits}-bit cache alone"
+
+
+def _unrestricted(menu: Menu, costs: Costs, room: float) -> Candidate | None:
     """From the same measurements: any mix of their options, no padding, and the default local option."""
-    menu, free = (
-        trials.menu,
-        Menu(trials.menu.model, trials.menu.settings.model_copy(update={"engine": None})),
-    )
-    if (best := best_within(mixed_candidates(menu, costs), plan.bytes / menu.whole * free.whole)) is None:
+    free = Menu(menu.model, menu.settings.model_copy(update={"engine": None}))
+    if (best := best_within(mixed_candidates(menu, costs), room / menu.whole * free.whole)) is None:
         return None
     swap = (menu.local[0].entry, free.local[0].entry) if menu.local and free.local else ("", "")
     entries = {layer: entry.replace(*swap) for layer, entry in best.entries.items()}
-    (loss,) = run_plans(trials, [(entries, menu.settings.cache_bits)])
-    return (
-        "without --for",
-        replace(best, entries=entries, bytes=round(best.bytes / free.whole * menu.whole)),
-        loss,
-    )
+    return replace(best, entries=entries, bytes=round(best.bytes / free.whole * menu.whole))
+
+
+def _notes(settings: ConvertSettings, loss: Loss, rivals: list[Tried]) -> list[str]:
+    """`loss` is the chosen plan's."""
+    losses, notes = {name: found for name, _, found in rivals}, []
+    for bits, share in ROUNDED_SHARES.items():
+        if (found := losses.get(_alone(bits))) and found.total < loss.total:
+            notes.append(
+                f"With no conversion, the source's {bits}-bit cache is {share:.0%} of the size and "
+                f"loses less: KL {found.kl:.3f} and {found.recall_kl:.3f} on recall, against this "
+                f"plan's {loss.kl:.3f} and {loss.recall_kl:.3f}. Use it if your engine has it, or add "
+                "--cache-dtype to plan on top of it."
+            )
+            break
+    if free := losses.get(UNRESTRICTED):
+        notes.append(
+            f"Keeping to what {settings.engine} serves gives KL {loss.kl:.3f} and {loss.recall_kl:.3f} on "
+            f"recall. A plan within this budget for transformers alone has {free.kl:.3f} and "
+            f"{free.recall_kl:.3f}."
+        )
+    return notes

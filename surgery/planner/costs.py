@@ -1,23 +1,27 @@
-"""Measure what each option costs in each layer. Nothing here depends on the budget.
+"""Measure what each option costs in each layer. A budget decides only how far the local layers grow.
 
 One option of each sort is run for its real KL. The others are priced from it, by the error of their output.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, fields
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surgery.calibration.rounds import Loss, Rounds, Visit
 from surgery.planner.menu import Entries, Menu, most_local
-from surgery.planner.trials import REMAINING_ERROR, Trials
-from surgery.settings.layer_specs import UNCHANGED
+from surgery.planner.trials import REMAINING_ERROR, LayerFits, Trials
 
 GROWTH = 0.3, 0.45, 0.55, 0.65, 0.75, 0.82, 1.0  # the shares of the layers at which the local set is run
 RUINED = 0.6  # a loss past which it grows no further
 MOST_TRIALS, LEAST_LOSS = 8, 1e-5
+# The narrow option that is run is the nearest to this share of a layer's cache. A large one's loss is noise.
+RUN_SHARE = 1 / 3
+SAMPLE_STEP = 6  # an option that shares no work with it is fitted in one layer of so many
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Cost:
 @dataclass(frozen=True)
 class Costs:
     order: list[int]  # in which layers become local. Each one's cost assumes that those before it are
+    measured: int  # how many of them have been run
     local: dict[int, dict[str, Cost]]  # by layer, then entry
     narrow: dict[int, dict[str, Cost]]
 
@@ -54,67 +59,80 @@ class Costs:
         return sum(parts, Cost())
 
 
-def measure_costs(trials: Trials) -> Costs:
-    narrow, errors = _narrow_costs(trials)
-    added, menu = _grow(trials.rounds, trials.menu), trials.menu
-    local = {
-        layer: {
-            option.entry: cost * ((error + 1e-12) / (errors[layer][0] + 1e-12))
-            for option, error in zip(menu.local, errors[layer], strict=True)
+def measure_costs(trials: Trials) -> Iterator[Costs]:
+    """Each has run more local layers than the last. The caller may stop when it has enough."""
+    (narrow, errors), menu = _narrow_costs(trials), trials.menu
+    for added, measured in _grow(trials.rounds, menu):
+        local = {
+            layer: {
+                option.entry: cost * _ratio(error, errors[layer][0])
+                for option, error in zip(menu.local, errors[layer], strict=True)
+            }
+            for layer, cost in added.items()
         }
-        for layer, cost in added.items()
-    }
-    return Costs(list(added), local, narrow)
+        yield Costs(list(added), measured, local, narrow)
+
+
+def _ratio(error: float, reference: float) -> float:
+    return (error + 1e-12) / (reference + 1e-12)
 
 
 def _narrow_costs(trials: Trials) -> tuple[dict[int, dict[str, Cost]], dict[int, list[float]]]:
     """Also gives the errors of each layer's local options, which the same pass finds."""
-    menu, count = trials.menu, len(trials.menu.narrow)
+    menu, rounds = trials.menu, trials.rounds
     layers = sorted(
         {*menu.local_layers, *(layer for each in menu.narrow for layer in menu.shrunk_by(each.entry))}
     )
-    half = menu.model.stock_shape.cached_numbers / 2
-    run = min(
-        range(count), key=lambda place: abs(menu.narrow[place].shape.cached_numbers - half), default=None
-    )
+    size = RUN_SHARE * menu.model.stock_shape.cached_numbers
+    run = min(reversed(menu.narrow), key=lambda each: abs(each.shape.cached_numbers - size), default=None)
+    sampled = layers[min(SAMPLE_STEP, len(layers)) // 2 :: SAMPLE_STEP]
+
+    def ratios(fits: LayerFits, layer: int) -> list[float]:
+        """Of each option's error to that of the one that is run. NaN where it is not measured."""
+        assert run is not None
+        reference = fits.error(run)
+        alike = [
+            each for each in menu.narrow if each.transform is run.transform and run.transform.sizes_share_work
+        ]
+        measured = menu.narrow if layer in sampled else [run, *alike]
+        return [_ratio(fits.error(each), reference) if each in measured else math.nan for each in menu.narrow]
 
     def measure() -> list[Any]:
-        errors = []
+        found = []
 
         def altered(visit: Visit, hidden: list[Tensor]) -> list[Tensor]:
-            fits = trials.fits(visit, hidden, menu.narrow)
-            errors.append(
-                [*(fits[each.entry][1] for each in menu.narrow), *trials.local_errors(visit, hidden)]
-            )
-            entry = UNCHANGED if run is None else menu.narrow[run].entry
-            fitted = (
-                trials.block(visit, entry, fits[entry][0]) if visit.layer in menu.shrunk_by(entry) else None
-            )
-            return trials.outputs(visit.block, fitted, None, hidden)
+            fits = LayerFits(trials, visit, hidden)
+            found.append([*(ratios(fits, visit.layer) if run else []), *trials.local_errors(visit, hidden)])
+            block = fits.block(run) if run and visit.layer in menu.shrunk_by(run.entry) else visit.block
+            attended = trials.attended(block, None, hidden)
+            return trials.finished(visit.block, rounds.ends(hidden), rounds.ends(attended))
 
-        losses = trials.rounds.alone(f"Measuring {len(menu.options)} shapes in each layer", layers, altered)
-        return [[loss.total, loss.kl, *found] for loss, found in zip(losses, errors, strict=True)]
+        losses = rounds.alone(f"Measuring {len(menu.options)} shapes in each layer", layers, altered)
+        return [[*astuple(loss), *errors] for loss, errors in zip(losses, found, strict=True)]
 
     entries = [each.entry for each in (*menu.narrow, *menu.local)]
-    rows = dict(zip(layers, trials.rounds.remembered((entries, REMAINING_ERROR), measure), strict=True))
+    rows = torch.tensor(rounds.remembered((entries, RUN_SHARE, SAMPLE_STEP), measure), dtype=torch.float64)
+    losses, factors, local = rows.split([len(fields(Loss)), len(menu.narrow), len(menu.local)], dim=1)
+    factors = factors.where(~factors.isnan(), factors.nanmean(dim=0)) * REMAINING_ERROR**2
     narrow = {
         layer: {
-            each.entry: Cost(total + LEAST_LOSS, kl) * ((error + 1e-12) / (errors[run or 0] + 1e-12))
-            for each, error in zip(menu.narrow, errors, strict=False)
+            each.entry: (Cost.of(Loss(*loss)) + Cost(LEAST_LOSS)) * factor
+            for each, factor in zip(menu.narrow, row, strict=True)
             if layer in menu.shrunk_by(each.entry)
         }
-        for layer, (total, kl, *errors) in rows.items()
+        for layer, loss, row in zip(layers, losses.tolist(), factors.tolist(), strict=True)
     }
-    return narrow, {layer: row[2 + count :] for layer, row in rows.items()}
+    return narrow, dict(zip(layers, local.tolist(), strict=True))
 
 
-def _grow(rounds: Rounds, menu: Menu) -> dict[int, Cost]:
-    """Make layers local, the cheapest first.
+def _grow(rounds: Rounds, menu: Menu) -> Iterator[tuple[dict[int, Cost], int]]:
+    """Make layers local, the cheapest first. After each step, gives their costs and how many have run.
 
     Each step's real loss is shared among the layers that it adds.
     """
     if not (candidates := menu.local_layers):
-        return {}
+        yield {}, 0
+        return
     option, most = menu.local[0], min(len(candidates), most_local(menu.model))
     run = partial(rounds.run, repr(option.shape), option.transform.stand_in(option.shape))
     loss, tried = run(set(), candidates)
@@ -124,7 +142,7 @@ def _grow(rounds: Rounds, menu: Menu) -> dict[int, Cost]:
     def cheapest() -> list[int]:
         return sorted(extra.keys() - added.keys(), key=lambda layer: (extra[layer], layer))
 
-    for size in sorted({min(most, math.ceil(share * len(candidates))) for share in GROWTH} - {0}):
+    for size in sorted({min(most, math.ceil(share * len(candidates))) for share in GROWTH}):
         extra |= {layer: other.total - loss.total for layer, other in tried.items()}
         new, rest = cheapest()[: size - len(added)], cheapest()[size - len(added) :]
         before, (loss, tried) = loss, run({*added, *new}, rest[: MOST_TRIALS * (size < most)])
@@ -132,7 +150,7 @@ def _grow(rounds: Rounds, menu: Menu) -> dict[int, Cost]:
         # A trial is noisy, and can even find a gain.
         weights = [max(extra[layer], step.total / (4 * len(new))) for layer in new]
         added |= {layer: step * (weight / sum(weights)) for layer, weight in zip(new, weights, strict=True)}
+        # The rest are there for a budget that nothing else meets.
+        yield added | {layer: Cost(RUINED, RUINED) for layer in cheapest()[: most - size]}, size
         if loss.total > RUINED:
-            break
-    # The rest are there for a budget that nothing else meets.
-    return added | {layer: Cost(RUINED, RUINED) for layer in cheapest()[: most - len(added)]}
+            return

@@ -10,11 +10,13 @@ from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.batches import CalibrationText
 from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
-from surgery.calibration.layer import Examples, Layer, Observations, Replacement
+from surgery.calibration.layer import Examples, Layer, Observations, Replacement, RoughFits
 from surgery.calibration.refit import error_scale
 from surgery.calibration.rounds import Rounds, Visit
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
+from surgery.modeling.layer_shape import LayerShape
 from surgery.planner.menu import Menu, Option
+from surgery.transforms.base import Transform
 from surgery.transforms.registry import PLANNED
 
 # The share of a closed-form fit's error that is left once the layers are refitted and distilled.
@@ -27,21 +29,20 @@ class Trials:
         self.rounds, self.menu = rounds, menu
         self._loaders: dict[str, BlockLoader] = {}
 
-    def fits(
-        self, visit: Visit, hidden: list[Tensor], options: list[Option]
-    ) -> dict[str, tuple[Replacement, float]]:
-        """Of narrow options, by entry, with their errors.
+    def attended(self, block: Block, local: Option | None, hidden: list[Tensor]) -> list[Tensor]:
+        """Each batch's states after attention, with any `local` option's stand-in."""
+        positions = [batch.positions for batch in self.rounds.batches]
+        if local:
+            heads = block.at(positions[0]).attention_call(hidden[0][0]).heads
+            block = block.attending(local.transform.stand_in(local.shape)(heads))
+        return [block.at(at).attend(states)[1] for at, states in zip(positions, hidden, strict=True)]
 
-        `hidden` is each batch's input to the source's block.
-        """
-        layer, found = self._layer(visit, hidden), dict[str, tuple[Replacement, float]]()
-        for transform in dict.fromkeys(each.transform for each in options):
-            own = [each for each in options if each.transform is transform]
-            fits = transform.rough_fits(
-                layer, [self.menu.model.placed(each.shape, visit.layer) for each in own]
-            )
-            found |= {each.entry: fit for each, fit in zip(own, fits, strict=True)}
-        return found
+    def finished(self, block: Block, hidden: list[Tensor], attended: list[Tensor]) -> list[Tensor]:
+        """Each batch's output. Both lists may have only its last tokens."""
+        return [
+            block.at(batch.positions.last(states.shape[1])).finish(states, after)[1]
+            for batch, states, after in zip(self.rounds.batches, hidden, attended, strict=True)
+        ]
 
     def block(self, visit: Visit, entry: str, new: Replacement) -> Block:
         model = self.menu.model
@@ -55,34 +56,6 @@ class Trials:
         )
         return loader.block(visit.layer, tensors, visit.precise)
 
-    def outputs(
-        self,
-        source: Block,
-        fitted: Block | None,
-        local: Option | None,
-        hidden: list[Tensor],
-        bits: int | None = None,
-    ) -> list[Tensor]:
-        """Each batch's, with a narrow option's `fitted` block, a `local` option, or both."""
-        positions = [batch.positions for batch in self.rounds.batches]
-
-        def run(block: Block) -> list[Tensor]:
-            block = block.rounded(bits)
-            if local is None:
-                return [block.at(at)(states)[1] for at, states in zip(positions, hidden, strict=True)]
-            heads = block.at(positions[0]).attention_call(hidden[0][0]).heads
-            attend = local.transform.stand_in(local.shape)(heads)
-            return [
-                block.at(at).with_attention(states, attend)
-                for at, states in zip(positions, hidden, strict=True)
-            ]
-
-        if fitted is None:
-            return run(source)
-        return [
-            exact.lerp(rough, REMAINING_ERROR) for exact, rough in zip(run(source), run(fitted), strict=True)
-        ]
-
     def local_errors(self, visit: Visit, hidden: list[Tensor]) -> list[float]:
         """Of the heads' outputs with each local option, at the end of the first context."""
         heads = visit.block.at(self.rounds.batches[0].positions).attention_call(hidden[0][0]).heads
@@ -93,7 +66,8 @@ class Trials:
         )
         return [(attend(last) - exact).square().mean().item() for attend in attends]
 
-    def _layer(self, visit: Visit, hidden: list[Tensor]) -> Layer:
+    def layer(self, visit: Visit, hidden: list[Tensor]) -> Layer:
+        """`hidden` is each batch's input to the source's block."""
         block, batches, runtime = visit.block, self.rounds.batches, self.rounds.runtime
         generator = torch.Generator().manual_seed(visit.layer)
 
@@ -107,15 +81,44 @@ class Trials:
             observer = Observer(weights, later, first, block.rotary_frequencies(), span)
             for batch, states in zip(batches, hidden, strict=True):
                 if batch.role == "fit":
-                    placed = block.at(batch.positions)
-                    scale = error_scale(block.bypass(states), placed.attend(states)[1])
-                    observer.add(placed.attention_call(states[0]), scale[0], batch.weights[0], generator)
+                    # The input's size stands for the output's, which would take a run of attention.
+                    call, scale = (
+                        block.at(batch.positions).attention_call(states[0]),
+                        error_scale(states, states),
+                    )
+                    observer.add(call, scale[0], batch.weights[0], generator)
             return observer.statistics()
 
         observed = Observations(
             gather, Examples(CalibrationText("", []), _no_example), runtime, lambda: iter(())
         )
         return Layer(self.menu.model, visit.layer, visit.tensors, generator, observed)
+
+
+class LayerFits:
+    """The narrow options of one layer, each fitted when it is asked for."""
+
+    def __init__(self, trials: Trials, visit: Visit, hidden: list[Tensor]) -> None:
+        self._trials, self._visit, self._layer = trials, visit, trials.layer(visit, list(hidden))
+        self._methods: dict[Transform, RoughFits] = {}
+        self._blocks: dict[str, Block] = {}
+
+    def error(self, option: Option) -> float:
+        return self._method(option).error(self._shape(option))
+
+    def block(self, option: Option) -> Block:
+        if option.entry not in self._blocks:
+            new = Replacement(self._method(option).fit(self._shape(option)))
+            self._blocks[option.entry] = self._trials.block(self._visit, option.entry, new)
+        return self._blocks[option.entry]
+
+    def _method(self, option: Option) -> RoughFits:
+        if option.transform not in self._methods:
+            self._methods[option.transform] = option.transform.rough_fits(self._layer, self._shape(option))
+        return self._methods[option.transform]
+
+    def _shape(self, option: Option) -> LayerShape:
+        return self._layer.model.placed(option.shape, self._layer.index)
 
 
 def _no_example(_: int) -> NoReturn:

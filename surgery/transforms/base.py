@@ -1,7 +1,7 @@
 """The interface of a conversion. No torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,7 +11,7 @@ from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
+    from surgery.calibration.layer import Layer, Replacement, RoughFits
     from surgery.calibration.rounds import StandIn
 
 SEE_INSPECT = "`surgery inspect` lists the conversions that suit it."
@@ -43,6 +43,7 @@ class Transform(ABC):
     word: ClassVar[str | None] = None  # that starts its entries in --layers
     entry_form: ClassVar[str] = ""  # as an error shows it
     rough_stand_in: ClassVar[bool] = False  # whether `stand_in` may be much better than the real layer
+    sizes_share_work: ClassVar[bool] = False  # whether `rough_fits` gives more sizes at little more cost
 
     def asked(self, settings: ConvertSettings) -> bool:
         return getattr(settings, self.size_keys[0]) is not None
@@ -95,6 +96,6 @@ class Transform(ABC):
         """The entries that the planner measures. It skips those that are refused."""
         return iter(())
 
-    def rough_fits(self, layer: "Layer", shapes: Sequence[Any]) -> list[tuple["Replacement", float]]:
-        """For the planner, if it has no stand-in: each shape's closed-form fit, and its output's error."""
+    def rough_fits(self, layer: "Layer", first: Any) -> "RoughFits":
+        """For the planner, if it has no stand-in. `first` is the shape that it will ask for first."""
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from surgery.settings.convert import ConvertSettings
 from surgery.transforms.base import SEE_INSPECT, SWEEP_FACTORS, Change, Room, Transform
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
+    from surgery.calibration.layer import Layer, Replacement, RoughFits
 
 MOST_OPTIONS = 3
 HOW_HEADS_ARE_SHARED = {
@@ -83,12 +83,10 @@ class Group(Transform):
     def options(self, model: Architecture, settings: ConvertSettings) -> Iterator[str]:
         return (f"heads {groups}" for groups in valid_groups(model)[::-1][:MOST_OPTIONS])
 
-    def rough_fits(self, layer: "Layer", shapes: Sequence[SoftmaxShape]) -> list[tuple["Replacement", float]]:
-        from surgery.calibration.layer import Replacement
-        from surgery.methods.fit import measured_fit
+    def rough_fits(self, layer: "Layer", first: SoftmaxShape) -> "RoughFits":
+        from surgery.methods.fit import HeadFits
 
-        fits = (measured_fit(*layer.for_solving(), shape.kv_heads) for shape in shapes)
-        return [(Replacement(fit.fitted), fit.error) for fit in fits]
+        return HeadFits(*layer.for_solving())
 
 
 def all_softmax(model: Architecture) -> bool:

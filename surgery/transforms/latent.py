@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA). No torch."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from surgery.architecture.model import Architecture
@@ -14,18 +14,22 @@ from surgery.transforms.base import SEE_INSPECT, Change, Room, Transform
 from surgery.transforms.group import swept_groups
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
+    from surgery.calibration.layer import Layer, Replacement, RoughFits
 
 WIDEST_DEFAULT_ROPE_DIM = 64  # DeepSeek's
 # The latent, the rotary key and a head: the one shape that all of vLLM's dense CUDA kernels for MLA take.
 VLLM_LATENT = 512, 64, 128
-PLANNED_SHARES = 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 3 / 16, 1 / 8, 1 / 16  # of a layer's cache
+PLANNED_SIXTEENTHS = 12, 10, 8, 7, 6, 5, 4, 3, 2, 1  # of a layer's cache
+# With many K/V heads, a rotary key of one head's width is most of a large latent's error. So a planned key
+# doubles at each of these sizes, in heads. Each doubling also enlarges Q.
+WIDER_ROPE_AT = 8, 24
 BLOCK = 32  # of a rounded cache, which a latent should fill
 
 
 class Latent(Transform):
     size_keys = "latent_dim", "rope_dim"
     word, entry_form = "latent", "latent R[+r] [normed]"
+    sizes_share_work = True
 
     def check(self, model: Architecture, settings: ConvertSettings) -> None:
         if latent_shape(model):
@@ -115,22 +119,16 @@ class Latent(Transform):
             return
         whole = model.stock_shape.cached_numbers
         step = BLOCK if whole >= 8 * BLOCK else 2
-        for size in (int(share * whole) // step * step for share in PLANNED_SHARES):
-            # With many K/V heads, one rotary key of a head's width is most of the error.
-            widest = model.head_dim * (1 if settings.engine or whole < 16 * model.head_dim else 2)
-            rope = default_rope_dim(model, size * 3 // 4, widest)
+        for size in (whole * count // 16 // step * step for count in PLANNED_SIXTEENTHS):
+            doublings = 0 if settings.engine else sum(size >= at * model.head_dim for at in WIDER_ROPE_AT)
+            rope = default_rope_dim(model, size * 3 // 4, model.head_dim << doublings)
             if size > rope:
                 yield f"latent {min(size - rope, model.hidden)}+{rope}" + " normed" * bool(settings.engine)
 
-    def rough_fits(self, layer: "Layer", shapes: Sequence[LatentShape]) -> list[tuple["Replacement", float]]:
-        from surgery.calibration.layer import Replacement
-        from surgery.methods.latent import fit_latents
+    def rough_fits(self, layer: "Layer", first: LatentShape) -> "RoughFits":
+        from surgery.methods.latent import RoughLatents
 
-        fits: dict[LatentShape, tuple[dict[str, Any], float]] = {}
-        for rope_dim in dict.fromkeys(shape.rope_dim for shape in shapes):
-            alike = [shape for shape in shapes if shape.rope_dim == rope_dim]
-            fits |= zip(alike, fit_latents(*layer.for_solving(), alike), strict=True)
-        return [(Replacement(fits[shape][0]), fits[shape][1]) for shape in shapes]
+        return RoughLatents(*layer.for_solving(), first)
 
 
 def latent_shape(model: Architecture) -> LatentShape | None:

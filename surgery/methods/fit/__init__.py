@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from surgery.methods.fit.grouping import merge_losses, partition
 from surgery.methods.fit.keys import blend_keys, key_covariances, share_keys
 from surgery.methods.fit.norms import with_norms
 from surgery.methods.fit.values import blend_values, refit_values, share_values, value_covariances
+from surgery.modeling.softmax_shape import SoftmaxShape
 
 # One attempt for each: how much keys count beside values in choosing the groups.
 KEY_SHARES = (1.0, 0.5, 0.25)
@@ -31,11 +33,24 @@ def fit_heads(
     weights: AttentionWeights, statistics: AttentionStatistics, groups: int
 ) -> tuple[AttentionWeights, list[list[int]]]:
     """The new weights, and the source's K/V heads that each shared head stands for. Expects float64."""
-    best = measured_fit(weights, statistics, groups)
+    best = _measured_fit(weights, statistics, groups)
     return best.fitted, best.members.tolist()
 
 
-def measured_fit(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> Attempt:
+class HeadFits:
+    """For the planner. These are whole fits, since a first attempt can have several times their error."""
+
+    def __init__(self, weights: AttentionWeights, statistics: AttentionStatistics) -> None:
+        self._fit = cache(partial(_measured_fit, weights, statistics))
+
+    def fit(self, shape: SoftmaxShape) -> AttentionWeights:
+        return self._fit(shape.kv_heads).fitted
+
+    def error(self, shape: SoftmaxShape) -> float:
+        return self._fit(shape.kv_heads).error
+
+
+def _measured_fit(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> Attempt:
     if statistics.sampled_queries.reaches_clip():  # no change of basis passes through a clip
         return _best_attempt(weights, statistics, groups, blend_keys, blend_values)
     # A norm undoes part of a change of basis, so there the queries may be better left as they are.

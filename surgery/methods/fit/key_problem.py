@@ -8,6 +8,7 @@ the best B for given Ms, are both linear solves. Frequencies mix only as far as 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -42,13 +43,13 @@ class KeyProblem:
 
     def kept_variance(self, sharing: Tensor, mixing: Tensor) -> Tensor:
         """The variance of each head's new logits, as a share of its old."""
-        keys = self._rotary_kernel(shared_rows=True) * (sharing @ self.covariance @ sharing.mH)[:, None]
+        keys = self._rotary_shared * (sharing @ self.covariance @ sharing.mH)[:, None]
         new = (self.query_moment.mT * (mixing @ keys @ mixing.mH)).sum(dim=(2, 3)).real
         return new / (self._source_variance() + 1e-60)
 
     def logit_errors(self, sharing: Tensor, mixing: Tensor) -> Tensor:
         """Each head's squared logit error, without the anchor terms."""
-        cross = self._rotary_kernel() * self._own_rows(self.covariance @ sharing.mH)
+        cross = self._rotary_cross * self._own_rows(self.covariance @ sharing.mH)
         agreement = (self.query_moment.mT * (cross @ mixing.mH)).sum(dim=(2, 3)).real
         return (self._source_variance() * (1 + self.kept_variance(sharing, mixing)) - 2 * agreement).clamp(
             min=0
@@ -57,24 +58,24 @@ class KeyProblem:
     def best_mixing(self, sharing: Tensor) -> Tensor:
         with_shared = self.covariance @ sharing.mH
         shared_anchors = (sharing @ self.anchors)[:, None]
-        own = self._rotary_kernel(shared_rows=True) * (sharing @ with_shared)[:, None]
+        own = self._rotary_shared * (sharing @ with_shared)[:, None]
         own = regularised(own, KEY_NOISE) + _anchor_moment(
-            self._anchor_kernel(shared_rows=True), shared_anchors, shared_anchors
+            self._anchor_shared, shared_anchors, shared_anchors
         )
-        cross = self._rotary_kernel() * self._own_rows(with_shared)
-        cross = cross + _anchor_moment(self._anchor_kernel(), self._own_rows(self.anchors), shared_anchors)
+        cross = self._rotary_cross * self._own_rows(with_shared)
+        cross = cross + _anchor_moment(self._anchor_cross, self._own_rows(self.anchors), shared_anchors)
         return torch.linalg.solve(regularised(own, 1e-9), cross, left=False)
 
     def best_sharing(self, mixing: Tensor) -> Tensor:
         cross = mixing.mH @ self.query_moment
         own = cross @ mixing
-        normal = regularised((self._rotary_kernel(shared_rows=True).conj() * own).sum(dim=1), 1e-9)
-        by_key = (self._rotary_kernel().mT * cross).unflatten(1, (int(self.own_keys[-1]) + 1, -1)).sum(dim=2)
+        normal = regularised((self._rotary_shared.conj() * own).sum(dim=1), 1e-9)
+        by_key = (self._rotary_cross.mT * cross).unflatten(1, (int(self.own_keys[-1]) + 1, -1)).sum(dim=2)
         sharing = torch.linalg.solve(normal, by_key.transpose(1, 2).flatten(2))
 
         # The last two features move the shared key's anchors, penalised by the variance that they add.
-        anchor_normal = (self._anchor_kernel(shared_rows=True).conj() * own.tile(2, 2)).sum(dim=1)
-        wanted = ((self._anchor_kernel().mT * cross.tile(2, 2)) @ _stacked(self._own_rows(self.anchors))).sum(
+        anchor_normal = (self._anchor_shared.conj() * own.tile(2, 2)).sum(dim=1)
+        wanted = ((self._anchor_cross.mT * cross.tile(2, 2)) @ _stacked(self._own_rows(self.anchors))).sum(
             dim=1
         )
         wanted = wanted - anchor_normal @ _stacked(sharing @ self.anchors[:, :-2])
@@ -93,15 +94,26 @@ class KeyProblem:
     def _own_rows(self, by_feature: Tensor) -> Tensor:
         return by_feature[:, :-2].unflatten(1, (-1, self.head_dim))[:, self.own_keys]
 
-    def _rotary_kernel(self, shared_rows: bool = False) -> Tensor:
-        """The distance kernel between a head's dimensions, or the shared key's, and the shared key's."""
-        columns = self.distance_kernel[..., self.channels]
-        return columns[..., self.channels, :] if shared_rows else columns
+    @cached_property
+    def _rotary_cross(self) -> Tensor:
+        """The distance kernel between a head's dimensions and the shared key's."""
+        return self.distance_kernel[..., self.channels]
 
-    def _anchor_kernel(self, shared_rows: bool = False) -> Tensor:
-        both = torch.cat([self.channels, self.channels + self.head_dim])
-        columns = self.anchor_kernel[..., both]
-        return columns[..., both, :] if shared_rows else columns
+    @cached_property
+    def _rotary_shared(self) -> Tensor:
+        return self._rotary_cross[..., self.channels, :]
+
+    @property
+    def _anchor_channels(self) -> Tensor:
+        return torch.cat([self.channels, self.channels + self.head_dim])
+
+    @cached_property
+    def _anchor_cross(self) -> Tensor:
+        return self.anchor_kernel[..., self._anchor_channels]
+
+    @cached_property
+    def _anchor_shared(self) -> Tensor:
+        return self._anchor_cross[..., self._anchor_channels, :]
 
 
 def _anchor_moment(kernel: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -124,7 +136,10 @@ def pose(
     detectors = torch.linalg.solve(regularised(whitened @ anchors.T, 1e-9), whitened)
     keys = weights.k.unflatten(0, (groups, -1))
     real = torch.cat([keys.flatten(1, 2), detectors.expand(groups, -1, -1)], dim=1)
-    to_complex = torch.block_diag(*[basis] * keys.shape[1], torch.eye(2).to(basis))
+
+    def to_complex(rows: Tensor) -> Tensor:
+        heads = rows[:, :-2].unflatten(1, keys.shape[1:3]).to(basis)
+        return torch.cat([(basis @ heads).flatten(1, 2), rows[:, -2:].to(basis)], dim=1)
 
     def by_group(per_head: Tensor) -> Tensor:
         return per_head.unflatten(0, (groups, -1))
@@ -134,11 +149,11 @@ def pose(
         distance_kernel=by_group(statistics.distance_kernel),
         anchor_kernel=by_group(statistics.anchor_kernel),
         own_keys=torch.arange(keys.shape[1]).repeat_interleave(len(weights.q) // weights.kv_heads),
-        covariance=to_complex @ (real @ covariance @ real.mT).to(basis) @ to_complex.mH,
-        anchors=to_complex @ (real @ anchors.T).to(basis),
+        covariance=to_complex(to_complex(real @ covariance @ real.mT).mH),
+        anchors=to_complex(real @ anchors.T),
         channels=torch.arange(weights.head_dim, device=basis.device),
     )
-    return problem, to_complex @ real.to(basis)
+    return problem, to_complex(real)
 
 
 def rotary_basis(pairs: int, size: int, device: torch.device) -> Tensor:

@@ -1,8 +1,7 @@
 """Latent attention by least squares, from statistics of real text. docs/latent.md gives the reasoning."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -10,50 +9,66 @@ from torch import Tensor
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.latent.compression import Compressed, Compressor
-from surgery.methods.latent.rotary import SplitKeys, split_keys
+from surgery.methods.latent.rotary import KeySplitter, SplitKeys
 from surgery.methods.latent.values import refit_values
 from surgery.modeling.latent_shape import LATENT_GAIN, ROPE_FREQUENCIES, LatentShape
 
 # One attempt for each: how much keys count beside values, as a multiple of what a quadratic predicts.
 KEY_WEIGHTS = (1.0, 4.0, 16.0)
+ROUGH_KEY_WEIGHT, ROUGH_ROUNDS = 4.0, 2
 
 
 def fit_latent(
     weights: AttentionWeights, statistics: AttentionStatistics, shape: LatentShape
 ) -> dict[str, Tensor]:
     """The layer's tensors, by their names in it. Expects float64."""
-    return fit_latents(weights, statistics, [shape], rough=False)[0][0]
+    keys, heads = KeySplitter(weights, statistics).split(shape), torch.arange(shape.query_heads)
+    compressor = Compressor(weights, keys.free, statistics, shape)
+    sampled_queries = statistics.sampled_queries.with_shared_key(keys.rotary, keys.frequencies)
+    latents = (compressor.compress(key_weight, shape) for key_weight in KEY_WEIGHTS)
+    latent, fitted = min(
+        ((each, _as_ordinary_heads(weights, keys, each)) for each in latents),
+        key=lambda pair: sampled_queries.errors(pair[1], heads).total,
+    )
+    return _tensors(
+        weights, keys, refit_values(latent, fitted, statistics, sampled_queries, shape.bias), shape
+    )
 
 
-def fit_latents(
-    weights: AttentionWeights,
-    statistics: AttentionStatistics,
-    shapes: Sequence[LatentShape],
-    rough: bool = True,
-) -> list[tuple[dict[str, Tensor], float]]:
-    """With their errors. They differ only in the latent's size, so they share all but the last step.
+class RoughLatents:
+    """Quick fits of many sizes, which must agree in their norm and biases.
 
-    A `rough` fit leaves out the values' second solve, which the errors never count.
+    They share the latent's directions. An error is that of the rotary key, which is measured once for each
+    width, plus what the latent leaves out.
     """
-    middle, heads = shapes[len(shapes) // 2], torch.arange(shapes[0].query_heads)
-    keys = split_keys(weights, statistics, middle)
-    compressor = Compressor(weights, keys.free, statistics, middle)
-    sampled_queries = statistics.sampled_queries.at_frequencies(keys.frequencies)
 
-    @cache
-    def attempt(key_weight: float, shape: LatentShape) -> tuple[Compressed, float]:
-        latent = compressor.compress(key_weight, shape)
-        return latent, sampled_queries.errors(_as_ordinary_heads(weights, keys, latent), heads).total
+    def __init__(
+        self, weights: AttentionWeights, statistics: AttentionStatistics, first: LatentShape
+    ) -> None:
+        self._weights, self._sampled_queries = weights, statistics.sampled_queries
+        splitter = KeySplitter(weights, statistics)
+        self._keys = cache(lambda rope_dim: splitter.split(replace(first, rope_dim=rope_dim), ROUGH_ROUNDS))
+        self._compressor = Compressor(weights, self._keys(first.rope_dim).free, statistics, first)
+        self._key_errors: dict[int, float] = {}
 
-    key_weight = min(KEY_WEIGHTS, key=lambda each: attempt(each, middle)[1])
-    fits = []
-    for shape in shapes:
-        latent, error = attempt(key_weight, shape)
-        if not rough:
-            fitted = _as_ordinary_heads(weights, keys, latent)
-            latent = refit_values(latent, fitted, statistics, sampled_queries, shape.bias)
-        fits.append((_tensors(weights, keys, latent, shape), error))
-    return fits
+    def fit(self, shape: LatentShape) -> dict[str, Tensor]:
+        keys = self._keys(shape.rope_dim)
+        return _tensors(
+            self._weights, keys, self._compressor.compress(ROUGH_KEY_WEIGHT, shape, keys.free), shape
+        )
+
+    def error(self, shape: LatentShape) -> float:
+        if shape.rope_dim not in self._key_errors:
+            keys = self._keys(shape.rope_dim)
+            sampled_queries = self._sampled_queries.with_shared_key(keys.rotary, keys.frequencies)
+            self._key_errors[shape.rope_dim] = sampled_queries.key_error(
+                replace(self._weights, q=keys.queries, k=keys.free)
+            )
+        return self._key_errors[shape.rope_dim] + self._left_out[shape.latent_dim].item()
+
+    @cached_property
+    def _left_out(self) -> Tensor:
+        return self._compressor.left_out(ROUGH_KEY_WEIGHT)
 
 
 def _tensors(
@@ -75,7 +90,7 @@ def _tensors(
 
 
 def _as_ordinary_heads(source: AttentionWeights, keys: SplitKeys, latent: Compressed) -> AttentionWeights:
-    k = torch.cat([keys.rotary.expand(len(source.q), -1, -1), latent.keys @ latent.down], dim=1)
-    v = latent.values @ latent.down
+    """Without the rotary key."""
+    k, v = latent.keys @ latent.down, latent.values @ latent.down
     v[..., -1] += latent.value_bias
     return replace(source, q=keys.queries, k=k, v=v)

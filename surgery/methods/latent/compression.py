@@ -41,12 +41,12 @@ class Compressor:
         moment = statistics.key_covariance[:inputs, :inputs] + shared.T @ shared
         spread, axes = torch.linalg.eigh(moment)
         spread = spread.clamp(min=1e-12 * spread[-1].item()).sqrt()
-        self._whitening, colouring = (axes / spread).T, axes * spread
+        self._whitening, self._colouring = (axes / spread).T, axes * spread
         # In whitened inputs, the lowest-variance function that is 1 on every kind of token.
         self._constant = self._whitening @ later
 
         self._values = weights.v.repeat_interleave(shape.query_heads // weights.kv_heads, dim=0)
-        self._white_keys, self._white_values = (t[..., :inputs] @ colouring for t in (keys, self._values))
+        self._white_keys, self._white_values = map(self._whitened, (keys, self._values))
         value_metric = weights.output_metric() * statistics.value_energy[:, None, None]
         self._value_energy = _energy(self._white_values, value_metric)
         # The statistics count heads by the root of their sensitivity. The sum gets back its true size.
@@ -54,6 +54,15 @@ class Compressor:
         variances = (asked * (keys @ statistics.key_covariance @ keys.mT)).sum(dim=(1, 2))
         restored = (mass.square() @ variances) / (mass @ variances + TINY)
         self._key_energy = _energy(self._white_keys, asked * (restored * mass)[:, None, None])
+
+    def _whitened(self, heads: Tensor) -> Tensor:
+        return heads[..., : len(self._colouring)] @ self._colouring
+
+    def left_out(self, key_weight: float) -> Tensor:
+        """The predicted error of the output, for each size of latent from 0."""
+        directions = self._directions(key_weight)
+        energies = ((self._value_energy + self._key_energy) @ directions * directions).sum(dim=0)
+        return F.pad(energies.clamp(min=0).flip(0).cumsum(dim=0).flip(0), (0, 1))
 
     def _directions(self, key_weight: float) -> Tensor:
         """In whitened inputs, the strongest first, so that every size of latent is a prefix."""
@@ -67,8 +76,9 @@ class Compressor:
             energy = others @ energy @ others + (2 * energy.trace() + 1) * constant.outer(constant)
         return self._solved.setdefault(key_weight, torch.linalg.eigh(energy).eigenvectors.flip(1))
 
-    def compress(self, key_weight: float, shape: LatentShape) -> Compressed:
-        """`shape` may differ from the first in the size of its latent."""
+    def compress(self, key_weight: float, shape: LatentShape, keys: Tensor | None = None) -> Compressed:
+        """`shape` may differ from the first in its sizes. Another rotary key needs its own `keys`."""
+        white_keys = self._white_keys if keys is None else self._whitened(keys)
         source, directions = self._source, self._directions(key_weight)[:, : shape.latent_dim]
         down = directions.T @ self._whitening
         scale, size = (row_scale(source.v, source.hidden).mean() / row_scale(down, source.hidden))[:, 0], 1.0
@@ -84,7 +94,7 @@ class Compressor:
         if self._centred:
             down = torch.cat([down, -down @ self._mean[:-1, None]], dim=1)
             value_bias = self._values @ self._mean
-        return Compressed(down, self._white_keys @ up, self._white_values @ up, value_bias, size, gain)
+        return Compressed(down, white_keys @ up, self._white_values @ up, value_bias, size, gain)
 
 
 def _energy(heads: Tensor, metric: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ The rotary key fits what varies about that average, which is the MQA problem on 
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,25 +34,36 @@ class SplitKeys:
     frequencies: Tensor  # [rope_dim / 2]: the place of each pair's among the source's
 
 
-def split_keys(weights: AttentionWeights, statistics: AttentionStatistics, shape: LatentShape) -> SplitKeys:
-    keys = weights.k.repeat_interleave(shape.query_heads // weights.kv_heads, dim=0)
-    if not shape.rope_dim:
-        return SplitKeys(weights.q, keys[0, :0], keys, torch.zeros(0, dtype=torch.long))
-    pairs, device = statistics.rotary_pairs, keys.device
-    basis = rotary_basis(pairs, weights.head_dim, device)
-    problem, features = pose(weights, _about_the_mean_phase(statistics), 1, basis)
-    frequencies, sharing = _strongest_components(problem, pairs, shape)
-    problem = replace(problem, channels=torch.cat([frequencies, frequencies + pairs]))
-    for _ in range(ROUNDS):
-        sharing = problem.best_sharing(problem.best_mixing(sharing))
-    sharing = sharing * row_scale(keys, weights.hidden).mean() / row_scale(sharing @ features, weights.hidden)
-    shared, mixing = (sharing @ features)[0], problem.best_mixing(sharing)[0]
+class KeySplitter:
+    """Holds what every width of rotary key shares."""
 
-    free = _position_free(basis @ keys.to(basis), mixing, shared, problem.channels, statistics)
-    free[:, : 2 * pairs] *= statistics.sampled_queries.rotary_gain**2
-    to_real = rotary_basis(len(frequencies), shape.rope_dim, device).mH
-    queries = torch.cat([(to_real @ mixing.mH @ basis).real @ weights.q, weights.q], dim=1)
-    return SplitKeys(queries, (to_real @ shared).real, (basis.mH @ free).real, frequencies)
+    def __init__(self, weights: AttentionWeights, statistics: AttentionStatistics) -> None:
+        self._weights, self._statistics = weights, statistics
+        self._keys = weights.k.repeat_interleave(len(weights.q) // weights.kv_heads, dim=0)
+        self._basis = rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device)
+
+    @cached_property
+    def _posed(self) -> tuple[KeyProblem, Tensor]:
+        return pose(self._weights, _about_the_mean_phase(self._statistics), 1, self._basis)
+
+    def split(self, shape: LatentShape, rounds: int = ROUNDS) -> SplitKeys:
+        weights, statistics, keys, basis = self._weights, self._statistics, self._keys, self._basis
+        if not shape.rope_dim:
+            return SplitKeys(weights.q, keys[0, :0], keys, torch.zeros(0, dtype=torch.long))
+        (problem, features), pairs = self._posed, statistics.rotary_pairs
+        frequencies, sharing = _strongest_components(problem, pairs, shape)
+        problem = replace(problem, channels=torch.cat([frequencies, frequencies + pairs]))
+        for _ in range(rounds):
+            sharing = problem.best_sharing(problem.best_mixing(sharing))
+        shared = sharing @ features
+        scale = row_scale(keys, weights.hidden).mean() / row_scale(shared, weights.hidden)
+        shared, mixing = (shared * scale)[0], problem.best_mixing(sharing * scale)[0]
+
+        free = _position_free(basis @ keys.to(basis), mixing, shared, problem.channels, statistics)
+        free[:, : 2 * pairs] *= statistics.sampled_queries.rotary_gain**2
+        to_real = rotary_basis(len(frequencies), shape.rope_dim, keys.device).mH
+        queries = torch.cat([(to_real @ mixing.mH @ basis).real @ weights.q, weights.q], dim=1)
+        return SplitKeys(queries, (to_real @ shared).real, (basis.mH @ free).real, frequencies)
 
 
 def _about_the_mean_phase(statistics: AttentionStatistics) -> AttentionStatistics:
@@ -117,7 +129,7 @@ def _position_free(
     """The unrotated key that best fits what the shared key leaves of each head's. All are complex."""
 
     def remainder(rope_phases: Tensor, own: Tensor, common: Tensor) -> Tensor:
-        return rope_phases[..., None] * own - mixing @ (rope_phases[:, channels, None] * common)
+        return rope_phases[..., None] * own - (mixing * rope_phases[:, None, channels]) @ common
 
     free = remainder(statistics.phase_sum / (statistics.later_mass[:, None] + TINY), keys, shared)
 
