@@ -132,8 +132,8 @@ class Rounds:
         stand_in: StandIn | None,
         altered: Altered | None,
     ) -> list[Loss]:
-        hidden = list(self.embedded)
-        for visit in self.visits(description, hidden, lambda n: 4 + sum(t <= n for t in trials)):
+        hidden, own_work = list(self.embedded), 30 if altered else 4  # in runs of a trial
+        for visit in self.visits(description, hidden, lambda n: own_work + sum(t <= n for t in trials)):
             layer = visit.layer
             attend: Attend = Heads.attended
             if stand_in and (layer in layers or layer in trials):

@@ -101,9 +101,13 @@ def text_plan(source: Source, settings: ConvertSettings, runtime: Runtime) -> Te
         length = min(length, DEFAULT_LENGTH, tokens // FEWEST_SEQUENCES)
         # With --data, one layer at a time must stay enough.
         generates &= 2 * sum(count_parameters(model)) * runtime.dtype.itemsize < runtime.total_memory()
-    # A window counts tokens and not positions, so it would see across a gap.
-    skips = model.family.rotary and not any(model.sliding_windows) and not settings.may_add_windows
+    skips = model.family.rotary and not any(model.sliding_windows)
     plan = TextPlan(tokens, length, context_of(model, settings), skips, generates, settings.seed)
+    # A window counts tokens and not positions, so it would see across a gap. That does less harm than
+    # fitting a plan's other layers on distances that stop short of the context.
+    needs_gaps = (settings.layers or settings.has_budget) and plan.long_length + length <= plan.context
+    if settings.may_add_windows and not needs_gaps:
+        plan = replace(plan, skips=False)
     return plan if plan.has_room else None
 
 

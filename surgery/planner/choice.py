@@ -42,7 +42,7 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
         contenders = _contenders(menu, candidates, uniform)
         found = _run(trials, [*contenders, *_rivals(menu, costs, menu.budget)])
         tried, others = found[: len(contenders)], found[len(contenders) :]
-        _, plan, loss = min(tried, key=lambda each: each[2].total)
+        _, plan, loss = min(tried, key=lambda each: Cost.of(each[2]).total)
 
     def layer(index: int) -> PlannedLayer:
         entry, own = plan.entries.get(index, UNCHANGED), menu.layer_bytes(index, UNCHANGED)
@@ -151,7 +151,7 @@ def _notes(settings: ConvertSettings, loss: Loss, rivals: list[Tried]) -> list[s
     """`loss` is the chosen plan's."""
     losses, notes = {name: found for name, _, found in rivals}, []
     for bits, share in ROUNDED_SHARES.items():
-        if (found := losses.get(_alone(bits))) and found.total < loss.total:
+        if (found := losses.get(_alone(bits))) and Cost.of(found).total < Cost.of(loss).total:
             notes.append(
                 f"With no conversion, the source's {bits}-bit cache is {share:.0%} of the size and "
                 f"loses less: KL {found.kl:.3f} and {found.recall_kl:.3f} on recall, against this "

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.calibration.rounds import Loss, Rounds, Visit
+from surgery.calibration.rounds import OPENING_SHARE, Loss, Rounds, Visit
 from surgery.planner.menu import Entries, Menu, most_local
 from surgery.planner.trials import REMAINING_ERROR, LayerFits, Trials
 
@@ -31,7 +31,8 @@ class Cost:
 
     @classmethod
     def of(cls, loss: Loss) -> "Cost":
-        return cls(loss.total, loss.kl)
+        """Recall counts in full, since a model meets both of the verdict's limits at about the same KL."""
+        return cls(loss.kl + loss.recall_kl + OPENING_SHARE * loss.opening_kl, loss.kl)
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.total + other.total, self.kl + other.kl)
@@ -146,9 +147,12 @@ def _grow(rounds: Rounds, menu: Menu) -> Iterator[tuple[dict[int, Cost], int]]:
         extra |= {layer: other.total - loss.total for layer, other in tried.items()}
         new, rest = cheapest()[: size - len(added)], cheapest()[size - len(added) :]
         before, (loss, tried) = loss, run({*added, *new}, rest[: MOST_TRIALS * (size < most)])
-        step = Cost(max(loss.total - before.total, LEAST_LOSS), max(loss.kl - before.kl, 0))
+        rise = Cost.of(loss) + Cost.of(before) * -1
+        step = Cost(max(rise.total, LEAST_LOSS), max(rise.kl, 0))
         # A trial is noisy, and can even find a gain.
-        weights = [max(extra[layer], step.total / (4 * len(new))) for layer in new]
+        weights = [
+            max(extra[layer], max(loss.total - before.total, LEAST_LOSS) / (4 * len(new))) for layer in new
+        ]
         added |= {layer: step * (weight / sum(weights)) for layer, weight in zip(new, weights, strict=True)}
         # The rest are there for a budget that nothing else meets.
         yield added | {layer: Cost(RUINED, RUINED) for layer in cheapest()[: most - size]}, size

@@ -55,3 +55,20 @@ def test_it_quantises_and_checks_the_tokens_and_the_template(tmp_path, out):
     tokenizer.chat_template += "!"
     with pytest.raises(SurgeryError, match="chat template"):
         llama_cpp.check(gguf, tokenizer, [])
+
+
+@torch.no_grad()
+def test_a_budget_ends_in_a_gguf_that_holds_the_planned_bytes(tmp_path, out):
+    routes.convert("gqa", "llama.cpp", tmp_path)
+    settings = routes.FIT | {"data": tmp_path / "text.txt", "max_cache": "60%", "engine": "llama.cpp"}
+    result, tokens = surgery.convert(tmp_path / "source", output=out, **settings), routes.tokens()
+    gguf = result.exported.gguf
+    assert Path(gguf).name in result.serve["llama.cpp"][0]
+    assert_close(
+        llama_cpp_runs.run(gguf, tokens, routes.DECODED).logits.log_softmax(-1),
+        tiny.load(out)(tokens[None]).logits[0].log_softmax(-1),
+        atol=1e-3,
+        rtol=0,
+    )
+    held = llama_cpp_runs.run(gguf, tokens.repeat(21), 0, "f16").cache_bytes
+    assert held == pytest.approx(result.plan.cache_bytes, rel=0.05)

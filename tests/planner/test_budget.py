@@ -66,11 +66,37 @@ def test_the_layer_that_matters_keeps_its_cache(planned, model):
 def test_another_budget_or_a_resumed_run_measures_nothing_again(planned, tmp_path, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(choice, "run_plans", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        planned(max_cache="50%")
+        planned(max_cache="16KiB")
     monkeypatch.setattr(Rounds, "_pass", lambda *_: pytest.fail("measured again"))
-    half = planned(max_cache="50%", resume=True).plan
-    in_bytes = planned(tmp_path / "bytes", max_cache="16KiB").plan
+    in_bytes = planned(max_cache="16KiB", resume=True).plan
+    half = planned(tmp_path / "half", max_cache="50%").plan
     assert in_bytes.cache_bytes <= 16 * 1024 < half.cache_bytes
+
+
+def test_only_the_windows_that_a_budget_could_use_are_run(planned, model, tmp_path, monkeypatch):
+    def quieten(tensors):
+        return {n: t * (1e-3 if "o_proj" in n and ".3." not in n else 1) for n, t in tensors.items()}
+
+    def most_run(budget):
+        sizes = []
+        monkeypatch.setattr(Rounds, "run", lambda *given: sizes.append(len(given[3])) or run(*given))
+        shapes = planned(tmp_path / budget, max_cache=budget).plan.entries.values()
+        assert sum(shape.startswith("window") for shape in shapes) <= max(sizes)
+        return max(sizes)
+
+    run = Rounds.run
+    tiny.edit_tensors(model, quieten)
+    assert most_run("90%") < most_run("7%") == 3
+
+
+def test_a_plan_that_is_far_behind_by_its_estimate_is_not_run(planned, tmp_path, monkeypatch):
+    def names_run(factor):
+        monkeypatch.setattr(choice, "CONTENDING", factor)
+        plan = planned(tmp_path / str(factor), max_cache="25%").plan
+        return [each.name for each in plan.tried]
+
+    (only,), every = names_run(1), names_run(1e9)
+    assert only == every[0] and len(every) > 1
 
 
 def test_a_limit_on_kl_gives_the_smallest_plan_that_ran_within_it(planned, tmp_path):
