@@ -10,7 +10,7 @@ from surgery.calibration.blocks import Block
 from surgery.calibration.call import Heads
 from surgery.calibration.rounds import Loss
 from surgery.planner.menu import Entries, Menu, Option
-from surgery.planner.trials import REMAINING_ERROR, LayerFits, Trials
+from surgery.planner.trials import LayerFits, Trials
 from surgery.settings.layer_specs import UNCHANGED
 from surgery.transforms.registry import PLANNED
 
@@ -21,7 +21,7 @@ def run_plans(trials: Trials, runs: list[Rounded]) -> list[Loss]:
     def measure() -> list[Any]:
         return list(map(astuple, _losses(trials, runs)))
 
-    question = [(sorted(entries.items()), bits) for entries, bits in runs], REMAINING_ERROR
+    question = [(sorted(entries.items()), bits) for entries, bits in runs], trials.error_share
     return [Loss(*each) for each in trials.rounds.remembered(question, measure)]
 
 
@@ -67,10 +67,10 @@ def _outputs(
             source.rounded(bits).at(batch.positions).with_attention(states, Heads.attended)
             for batch, states in pairs
         ]
-    attended = trials.attended(source.rounded(bits), local, hidden)
-    if fitted:
-        rough = trials.attended(fitted.rounded(bits), local, hidden)
-        attended = [ours.lerp(theirs, REMAINING_ERROR) for ours, theirs in zip(attended, rough, strict=True)]
+    attended = trials.attended((fitted or source).rounded(bits), local, hidden)
+    if fitted and trials.error_share < 1:
+        exact = trials.attended(source.rounded(bits), local, hidden)
+        attended = [start.lerp(end, trials.error_share) for start, end in zip(exact, attended, strict=True)]
     return trials.finished(source, hidden, attended)
 
 

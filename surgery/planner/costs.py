@@ -14,7 +14,7 @@ from torch import Tensor
 
 from surgery.calibration.rounds import OPENING_SHARE, Loss, Rounds, Visit
 from surgery.planner.menu import Entries, Menu, most_local
-from surgery.planner.trials import REMAINING_ERROR, LayerFits, Trials
+from surgery.planner.trials import LayerFits, Trials
 
 GROWTH = 0.3, 0.45, 0.55, 0.65, 0.75, 0.82, 1.0  # the shares of the layers at which the local set is run
 RUINED = 0.6  # a loss past which it grows no further
@@ -114,7 +114,7 @@ def _narrow_costs(trials: Trials) -> tuple[dict[int, dict[str, Cost]], dict[int,
     entries = [each.entry for each in (*menu.narrow, *menu.local)]
     rows = torch.tensor(rounds.remembered((entries, RUN_SHARE, SAMPLE_STEP), measure), dtype=torch.float64)
     losses, factors, local = rows.split([len(fields(Loss)), len(menu.narrow), len(menu.local)], dim=1)
-    factors = factors.where(~factors.isnan(), factors.nanmean(dim=0)) * REMAINING_ERROR**2
+    factors = factors.where(~factors.isnan(), factors.nanmean(dim=0)) * trials.error_share**2
     narrow = {
         layer: {
             each.entry: (Cost.of(Loss(*loss)) + Cost(LEAST_LOSS)) * factor

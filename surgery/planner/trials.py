@@ -19,8 +19,9 @@ from surgery.planner.menu import Menu, Option
 from surgery.transforms.base import Transform
 from surgery.transforms.registry import PLANNED
 
-# The share of a closed-form fit's error that is left once the layers are refitted and distilled.
-REMAINING_ERROR = 0.7
+# The share of a closed-form fit's error that is left once the layers are refitted and distilled. But a rough
+# fit is scored on its own text, which flatters it: all of its error counts at this few tokens a dimension.
+REMAINING_ERROR, FEW_TOKENS_PER_DIMENSION = 0.7, 4
 COMPARED_QUERIES = 256
 
 
@@ -28,6 +29,9 @@ class Trials:
     def __init__(self, rounds: Rounds, menu: Menu) -> None:
         self.rounds, self.menu = rounds, menu
         self._loaders: dict[str, BlockLoader] = {}
+        tokens = sum(batch.tokens.numel() for batch in rounds.batches if batch.role == "fit")
+        flattered = (FEW_TOKENS_PER_DIMENSION * menu.model.hidden / tokens) ** 0.5
+        self.error_share = min(1, max(REMAINING_ERROR, flattered))
 
     def attended(self, block: Block, local: Option | None, hidden: list[Tensor]) -> list[Tensor]:
         """Each batch's states after attention, with any `local` option's stand-in."""
