@@ -147,12 +147,9 @@ def _grow(rounds: Rounds, menu: Menu) -> Iterator[tuple[dict[int, Cost], int]]:
         extra |= {layer: other.total - loss.total for layer, other in tried.items()}
         new, rest = cheapest()[: size - len(added)], cheapest()[size - len(added) :]
         before, (loss, tried) = loss, run({*added, *new}, rest[: MOST_TRIALS * (size < most)])
-        rise = Cost.of(loss) + Cost.of(before) * -1
-        step = Cost(max(rise.total, LEAST_LOSS), max(rise.kl, 0))
-        # A trial is noisy, and can even find a gain.
-        weights = [
-            max(extra[layer], max(loss.total - before.total, LEAST_LOSS) / (4 * len(new))) for layer in new
-        ]
+        step = Cost(max(Cost.of(loss).total - Cost.of(before).total, LEAST_LOSS), max(loss.kl - before.kl, 0))
+        least = max(loss.total - before.total, LEAST_LOSS) / (4 * len(new))
+        weights = [max(extra[layer], least) for layer in new]  # a trial is noisy, and can even find a gain
         added |= {layer: step * (weight / sum(weights)) for layer, weight in zip(new, weights, strict=True)}
         # The rest are there for a budget that nothing else meets.
         yield added | {layer: Cost(RUINED, RUINED) for layer in cheapest()[: most - size]}, size
