@@ -90,7 +90,7 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
         # Last, so that nothing loads what a killed run leaves.
         write_json(folder / CONFIG, converted.config)
-    return replace(_describe(plan, time.perf_counter() - started, calibration=calibration), plan=planning)
+    return _describe(plan, time.perf_counter() - started, calibration=calibration, planning=planning)
 
 
 def estimate_conversion(plan: Plan) -> Conversion:
@@ -102,7 +102,11 @@ def estimate_conversion(plan: Plan) -> Conversion:
 
 
 def _describe(
-    plan: Plan, seconds: float, calibration: Calibration | None = None, estimate: Estimate | None = None
+    plan: Plan,
+    seconds: float,
+    calibration: Calibration | None = None,
+    estimate: Estimate | None = None,
+    planning: Planning | None = None,
 ) -> Conversion:
     source, settings, converted = plan.source, plan.settings, plan.converted
     method = settings.method or "widen"
@@ -112,7 +116,7 @@ def _describe(
         warnings.append(untested_warning(converted, settings.engine))
     if calibration:
         warnings.append(_too_much(calibration, exact_search=not settings.changes_weights))
-    if calibration and (calibration.curve or settings.has_budget):
+    if planning or (calibration and calibration.curve):
         warnings.append(_short_search(source.architecture, settings))
     if settings.groups:
         warnings += [
@@ -145,6 +149,7 @@ def _describe(
         seconds=seconds,
         calibration=calibration,
         estimate=estimate,
+        plan=planning,
         context=context_of(converted, settings),
         serve=serve_commands(converted, str(plan.output.path), context_of(converted, settings)),
         chosen_layers=plan.shapes.chosen_layers,

@@ -99,6 +99,12 @@ def test_a_plan_that_is_far_behind_by_its_estimate_is_not_run(planned, tmp_path,
     assert only == every[0] and len(every) > 1
 
 
+def test_a_plan_made_on_less_than_the_context_says_so(planned, monkeypatch):
+    monkeypatch.setattr("surgery.data.lengths.SHORTEST_SEARCH", 96)
+    warnings = planned(max_cache="50%", tokens=384).warnings
+    assert any("chosen on 96 tokens, and may lose more at 128" in each for each in warnings)
+
+
 def test_a_limit_on_kl_gives_the_smallest_plan_that_ran_within_it(planned, tmp_path):
     loose, tight = (planned(tmp_path / str(limit), max_kl=limit).plan for limit in (0.2, 0.02))
     assert loose.cache_share < tight.cache_share < 1
