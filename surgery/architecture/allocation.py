@@ -19,20 +19,22 @@ def vllm_padded(counts: list[int]) -> list[int]:
 def allocated_bytes(shapes: Sequence[LayerShape], engine: str, context: int, share: float = 1) -> int:
     """In that share of 16 bits, while decoding. Of a fixed state, the engine's own padding is left out."""
 
-    def tokens(window: int | None) -> int:
-        if engine == "vllm":  # a window may straddle one more block
-            return min(
-                _rounded_up(context, VLLM_BLOCK), _rounded_up(window or context, VLLM_BLOCK) + VLLM_BLOCK
-            )
-        return _rounded_up(min(context, (window or context) + LLAMA_CPP_BATCH), LLAMA_CPP_BLOCK)
+    # In vLLM, layers that differ only in their heads share one group.
+    grouped = engine == "vllm" and len({(shape.state_bytes(2), shape.sliding_window) for shape in shapes}) > 1
+    widest = max(shape.cached_numbers for shape in shapes)
 
-    layers = Counter(
-        (2 * shape.cached_numbers * tokens(shape.sliding_window), shape.state_bytes(2), shape.sliding_window)
-        for shape in shapes
-    )
-    # Layers that differ only in their heads share one group.
-    pads = engine == "vllm" and len({key[1:] for key in layers}) > 1
-    counts = vllm_padded(list(layers.values())) if pads else layers.values()
+    def numbers(shape: LayerShape) -> int:
+        own, window, block = shape.cached_numbers, shape.sliding_window or context, VLLM_BLOCK
+        if engine != "vllm":
+            return own * _rounded_up(min(context, window + LLAMA_CPP_BATCH), LLAMA_CPP_BLOCK)
+        if grouped and own:  # pages are of one size, so a narrower layer's has more tokens, or padding
+            own, block = (widest, block) if widest % own else (own, block * widest // own)
+        return own * min(
+            _rounded_up(context, block), _rounded_up(window, block) + block
+        )  # it may straddle one more
+
+    layers = Counter((2 * numbers(shape), shape.state_bytes(2), shape.sliding_window) for shape in shapes)
+    counts = vllm_padded(list(layers.values())) if grouped else layers.values()
     pairs = zip(counts, layers, strict=True)
     return round(sum(count * (cache * share + state) for count, (cache, state, _) in pairs))
 

@@ -9,6 +9,7 @@ from typing import Any
 from surgery.architecture.cache_size import CacheSize
 from surgery.architecture.layout import layout_of, read_layout
 from surgery.architecture.supported import family_of
+from surgery.architecture.vllm_backend import head_counts, runs_in_backend
 from surgery.errors import SurgeryError
 from surgery.modeling.families import LINEAR_LAYER
 from surgery.modeling.family import Family, HeadNorms, Packing
@@ -279,9 +280,9 @@ class Architecture:
                 "surgery": layout,
             }
             config.pop("per_layer_config", None)
-            if all(shape.is_ordinary for shape in shapes) and self.family.is_plain_decoder:
+            if runs_in_backend(self.family, shapes):
                 config["auto_map"]["AutoModel"] = f"modeling_surgery.{model_class}Base"
-                config |= _heads_for_vllm(shapes)
+                config |= head_counts(shapes)
         return self.read(self.name, config)
 
 
@@ -323,15 +324,6 @@ def fit_length(name: str, positions: int, requested: int | None, default: int, f
             f"{positions} or less."
         )
     return requested or min(default, positions)
-
-
-def _heads_for_vllm(shapes: list[LayerShape]) -> dict[str, Any]:
-    """Its Transformers backend sizes the cache from these keys."""
-    most = max(shape.cached_heads for shape in shapes)
-    fewer = {
-        str(n): {"num_key_value_heads": s.cached_heads} for n, s in enumerate(shapes) if s.cached_heads < most
-    }
-    return {"num_key_value_heads": most} | ({"per_layer_config": fewer} if fewer else {})
 
 
 def _layer_types(family: Family, config: dict[str, Any], layers: int) -> list[str]:

@@ -10,7 +10,7 @@ from surgery.exporting.targets.registry import TARGETS, find_route, open_targets
 from surgery.results.export import Route
 from surgery.settings.choices import Engine
 
-BACKEND = "bundled GQA"  # in place of a stock form: vLLM runs the bundled code, in its Transformers backend
+BACKEND = "bundled code"  # in place of a stock form: vLLM runs it in its Transformers backend
 ENGINE_VERSIONS: dict[Engine, str] = {"vllm": "vLLM 0.36", "llama.cpp": "llama.cpp f5e6915c2"}
 # The stock forms that `make test-engines` compares with transformers. Any other is read from the engine's
 # source.

@@ -6,6 +6,7 @@ Surgery + that class + Base has no head, and is what vLLM's Transformers backend
 
 import copy
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import transformers
@@ -22,6 +23,7 @@ from .grouped_attention import group_t5_attention
 from .layer_shape import LayerShape
 from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_masks
 from .shapes import FORMAT_VERSION, read_shape
+from .vllm_window import VllmWindow, state_windows
 
 
 class SurgeryMixin:
@@ -36,11 +38,13 @@ class SurgeryMixin:
         version, layers = config.surgery["format_version"], config.surgery["layers"]
         if version > FORMAT_VERSION:
             raise ValueError(f"This checkpoint has format {version}; this code reads up to {FORMAT_VERSION}.")
+        shapes, given = list(map(read_shape, layers)), config
+        own_masks = [bool(shape and shape.own_masks) for shape in shapes]
+        windows_in_vllm = self.headless and any(own_masks) and config._attn_implementation == "vllm"
         if getattr(config, "is_heterogeneous", False):  # that is for vLLM; stock modules cannot read it
             config = copy.deepcopy(config)
             config.per_layer_config = None
         super().__init__(config)  # type: ignore[call-arg]
-        shapes = list(map(read_shape, layers))
         family, config = self.family, config.get_text_config() if self.family.wrapper else config
         family = (family.wrapper and wrapped(family.wrapper, config.model_type)) or family
         base = self.get_submodule(family.base.partition(".")[2] if self.headless else family.base)
@@ -52,7 +56,11 @@ class SurgeryMixin:
         else:
             for index, (block, shape) in enumerate(zip(blocks, shapes, strict=True)):
                 _install(block, index, shape, config, family)
-        if any(own_masks := [bool(shape and shape.own_masks) for shape in shapes]):
+        if windows_in_vllm:
+            state_windows(given, shapes)
+            for block in compress(blocks, own_masks):
+                setattr(block, family.attention, VllmWindow(getattr(block, family.attention)))
+        elif any(own_masks):
             reads_mask = bool(family.positions_from_mask or family.wrapper or not all(own_masks))
             if family.wrapper:  # it may expand the mask before its text model sees it
                 base = self.get_submodule(family.base.rpartition(".")[0])

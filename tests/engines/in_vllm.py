@@ -171,6 +171,7 @@ def serve(folder, prompt, count):
         "groups": [
             {
                 "page_bytes": sum(group.kv_cache_specs[name].page_size_bytes for name in group.layer_names),
+                "block": group.block_size,
                 "window": getattr(group.manager_config.params, "sliding_window", None),
             }
             for group in groups

@@ -33,6 +33,7 @@ SMALL = {"vocab_size": 49_152, "n_embd": 128, "n_inner": None, "n_positions": 10
 FIT = {"data": "text.txt", "tokens": 1024, "seq_len": 64, "tune": False, "dtype": "float32"}
 WINDOWS = FIT | {"window_layers": "0,1,3", "window": WINDOW}
 HYBRID = FIT | {"linear_layers": "0,2"}
+MIXED = FIT | {"layers": f"0,3,6: window {WINDOW} logit; 1,4: heads 1"}
 BOTH = "vllm", "llama.cpp"
 # The family, its config, the conversion, and the engines.
 ROUTES = {
@@ -49,6 +50,15 @@ ROUTES = {
     "GPT-2": ("gpt2", SMALL, {"groups": 1}, BOTH),
     "bundled GQA": ("gpt2", SMALL, {"groups": 2}, ("vllm",)),
     "uneven heads": ("llama", PLAIN, FIT | {"layers": "1,3: heads 1"}, ("vllm",)),
+    "logit beside uneven heads": ("llama", SCALED | {"num_hidden_layers": 8}, MIXED, ("vllm",)),
+    "logit beside uneven heads, of Qwen2": ("qwen2", QWEN2 | {"num_hidden_layers": 8}, MIXED, ("vllm",)),
+    "logit, of Qwen3": ("qwen3", SHAPE, WINDOWS | {"sink": "logit"}, ("vllm",)),
+    "no sink beside uneven heads, of Mistral": (
+        "mistral",
+        SHAPE | {"sliding_window": None},
+        FIT | {"layers": f"0: window {WINDOW} none; 1: window {WINDOW} none heads 1; 3: heads 1"},
+        ("vllm",),
+    ),
     "GPT-NeoX": (
         "gpt_neox",
         {"vocab_size": 49_152, "hidden_size": 128, "max_position_embeddings": 1024},

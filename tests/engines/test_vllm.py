@@ -66,7 +66,7 @@ def test_it_gives_the_log_probabilities_of_transformers_and_pads_its_cache_as_we
 
     shapes, groups = Source.locate(model).architecture.shapes, result["groups"]
     if not any(shape.recurrent for shape in shapes):  # a block is a page in each layer of the largest group
-        blocks = sum(-(-group["window"] // 16) + 1 if group["window"] else 1024 // 16 for group in groups)
+        blocks = sum(-(-(each["window"] or 1024) // each["block"]) + bool(each["window"]) for each in groups)
         in_float32 = blocks * max(group["page_bytes"] for group in groups)
         assert in_float32 == 2 * allocated_bytes(shapes, "vllm", 1024)
 
