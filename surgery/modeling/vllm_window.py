@@ -12,7 +12,7 @@ from .softmax_shape import SINK_LOGITS
 
 def state_windows(config: Any, shapes: list[LayerShape | None]) -> None:
     """vLLM reads these keys once the model is built. In config.json, they would mislead the stock code."""
-    windows = [shape and shape.own_masks and shape.sliding_window for shape in shapes]
+    windows = [shape.sliding_window if shape else None for shape in shapes]
     config.layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
     config.sliding_window = max(filter(None, windows))
 

@@ -1,7 +1,8 @@
 """The plans with the least measured cost for their size, taking costs to add up."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from surgery.planner.costs import Cost, Costs
@@ -21,7 +22,7 @@ class Candidate:
 
 
 def uniform_candidates(menu: Menu, costs: Costs) -> list[Candidate]:
-    """All that one method, or a window beside one method, can give. Engines serve no others."""
+    """All that one method, or a window beside one method, can give. Stock forms hold no others."""
     local = tuple(each.entry for each in menu.local)
     return [
         Candidate(
@@ -71,6 +72,23 @@ def mixed_candidates(menu: Menu, costs: Costs) -> list[Candidate]:
             }
             found += [Candidate(entries, size, first.cost + last.cost, count)] * bool(entries)
     return found
+
+
+def served_mixes(menu: Menu, costs: Costs) -> Iterator[Candidate]:
+    """For an engine that lets layers differ.
+
+    The knapsack does not see its padding, so every count of one narrow option is offered too.
+    """
+    if not menu.mixable:
+        return
+    for each in mixed_candidates(menu, costs.keeping(menu.mixable)):
+        yield replace(each, bytes=menu.bytes(each.entries))
+    for count, narrow in itertools.product(range(len(costs.order) + 1), menu.mixable):
+        entries = dict.fromkeys(costs.order[:count], menu.local[0].entry)
+        cost, others = costs.of(entries), set(menu.shrunk_by(narrow)) - entries.keys()
+        for _, layer in sorted((costs.narrow[layer][narrow].total, layer) for layer in others):
+            entries, cost = entries | {layer: narrow}, cost + costs.narrow[layer][narrow]
+            yield Candidate(entries, menu.bytes(entries), cost, count)
 
 
 def _unbeaten(rows: list[tuple[Any, ...]], step: float) -> list[tuple[Any, ...]]:

@@ -76,7 +76,8 @@ def _outputs(
 
 def _parts(menu: Menu, entry: str) -> tuple[Option | None, Option | None]:
     """Its narrow option and its local one."""
-    narrow = next((each for each in menu.narrow if f" {entry}".endswith(f" {each.entry}")), None)
+    options = *menu.narrow, *menu.unrestricted.narrow
+    narrow = next((each for each in options if f" {entry}".endswith(f" {each.entry}")), None)
     if entry == UNCHANGED or (narrow and narrow.entry == entry):
         return narrow, None
     return narrow, Option(entry, *PLANNED.entry(menu.model, entry))

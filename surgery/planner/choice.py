@@ -7,7 +7,14 @@ from dataclasses import replace
 from surgery.architecture.cache_size import ROUNDED_SHARES
 from surgery.calibration.rounds import Loss, Rounds
 from surgery.errors import SurgeryError
-from surgery.planner.allocation import Candidate, best_within, mixed_candidates, shortlist, uniform_candidates
+from surgery.planner.allocation import (
+    Candidate,
+    best_within,
+    mixed_candidates,
+    served_mixes,
+    shortlist,
+    uniform_candidates,
+)
 from surgery.planner.checking import run_plans
 from surgery.planner.costs import Cost, Costs, measure_costs
 from surgery.planner.menu import Entries, Menu
@@ -32,7 +39,7 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     trials = Trials(rounds, menu)
     for costs in measure_costs(trials):
         uniform = uniform_candidates(menu, costs)
-        candidates = uniform if settings.engine else [*mixed_candidates(menu, costs), *uniform]
+        candidates = [*(served_mixes if settings.engine else mixed_candidates)(menu, costs), *uniform]
         if _enough_local(menu, costs, candidates):
             break
     if settings.max_kl:
@@ -138,13 +145,12 @@ def _alone(bits: int) -> str:
 
 
 def _unrestricted(menu: Menu, costs: Costs, room: float) -> Candidate | None:
-    """From the same measurements: any mix of their options, no padding, and the default local option."""
-    free = Menu(menu.model, menu.settings.model_copy(update={"engine": None}))
-    if (best := best_within(mixed_candidates(menu, costs), room / menu.whole * free.whole)) is None:
-        return None
-    swap = (menu.local[0].entry, free.local[0].entry) if menu.local and free.local else ("", "")
-    entries = {layer: entry.replace(*swap) for layer, entry in best.entries.items()}
-    return replace(best, entries=entries, bytes=round(best.bytes / free.whole * menu.whole))
+    """The default local option is taken to cost what the engine's does, which is at least as much."""
+    free = menu.unrestricted
+    local = {n: {free.local[0].entry: each[menu.local[0].entry]} for n, each in costs.local.items()}
+    candidates = mixed_candidates(free, replace(costs.keeping(free.options), local=local))
+    best = best_within(candidates, room / menu.whole * free.whole)
+    return best and replace(best, bytes=round(best.bytes / free.whole * menu.whole))
 
 
 def _notes(settings: ConvertSettings, loss: Loss, rivals: list[Tried]) -> list[str]:

@@ -4,8 +4,8 @@ One option of each sort is run for its real KL. The others are priced from it, b
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Container, Iterator
+from dataclasses import astuple, dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from surgery.calibration.rounds import OPENING_SHARE, Loss, Rounds, Visit
-from surgery.planner.menu import Entries, Menu, most_local
+from surgery.planner.menu import Entries, Menu, Option, most_local
 from surgery.planner.trials import LayerFits, Trials
 
 GROWTH = 0.3, 0.45, 0.55, 0.65, 0.75, 0.82, 1.0  # the shares of the layers at which the local set is run
@@ -49,29 +49,51 @@ class Costs:
     narrow: dict[int, dict[str, Cost]]
 
     def of(self, entries: Entries) -> Cost:
-        """A combined entry costs the sum of its parts."""
-        parts = (
-            cost
-            for layer, entry in entries.items()
-            for costs in (self.local, self.narrow)
-            for part, cost in costs.get(layer, {}).items()
-            if f" {part} " in f" {entry} "
-        )
-        return sum(parts, Cost())
+        """A combined entry, which is a local one and then a narrow one, costs their sum."""
+        total = Cost()
+        for layer, entry in entries.items():
+            total += next(
+                (c for part, c in self.local.get(layer, {}).items() if entry.startswith(part)), Cost()
+            )
+            total += next(
+                (c for part, c in self.narrow.get(layer, {}).items() if entry.endswith(part)), Cost()
+            )
+        return total
+
+    def keeping(self, narrow: Container[str]) -> "Costs":
+        """With only those narrow options."""
+        kept = {n: {e: cost for e, cost in costs.items() if e in narrow} for n, costs in self.narrow.items()}
+        return replace(self, narrow=kept)
 
 
 def measure_costs(trials: Trials) -> Iterator[Costs]:
     """Each has run more local layers than the last. The caller may stop when it has enough."""
     (narrow, errors), menu = _narrow_costs(trials), trials.menu
+    for option in menu.narrow:
+        if option.entry not in menu.unrestricted.options:
+            _price_by_size(option, menu, narrow)
+
+    def local(layer: int, cost: Cost) -> dict[str, Cost]:
+        if menu.settings.engine:  # it serves one size of window
+            return {menu.local[0].entry: cost}
+        pairs = zip(menu.local, errors[layer], strict=True)
+        return {option.entry: cost * _ratio(error, errors[layer][0]) for option, error in pairs}
+
     for added, measured in _grow(trials.rounds, menu):
-        local = {
-            layer: {
-                option.entry: cost * _ratio(error, errors[layer][0])
-                for option, error in zip(menu.local, errors[layer], strict=True)
-            }
-            for layer, cost in added.items()
-        }
-        yield Costs(list(added), measured, local, narrow)
+        yield Costs(
+            list(added), measured, {layer: local(layer, cost) for layer, cost in added.items()}, narrow
+        )
+
+
+def _price_by_size(option: Option, menu: Menu, narrow: dict[int, dict[str, Cost]]) -> None:
+    """An option that only an engine has is priced from the measured one that is most like it."""
+    size = option.shape.cached_numbers
+    near = min(
+        menu.unrestricted.narrow,
+        key=lambda each: (each.transform is not option.transform, abs(each.shape.cached_numbers - size)),
+    )
+    for costs in (narrow[layer] for layer in menu.shrunk_by(option.entry)):
+        costs[option.entry] = costs[near.entry] * (near.shape.cached_numbers / size)
 
 
 def _ratio(error: float, reference: float) -> float:
@@ -80,7 +102,7 @@ def _ratio(error: float, reference: float) -> float:
 
 def _narrow_costs(trials: Trials) -> tuple[dict[int, dict[str, Cost]], dict[int, list[float]]]:
     """Also gives the errors of each layer's local options, which the same pass finds."""
-    menu, rounds = trials.menu, trials.rounds
+    menu, rounds = trials.menu.unrestricted, trials.rounds
     layers = sorted(
         {*menu.local_layers, *(layer for each in menu.narrow for layer in menu.shrunk_by(each.entry))}
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.cache_size import ROUNDED_SHARES, SERVED_IN, CacheSize
@@ -33,7 +33,7 @@ class Menu:
 
     def __init__(self, model: Architecture, settings: ConvertSettings) -> None:
         self.model, self.settings, self.context = model, settings, context_of(model, settings)
-        self.layer_bytes = cache(self._layer_bytes)
+        self.layer_bytes, self._shape = cache(self._layer_bytes), cache(self._read_shape)
         self.whole = self.bytes_of(model.shapes, rounded=False)
         options = {}
         for transform in PLANNED.others.values():
@@ -49,6 +49,25 @@ class Menu:
         ]  # the search runs the first
         least = min((self.layer_bytes(0, each.entry) for each in self.local), default=math.inf)
         self.local += [each for each in local if self.layer_bytes(0, each.entry) < least]
+
+    @cached_property
+    def unrestricted(self) -> "Menu":
+        """Without --for. Its options are the ones that are measured, so every engine shares that work."""
+        return (
+            Menu(self.model, self.settings.model_copy(update={"engine": None}))
+            if self.settings.engine
+            else self
+        )
+
+    @cached_property
+    def mixable(self) -> list[str]:
+        """The narrow options that the engine serves in some layers only, beside the first local one."""
+
+        def example(narrow: str) -> Entries:
+            local = dict.fromkeys(self.local_layers[:1], self.local[0].entry)
+            return local | {self.shrunk_by(narrow)[-1]: narrow}
+
+        return [each.entry for each in self.narrow if self.is_served(example(each.entry))]
 
     @property
     def budget(self) -> float:
@@ -69,12 +88,13 @@ class Menu:
 
     def _layer_bytes(self, layer: int, entry: str) -> int:
         """Without an engine's padding."""
-        shape = PLANNED.shapes(self.model, {layer: entry}).get(layer, self.model.shapes[layer])
-        return self._size([shape]).rounded(self.settings.cache_bits).at(self.context)
+        return self._size([self._shape(layer, entry)]).rounded(self.settings.cache_bits).at(self.context)
+
+    def _read_shape(self, layer: int, entry: str) -> LayerShape:
+        return PLANNED.shapes(self.model, {layer: entry}).get(layer, self.model.shapes[layer])
 
     def bytes(self, entries: Entries) -> int:
-        shapes = PLANNED.shapes(self.model, entries)
-        return self.bytes_of([shapes.get(layer, shape) for layer, shape in enumerate(self.model.shapes)])
+        return self.bytes_of([self._shape(n, entries.get(n, UNCHANGED)) for n in range(self.model.layers)])
 
     def bytes_of(self, shapes: Sequence[LayerShape], rounded: bool = True) -> int:
         """Of one sequence, as any engine of --for sets it aside."""

@@ -66,7 +66,7 @@ class Trials:
         last = replace(heads, query=heads.query[:, :, -COMPARED_QUERIES:])
         exact, attends = (
             last.attended().float(),
-            (o.transform.stand_in(o.shape)(heads) for o in self.menu.local),
+            (o.transform.stand_in(o.shape)(heads) for o in self.menu.unrestricted.local),
         )
         return [(attend(last) - exact).square().mean().item() for attend in attends]
 
@@ -104,7 +104,7 @@ class LayerFits:
 
     def __init__(self, trials: Trials, visit: Visit, hidden: list[Tensor]) -> None:
         self._trials, self._visit, self._layer = trials, visit, trials.layer(visit, list(hidden))
-        self._methods: dict[Transform, RoughFits] = {}
+        self._methods: dict[tuple[Transform, bool], RoughFits] = {}
         self._blocks: dict[str, Block] = {}
 
     def error(self, option: Option) -> float:
@@ -117,9 +117,11 @@ class LayerFits:
         return self._blocks[option.entry]
 
     def _method(self, option: Option) -> RoughFits:
-        if option.transform not in self._methods:
-            self._methods[option.transform] = option.transform.rough_fits(self._layer, self._shape(option))
-        return self._methods[option.transform]
+        # An engine's own options may differ from the others in more than their size.
+        key = option.transform, option.entry in self._trials.menu.unrestricted.options
+        if key not in self._methods:
+            self._methods[key] = option.transform.rough_fits(self._layer, self._shape(option))
+        return self._methods[key]
 
     def _shape(self, option: Option) -> LayerShape:
         return self._layer.model.placed(option.shape, self._layer.index)

@@ -11,6 +11,7 @@ from surgery.errors import SurgeryError
 from surgery.inference.decoding import measure_size
 from surgery.inference.rounded_cache import rounded_cache
 from surgery.planner import choice
+from surgery.planner.menu import Menu
 from tests import tiny
 
 FIT = {"tokens": 512, "seq_len": 32, "dtype": "float32", "device": "cpu", "tune": False}
@@ -127,7 +128,8 @@ def test_a_rounded_cache_that_loses_less_is_named_first(model, text, out):
     assert all(words in result.stdout for words in ("Estimated loss", "Chosen", "Verdict at 128 tokens"))
 
 
-def test_for_an_engine_the_plan_exports_and_says_what_that_cost(planned, out, tmp_path):
+def test_for_an_engine_the_plan_exports_and_says_what_that_cost(planned, out, monkeypatch):
+    monkeypatch.setattr(Menu, "mixable", [])
     result = planned(max_cache="45%", engine="vllm")
     assert (
         result.after.engine_cache_bytes == result.plan.cache_bytes <= 0.45 * result.before.engine_cache_bytes
@@ -141,6 +143,18 @@ def test_for_an_engine_the_plan_exports_and_says_what_that_cost(planned, out, tm
         rtol=0,
     )
     assert any("Keeping to what vllm serves" in note for note in result.plan.notes)
+
+
+def test_for_vllm_the_layers_may_differ_and_the_shapes_are_not_measured_again(planned, tmp_path, monkeypatch):
+    planned(tmp_path / "free", max_cache="30%")
+    monkeypatch.setattr(Rounds, "alone", None)
+    result = planned(max_cache="70%", engine="vllm")
+    assert (
+        result.after.engine_cache_bytes == result.plan.cache_bytes <= 0.7 * result.before.engine_cache_bytes
+    )
+    assert len({each.shape.partition("heads")[2] for each in result.plan.layers}) > 1
+    assert "--model-impl transformers" in result.serve["vllm"][0] and not result.exported
+    assert "latent" not in str(result.plan.entries)
 
 
 def test_without_llama_cpp_the_model_is_kept_and_the_export_is_left_to_do(planned, out, monkeypatch):
