@@ -153,10 +153,11 @@ def _grow(rounds: Rounds, menu: Menu) -> Iterator[tuple[dict[int, Cost], int]]:
 
     Each step's real loss is shared among the layers that it adds.
     """
-    if not (candidates := menu.local_layers):
+    candidates = menu.local_layers
+    if not (most := min(len(candidates), most_local(menu.model))):
         yield {}, 0
         return
-    option, most = menu.local[0], min(len(candidates), most_local(menu.model))
+    option = menu.local[0]
     run = partial(rounds.run, repr(option.shape), option.transform.stand_in(option.shape))
     loss, tried = run(set(), candidates)
     added: dict[int, Cost] = {}
