@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from surgery.architecture.vllm_backend import widening
 from surgery.modeling.layer_shape import LayerShape
 
 VLLM_BLOCK = 16
@@ -21,12 +22,13 @@ def allocated_bytes(shapes: Sequence[LayerShape], engine: str, context: int, sha
 
     # In vLLM, layers that differ only in their heads share one group.
     grouped = engine == "vllm" and len({(shape.state_bytes(2), shape.sliding_window) for shape in shapes}) > 1
-    widest = max(shape.cached_numbers for shape in shapes)
+    widest = max(shape.cached_numbers * widening(shape) for shape in shapes)
 
     def numbers(shape: LayerShape) -> int:
         own, window, block = shape.cached_numbers, shape.sliding_window or context, VLLM_BLOCK
         if engine != "vllm":
             return own * _rounded_up(min(context, window + LLAMA_CPP_BATCH), LLAMA_CPP_BLOCK)
+        own *= widening(shape)
         if grouped and own:  # pages are of one size, so a narrower layer's has more tokens, or padding
             own, block = (widest, block) if widest % own else (own, block * widest // own)
         return own * min(

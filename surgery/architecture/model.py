@@ -9,7 +9,7 @@ from typing import Any
 from surgery.architecture.cache_size import CacheSize
 from surgery.architecture.layout import layout_of, read_layout
 from surgery.architecture.supported import family_of
-from surgery.architecture.vllm_backend import head_counts, runs_in_backend
+from surgery.architecture.vllm_backend import head_sizes, runs_in_backend
 from surgery.errors import SurgeryError
 from surgery.modeling.families import LINEAR_LAYER
 from surgery.modeling.family import Family, HeadNorms, Packing
@@ -282,7 +282,7 @@ class Architecture:
             config.pop("per_layer_config", None)
             if runs_in_backend(self.family, shapes):
                 config["auto_map"]["AutoModel"] = f"modeling_surgery.{model_class}Base"
-                config |= head_counts(shapes)
+                config |= head_sizes(shapes, self.head_dim)
         return self.read(self.name, config)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from surgery.modeling.family import Family
 from surgery.modeling.layer_shape import LayerShape
-from surgery.modeling.window_shape import WindowShape
+from surgery.modeling.window_shape import VLLM_WIDENING, WindowShape
 
 WINDOW_FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2", "Qwen3"  # whose attention `VllmWindow` repeats
 
@@ -24,10 +24,21 @@ def runs_in_backend(family: Family, shapes: Sequence[LayerShape]) -> bool:
     )
 
 
-def head_counts(shapes: Sequence[LayerShape]) -> dict[str, Any]:
+def widening(shape: LayerShape) -> int:
+    """The factor by which its heads are padded."""
+    return VLLM_WIDENING if isinstance(shape, WindowShape) and shape.sink == "constant" else 1
+
+
+def head_sizes(shapes: Sequence[LayerShape], head_dim: int) -> dict[str, Any]:
     """It sizes the cache from these keys."""
-    most = max(shape.cached_heads for shape in shapes)
-    fewer = {
-        str(n): {"num_key_value_heads": s.cached_heads} for n, s in enumerate(shapes) if s.cached_heads < most
+    usual = {"num_key_value_heads": max(shape.cached_heads for shape in shapes), "head_dim": head_dim}
+    own = (
+        {"num_key_value_heads": shape.cached_heads, "head_dim": head_dim * widening(shape)}
+        for shape in shapes
+    )
+    others = {
+        str(n): dict(sorted(each.items() - usual.items())) for n, each in enumerate(own) if each != usual
     }
-    return {"num_key_value_heads": most} | ({"per_layer_config": fewer} if fewer else {})
+    if not any(widening(shape) > 1 for shape in shapes):
+        del usual["head_dim"]
+    return usual | ({"per_layer_config": others} if others else {})

@@ -16,7 +16,6 @@ from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.statistics import Moments
 from surgery.methods.fit.algebra import power, regularised
-from surgery.modeling.window_shape import SUMMARY_TENSORS
 
 MOST_BATCHES = 12
 
@@ -31,18 +30,21 @@ def balanced(new: Replacement, layer: Layer) -> Replacement:
     extra = weights.q.shape[2] - weights.hidden
     mean = F.pad(found.mean, (0, extra), value=1)
     moment = (F.pad(found.covariance, (0, extra) * 2) + mean.outer(mean)).to(weights.q.device).double()
+    beside = dict(new.beside)
     if weights.gate is None:  # which acts on each dimension
         weights, change = _values(weights, moment)
-        if (values := new.beside.get(name := SUMMARY_TENSORS[-1])) is not None:
-            new = replace(new, beside=new.beside | {name: (change @ values.to(change)[..., None])[..., 0]})
+        for name in beside.keys() & {"summary_values", "first_values"}:
+            beside[name] = (change @ beside[name].to(change)[..., None])[..., 0]
     if weights.k_norm is None:  # a norm would undo it
         tables = next(seen.calls()).heads.position_embeddings
-        weights = _keys(weights, moment, tables[0].shape[-1] // 2 if tables else 0)
-    return replace(new, attention=weights)
+        weights, scale = _keys(weights, moment, tables[0].shape[-1] // 2 if tables else 0)
+        if "first_keys" in beside:
+            beside["first_keys"] = beside["first_keys"].to(scale) * scale
+    return replace(new, attention=weights, beside=beside)
 
 
-def _keys(weights: AttentionWeights, moment: Tensor, pairs: int) -> AttentionWeights:
-    """RoPE commutes only with one factor for both dimensions of a pair."""
+def _keys(weights: AttentionWeights, moment: Tensor, pairs: int) -> tuple[AttentionWeights, Tensor]:
+    """Also gives each query head's factors. RoPE commutes only with one for both dimensions of a pair."""
 
     def energy(rows: Tensor) -> Tensor:
         each = ((rows @ moment) * rows).sum(dim=2).unflatten(0, (weights.kv_heads, -1)).mean(dim=1)
@@ -51,8 +53,8 @@ def _keys(weights: AttentionWeights, moment: Tensor, pairs: int) -> AttentionWei
 
     scale = (energy(weights.q) / energy(weights.k)) ** 0.25
     scale = (scale / scale.log().mean(dim=1, keepdim=True).exp())[..., None]
-    readers = len(weights.q) // weights.kv_heads
-    return replace(weights, q=weights.q / scale.repeat_interleave(readers, dim=0), k=weights.k * scale)
+    by_reader = scale.repeat_interleave(len(weights.q) // weights.kv_heads, dim=0)
+    return replace(weights, q=weights.q / by_reader, k=weights.k * scale), by_reader[..., 0]
 
 
 def _values(weights: AttentionWeights, moment: Tensor) -> tuple[AttentionWeights, Tensor]:

@@ -5,7 +5,7 @@ which averages over the whole text. docs/windows.md gives the method.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from itertools import islice, product
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.call import Attend, AttentionCall, Heads
+from surgery.calibration.call import Attend, Heads
 from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.sampled_queries import heads_of
 from surgery.modeling.window_kernel import Reach, Summary
@@ -23,7 +23,9 @@ SAMPLED_QUERIES, QUERIES_AT_ONCE, MOST_SEQUENCES = 256, 64, 6
 # Tried for each head. Offsets are from the logit that the evicted tokens have together.
 SLOPES, OFFSETS = (0.0, 0.25, 0.5, 0.75, 1.0), (-12.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, 0.5, 1.0)
 RIDGE = 2e-3  # on the value, towards the evicted tokens' mean. It matches a share of about 5%
-UNUSED_LOGIT = -1e4
+UNUSED_LOGIT = -100.0
+
+Token = tuple[Tensor, Tensor]  # its key and value, each [kv_heads, head_dim]
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,11 @@ class Samples:
     wanted: Tensor
 
     @classmethod
-    def of(cls, heads: Heads, reach: Reach) -> "Samples":
+    def of(cls, heads: Heads, reach: Reach, first: Token | None = None) -> "Samples":
+        """A `first` token takes the place of the real one in what is still seen."""
         rows = _rows(heads, reach)
         whole_logit, wanted = _attended(heads, rows)
-        seen_logit, seen_output = _attended(replace(heads, reach=reach), rows)
+        seen_logit, seen_output = _attended(_seen(heads, reach, first), rows)
         odds = (whole_logit - seen_logit).clamp(1e-6, 30).expm1().log()
         count = reach.evicted(rows).float().log().expand_as(odds)
         return cls(count, odds, seen_logit, seen_output, wanted)
@@ -48,6 +51,25 @@ class Samples:
     @classmethod
     def joined(cls, parts: list["Samples"]) -> "Samples":
         return cls(*(torch.cat([getattr(each, f.name) for each in parts], dim=1) for f in fields(cls)))
+
+
+def _seen(heads: Heads, reach: Reach, first: Token | None) -> Heads:
+    if first is None:
+        return replace(heads, reach=reach)
+    key, value = heads.key.clone(), heads.value.clone()
+    key[0, :, 0], value[0, :, 0] = first
+    return replace(heads, key=key, value=value, reach=reach)
+
+
+def _mean_first(sequences: Iterable[Heads]) -> Token:
+    tokens = [torch.stack([each.key[0, :, 0].float(), each.value[0, :, 0].float()]) for each in sequences]
+    key, value = torch.stack(tokens).mean(dim=0)
+    return key, value
+
+
+def _with_first(summary: Summary, first: Token) -> Summary:
+    keys, values = (each.repeat_interleave(len(summary.logits) // len(each), dim=0) for each in first)
+    return summary._replace(first_keys=keys, first_values=values)
 
 
 def _rows(heads: Heads, reach: Reach) -> Tensor:
@@ -95,33 +117,46 @@ def fit_summary(samples: Samples) -> Summary:
     return Summary(*(part[best, torch.arange(len(best), device=best.device)] for part in parts))
 
 
-def _evicting(calls: Iterable[AttentionCall], reach: Reach) -> Iterator[AttentionCall]:
-    long = (call for call in calls if len(call.inputs) > reach.window + reach.first_tokens)
-    return islice(long, MOST_SEQUENCES)
+def _evicts(heads: Heads, reach: Reach) -> bool:
+    return heads.key.shape[2] > reach.window + reach.first_tokens
 
 
-def summary_stand_in(reach: Reach, heads: Heads) -> Attend:
-    if heads.key.shape[2] > reach.window + reach.first_tokens:
-        reach = replace(reach, summary=fit_summary(Samples.of(heads, reach)))
-    return lambda heads: heads.attended(reach)
+def _fitted_reach(shape: WindowShape) -> Reach:
+    """A constant first token is fitted as if it were the real one."""
+    return Reach(shape.window, shape.first_tokens or 1)
+
+
+def summary_stand_in(shape: WindowShape, heads: Heads) -> Attend:
+    reach, summary = _fitted_reach(shape), None
+    if _evicts(heads, reach):
+        summary = fit_summary(Samples.of(heads, reach))
+        summary = _with_first(summary, _mean_first([heads])) if shape.sink == "constant" else summary
+    return lambda heads: heads.attended(Reach(shape.window, shape.first_tokens, None, summary))
 
 
 def summary_for(layer: Layer, new: Replacement, shape: WindowShape) -> Summary:
     """`new` has the layer's weights, which may share more heads than the source's."""
     assert isinstance(new.attention, AttentionWeights)
-    reach, own = Reach(shape.window, shape.first_tokens), layer.model.sliding_windows[layer.index]
-    old, device, parts = layer.weights, layer.observed.runtime.device, []
+    reach, own = _fitted_reach(shape), layer.model.sliding_windows[layer.index]
+    old, device, parts, first = layer.weights, layer.observed.runtime.device, [], None
     weights = new.attention.to(torch.float32).to(device)
-    for call in _evicting(layer.observed.calls(), reach):
-        samples = Samples.of(replace(call.heads, reach=Reach(own) if own else None), reach)
-        if weights.kv_heads < old.kv_heads:
-            heads = replace(heads_of(weights, call), reach=reach)
+    regrouped = weights.kv_heads < old.kv_heads
+    if shape.sink == "constant":
+        calls = islice(layer.observed.calls(), MOST_SEQUENCES)
+        first = _mean_first(heads_of(weights, call) if regrouped else call.heads for call in calls)
+    for call in islice(
+        (each for each in layer.observed.calls() if _evicts(each.heads, reach)), MOST_SEQUENCES
+    ):
+        source = replace(call.heads, reach=Reach(own) if own else None)
+        samples = Samples.of(source, reach, None if regrouped else first)
+        if regrouped:
+            heads = _seen(heads_of(weights, call), reach, first)
             samples = _regrouped(samples, heads, old, weights, new.head_groups)
         parts.append(samples)
-    if parts:
-        return fit_summary(Samples.joined(parts))
     zeros = torch.zeros(weights.q.shape[:2], device=device)
-    return Summary(zeros[:, 0] + UNUSED_LOGIT, zeros[:, 0].clone(), zeros)
+    unused = Summary(zeros[:, 0] + UNUSED_LOGIT, zeros[:, 0].clone(), zeros)
+    summary = fit_summary(Samples.joined(parts)) if parts else unused
+    return _with_first(summary, first) if first else summary
 
 
 def _regrouped(

@@ -23,7 +23,7 @@ from .grouped_attention import group_t5_attention
 from .layer_shape import LayerShape
 from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_masks
 from .shapes import FORMAT_VERSION, read_shape
-from .vllm_window import VllmWindow, state_windows
+from .vllm_window import for_vllm, state_windows
 
 
 class SurgeryMixin:
@@ -59,7 +59,7 @@ class SurgeryMixin:
         if windows_in_vllm:
             state_windows(given, shapes)
             for block in compress(blocks, own_masks):
-                setattr(block, family.attention, VllmWindow(getattr(block, family.attention)))
+                setattr(block, family.attention, for_vllm(getattr(block, family.attention)))
         elif any(own_masks):
             reads_mask = bool(family.positions_from_mask or family.wrapper or not all(own_masks))
             if family.wrapper:  # it may expand the mask before its text model sees it

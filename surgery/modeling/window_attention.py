@@ -12,7 +12,7 @@ from .grouped_attention import find_cache
 from .own_cache_layer import OwnCacheLayer
 from .softmax_shape import SINK_LOGITS
 from .window_kernel import Places, Reach, Summary, attend, first_tokens
-from .window_shape import SUMMARY_TENSORS, WindowShape
+from .window_shape import WindowShape
 
 KERNEL = "surgery_window"
 # Every checkpoint's copy of this file registers the name, so the kernel itself comes from the module.
@@ -105,7 +105,9 @@ def _kernel(
     if kept is not None:
         ranks = kept.keep(key, value, ranks, shape)
         firsts = (kept.first_keys, kept.first_values) if shape.first_tokens else None
-    summary = Summary(*(getattr(attention, name) for name in SUMMARY_TENSORS)) if shape.summary else None
+    summary = (
+        Summary(*(getattr(attention, name) for name in shape.summary_tensors())) if shape.summary else None
+    )
     reach = Reach(shape.window, shape.first_tokens, getattr(attention, SINK_LOGITS, None), summary)
     return attend(
         query, key, value, scaling, reach, options.get("softcap"), Places(ranks, packed), firsts

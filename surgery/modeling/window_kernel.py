@@ -14,17 +14,26 @@ BLOCK = 256
 
 
 class Summary(NamedTuple):
-    """One more key, of logit `logits + slopes log n`, for the n tokens that a query no longer sees."""
+    """One more key, of logit `logits + slopes log n`, for the n tokens that a query no longer sees.
+
+    A constant first token may join it, once the real one has left the window.
+    """
 
     logits: Tensor  # [heads]
     slopes: Tensor  # [heads]
     values: Tensor  # [heads, head_dim]
+    first_keys: Tensor | None = None  # [heads, head_dim]
+    first_values: Tensor | None = None
 
-    def logits_for(self, evicted: Tensor) -> Tensor:
-        """From each query's n, [batch, queries], to [batch, heads, queries]."""
-        count = evicted[:, None].float()
+    def seen_by(self, query: Tensor, scaling: float, evicted: Tensor) -> tuple[Tensor, Tensor]:
+        """Its logits, [batch, heads, queries], and values. `evicted` is each query's n, [batch, queries]."""
+        count, values = evicted[:, None].float(), self.values.float()[:, None]
         logits = self.logits.float()[:, None] + self.slopes.float()[:, None] * count.clamp(min=1).log()
-        return logits.masked_fill(count < 1, -torch.inf)
+        if self.first_keys is not None and self.first_values is not None:
+            first = scaling * (query.float() * self.first_keys.float()[:, None]).sum(dim=3)
+            values = values + (first - logits).sigmoid()[..., None] * (self.first_values[:, None] - values)
+            logits = logits.logaddexp(first)
+        return logits.masked_fill(count < 1, -torch.inf), values
 
 
 @dataclass(frozen=True)
@@ -127,8 +136,10 @@ def _mixed(
         ~visible[:, None], -torch.inf
     )
     others = [] if sinks is None else [sinks.float()[:, None]]
-    others += [summary.logits_for(reach.evicted(ranks))] if summary else []
+    if summary:
+        unseen, unseen_values = summary.seen_by(query, scaling, reach.evicted(ranks))
+        others.append(unseen)
     logits = torch.cat([logits, *(each.expand(query.shape[:3])[..., None] for each in others)], dim=3)
     weights = logits.softmax(dim=3).to(value.dtype)
     mixed = (weights[..., : key.shape[2]].reshape(*grouped.shape[:3], -1) @ value).reshape(query.shape)
-    return mixed + weights[..., -1:] * summary.values.to(mixed)[:, None] if summary else mixed
+    return mixed + weights[..., -1:] * unseen_values.to(mixed) if summary else mixed

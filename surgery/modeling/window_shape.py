@@ -7,17 +7,20 @@ from .family import Family
 from .layer_shape import Gain, ModelSizes, TensorSpec
 from .softmax_shape import SoftmaxShape
 
-SINKS = "first", "logit", "none"
-SUMMARY_TENSORS = "summary_logits", "summary_slopes", "summary_values"
+SINKS = "first", "constant", "logit", "none"
+SUMMARY_TENSORS = "summary_logits", "summary_slopes", "summary_values", "first_keys", "first_values"
+VLLM_WIDENING = (
+    2  # of a head with the sink "constant": vLLM's kernel is told of the summary in spare dimensions
+)
 
 
 @dataclass(frozen=True)
 class WindowShape(SoftmaxShape):
     """A query sees the last `window` tokens, itself included.
 
-    With the sink "first" it also sees a sequence's `first_tokens`. With "logit", a learnt logit for each head
-    joins the softmax's denominator, and every projection has a bias. A `summary` stands in for all that it
-    does not see.
+    With the sink "first" it also sees a sequence's `first_tokens`, and with "constant" a fitted first token.
+    With "logit", a learnt logit for each head joins the softmax's denominator, and every projection has a
+    bias. A `summary` stands in for all that it does not see.
     """
 
     kind, first_format, own_masks, is_ordinary = "window", 4, True, False
@@ -47,13 +50,14 @@ class WindowShape(SoftmaxShape):
         return self.sink == "logit" or model.family.sinks
 
     def summary_tensors(self) -> dict[str, TensorSpec]:
-        heads = (self.query_heads,)
+        heads, by_head = (self.query_heads,), (self.query_heads, self.head_dim)
         specs = (
             TensorSpec(heads, "k", Gain("offset", heads), logarithmic=True),
             TensorSpec(heads, "k", logarithmic=True),
-            TensorSpec((*heads, self.head_dim), "v"),
+            TensorSpec(by_head, "v"),
+            *([TensorSpec(by_head, "k"), TensorSpec(by_head, "v")] * (self.sink == "constant")),
         )
-        return dict(zip(SUMMARY_TENSORS, specs, strict=True)) if self.summary else {}
+        return dict(zip(SUMMARY_TENSORS, specs, strict=False)) if self.summary else {}
 
     def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
         return super().tensors(model) | self.summary_tensors()

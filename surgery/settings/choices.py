@@ -4,7 +4,7 @@ from typing import Literal
 
 Engine = Literal["vllm", "llama.cpp"]
 Method = Literal["mean", "first", "random", "fit"]
-Sink = Literal["first", "logit", "none"]
+Sink = Literal["first", "constant", "logit", "none"]
 Mixer = Literal["gated-delta", "plain"]
 Objective = Literal["distill", "lm"]
 Trained = Literal["attention", "all", "lora"]

@@ -48,6 +48,7 @@ CALIBRATED_SHAPE_KEYS = (
     *PLAN_KEYS,
 )  # giving one makes it read text
 WIDENING_KEYS = "value_heads", "value_ratio"
+SUMMARISED_SINKS = "first", "constant"
 DEFAULT_WINDOW, DEFAULT_TEXT_SHARE = 256, 0.25
 HEAD_SIZE = "the source's head size"
 
@@ -150,8 +151,8 @@ class ConvertSettings(Settings):
 
     @property
     def changes_weights(self) -> bool:
-        """Windows that keep their first tokens leave the source's weights as they are."""
-        return self.sink != "first" or not self.shape_settings().keys() <= {
+        """Windows with a summary leave the source's weights as they are."""
+        return self.sink not in SUMMARISED_SINKS or not self.shape_settings().keys() <= {
             "window_layers",
             "window",
             "sink",

@@ -8,13 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from surgery.architecture.model import Architecture
+from surgery.architecture.vllm_backend import WINDOW_FAMILIES
 from surgery.common import markdown
 from surgery.data.lengths import context_of
 from surgery.errors import SurgeryError
 from surgery.modeling.softmax_shape import SINK_LOGITS
-from surgery.modeling.window_shape import SUMMARY_TENSORS, WindowShape
+from surgery.modeling.window_shape import WindowShape
 from surgery.settings.choices import Engine
-from surgery.settings.convert import DEFAULT_WINDOW, ConvertSettings
+from surgery.settings.convert import DEFAULT_WINDOW, SUMMARISED_SINKS, ConvertSettings
 from surgery.transforms.base import Change, Room, Transform
 from surgery.transforms.group import Group
 from surgery.transforms.layers import named_layers, take_layers
@@ -27,6 +28,7 @@ FIRST_TOKENS = 4  # as in StreamingLLM
 LOGIT_FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2"  # whose sink logits a stock architecture holds
 SINK_WORDS = {
     "first": f"the first {FIRST_TOKENS} tokens",
+    "constant": "a constant first token",
     "logit": "a sink logit for each head",
     "none": "no sink",
 }
@@ -34,7 +36,7 @@ SINK_WORDS = {
 
 class Window(Transform):
     size_keys, layers_key = ("window_layers", "window", "sink"), "window_layers"
-    word, entry_form = "window", "window W [first|logit|none] [heads G]"
+    word, entry_form = "window", "window W [SINK] [heads G]"
 
     def asked(self, settings: ConvertSettings) -> bool:
         return settings.window_layers is not None or settings.sink is not None
@@ -42,7 +44,8 @@ class Window(Transform):
     def check(self, model: Architecture, settings: ConvertSettings) -> None:
         given = settings.shape_settings().keys() - {"method"}
         if own := window_shapes(model):
-            if given != {"sink"} or settings.sink == "first" or any(s.sink != "first" for s in own.values()):
+            summarised = all(shape.sink in SUMMARISED_SINKS for shape in own.values())
+            if given != {"sink"} or settings.sink in SUMMARISED_SINKS or not summarised:
                 raise SurgeryError(
                     f"{model.name} already has windowed layers. If they keep their first tokens, --sink "
                     "logit or --sink none alone refits them. For any other change, convert its source "
@@ -102,9 +105,8 @@ class Window(Transform):
             else Replacement(layer.weights)
         )
         if shape.summary:
-            return replace(
-                new, beside=dict(zip(SUMMARY_TENSORS, summary_for(layer, new, shape), strict=True))
-            )
+            fitted = (each for each in summary_for(layer, new, shape) if each is not None)
+            return replace(new, beside=dict(zip(shape.summary_tensors(), fitted, strict=True)))
         if shape.sink != "logit":
             return new
         assert not isinstance(new.attention, dict)
@@ -121,7 +123,7 @@ class Window(Transform):
             return partial(sink_stand_in, shape.window)
         reach = Reach(shape.window, shape.first_tokens)
         return (
-            partial(summary_stand_in, reach)
+            partial(summary_stand_in, shape)
             if shape.summary
             else lambda _: lambda heads: heads.attended(reach)
         )
@@ -157,7 +159,9 @@ class Window(Transform):
             yield from ({"window_layers": share} for share in ("50%", "67%"))
 
     def read(self, model: Architecture, sizes: str) -> WindowShape | None:
-        if not (found := re.fullmatch("([1-9][0-9]*)(?: (first|logit|none))?(?: heads ([0-9]+))?", sizes)):
+        if not (
+            found := re.fullmatch("([1-9][0-9]*)(?: (first|constant|logit|none))?(?: heads ([0-9]+))?", sizes)
+        ):
             return None
         heads, sink = (found[3] and Group().read(model, found[3])) or model.stock_shape, found[2] or "first"
         return _shape(model, heads.kv_heads, int(found[1]), sink)
@@ -169,19 +173,24 @@ class Window(Transform):
 
 
 def _shape(model: Architecture, kv_heads: int, window: int, sink: str) -> WindowShape:
-    first = sink == "first"
-    sizes = model.query_heads, kv_heads, model.head_dim
-    return _checked(model, WindowShape(*sizes, window, sink, FIRST_TOKENS * first, summary=first))
+    sizes, first = (model.query_heads, kv_heads, model.head_dim), FIRST_TOKENS * (sink == "first")
+    return _checked(model, WindowShape(*sizes, window, sink, first, summary=sink in SUMMARISED_SINKS))
 
 
 def _checked(model: Architecture, shape: WindowShape) -> WindowShape:
     if shape.sink == "logit" and (model.family.sinks or model.family.gated):
         cause = "has sink logits of its own" if model.family.sinks else "gates its heads in place of a sink"
         raise SurgeryError(f"{model.name} {cause}. Use --sink none or --sink first.")
+    if shape.sink == "constant" and model.family.title not in WINDOW_FAMILIES:
+        raise SurgeryError(
+            f"--sink constant is for vLLM, which runs it in {', '.join(WINDOW_FAMILIES)} only."
+        )
     return shape
 
 
 def _default_sink(model: Architecture, settings: ConvertSettings) -> str:
+    if settings.has_budget and settings.engine == "vllm" and model.family.title in WINDOW_FAMILIES:
+        return "constant"
     for_engine = "logit" if model.family.title in LOGIT_FAMILIES else "none"
     return for_engine if settings.engine else "first"
 

@@ -9,6 +9,7 @@ import pytest
 from filelock import FileLock
 
 import surgery
+from surgery.architecture.vllm_backend import WINDOW_FAMILIES
 from surgery.checkpoint.source import Source
 from tests import tiny
 
@@ -59,6 +60,11 @@ LAYOUTS = {
         lambda _: WINDOW | {"window_layers": "100%", "sink": "logit", "groups": 2},
         quick=tiny.UNLIKE,
         config=NO_LINEAR | {"gpt_oss": None},
+    ),
+    "window constant": Layout(
+        lambda _: WINDOW | {"window_layers": "1", "sink": "constant"},
+        quick=("llama",),
+        config={name: None for name, row in tiny.ROWS.items() if row.title not in WINDOW_FAMILIES},
     ),
     "window none and linear": Layout(
         lambda _: WINDOW | {"window_layers": "1", "sink": "none", "linear_layers": "0"}, config=NO_LINEAR

@@ -20,6 +20,7 @@ METHODS = {
     "linear": {"linear_layers": "50%", "key_dim": 4},
     "window": {"window_layers": "50%", "window": 4},
     "sink logit": {"window_layers": "50%", "window": 4, "sink": "logit"},
+    "constant sink": {"window_layers": "50%", "window": 4, "sink": "constant", "groups": 2},
     "budget": {"max_cache": "12%", "cache_dtype": "q4_0"},
 }
 

@@ -52,6 +52,14 @@ ROUTES = {
     "uneven heads": ("llama", PLAIN, FIT | {"layers": "1,3: heads 1"}, ("vllm",)),
     "logit beside uneven heads": ("llama", SCALED | {"num_hidden_layers": 8}, MIXED, ("vllm",)),
     "logit beside uneven heads, of Qwen2": ("qwen2", QWEN2 | {"num_hidden_layers": 8}, MIXED, ("vllm",)),
+    "constant": ("llama", SCALED, WINDOWS | {"sink": "constant"}, ("vllm",)),
+    "constant, of Qwen3": ("qwen3", SHAPE, WINDOWS | {"sink": "constant"}, ("vllm",)),
+    "constant beside uneven heads, of Qwen2": (
+        "qwen2",
+        QWEN2,
+        FIT | {"layers": f"0,3: window {WINDOW} constant; 1: window {WINDOW} constant heads 1; 4: heads 1"},
+        ("vllm",),
+    ),
     "logit, of Qwen3": ("qwen3", SHAPE, WINDOWS | {"sink": "logit"}, ("vllm",)),
     "no sink beside uneven heads, of Mistral": (
         "mistral",

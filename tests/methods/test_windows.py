@@ -20,6 +20,7 @@ from surgery.methods import summaries
 from surgery.methods.sinks import sink_stand_in
 from surgery.modeling import window_kernel
 from surgery.modeling.window_kernel import Places, Reach, Summary
+from surgery.modeling.window_shape import WindowShape
 from surgery.results.calibration import SearchPoint
 from tests import anatomy, tiny
 
@@ -43,12 +44,18 @@ def dense(query, key, value, reach, cap):
         unseen = ((distance >= reach.window) & (places >= reach.first_tokens)).sum(dim=1, keepdim=True)
         mass = summary.logits.exp()[:, None, None] * unseen ** summary.slopes[:, None, None] * (unseen > 0)
         total, mixed = total + mass, mixed + mass * summary.values[:, None]
+        if summary.first_keys is not None:
+            mass = (0.3 * query @ summary.first_keys[..., None]).exp() * (unseen > 0)
+            total, mixed = total + mass, mixed + mass * summary.first_values[:, None]
     return (mixed / total).transpose(1, 2)
 
 
 SUMMARY = Summary(torch.arange(4.0) - 2, torch.arange(4.0) / 3, torch.arange(24.0).view(4, 6).sin())
 REACHES = [Reach(5), Reach(1, 4), Reach(9, 2), Reach(5, 0, torch.arange(4.0))]
 REACHES += [Reach(5, 2, None, SUMMARY), Reach(3, 4, torch.arange(4.0), SUMMARY)]
+REACHES += [
+    Reach(5, 0, None, SUMMARY._replace(first_keys=SUMMARY.values.cos(), first_values=-SUMMARY.values))
+]
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
@@ -194,10 +201,48 @@ def test_a_summary_takes_the_place_of_a_later_sink_or_of_an_average_over_the_tex
     assert summary.slopes.mean() == pytest.approx(slope, abs=0.3)
 
 
-def test_a_summary_follows_heads_that_are_regrouped_and_values_that_are_balanced(text):
+def test_a_constant_first_token_is_as_good_as_a_real_one_that_never_changes():
+    def drawn(seed):
+        torch.manual_seed(seed)
+        query, key, value = (torch.randn(1, heads, 200, 8) for heads in (4, 2, 2))
+        key[:, :, 0], value[:, :, 0] = 4 * torch.eye(2, 8) + 1, torch.eye(2, 8)
+        return Heads(query, key, value, 1.0, None, None, None)
+
+    unseen, errors = drawn(1), {}
+    for sink, kept in (("first", 1), ("constant", 0)):
+        attend = summaries.summary_stand_in(WindowShape(4, 2, 8, 8, sink, kept, summary=True), drawn(0))
+        errors[sink] = (attend(unseen) - unseen.attended()).norm()
+    assert errors["constant"] < 1.05 * errors["first"]
+    assert errors["constant"] < 0.7 * (unseen.attended(Reach(8)) - unseen.attended()).norm()
+
+
+@torch.no_grad()
+def test_a_constant_first_token_changes_no_weight_and_no_text_within_the_window(llama, job, out):
+    result = surgery.convert(
+        llama, window_layers="0-1", sink="constant", engine="vllm", **job | {"window": 6}
+    )
+    source, converted = tiny.tensors(llama), tiny.tensors(out)
+    assert_close({name: converted[name] for name in source}, source, atol=0, rtol=0)
+    ours, whole = (tiny.load(each)(tiny.tokens(2, 20)).logits for each in (out, llama))
+    assert_close(ours[:, :6], whole[:, :6])
+    assert not torch.allclose(ours[:, 6], whole[:, 6])
+    assert "--model-impl transformers" in result.serve["vllm"][0]
+    with pytest.raises(SurgeryError, match="Refit it with"):
+        surgery.export(out)
+    surgery.convert(out, sink="logit", **job | {"window": None, "output": "refitted"})
+    assert surgery.export("refitted", output="stock").model_type == "granite_swa"
+    with pytest.raises(SurgeryError, match="is for vLLM, which runs it in Llama"):
+        surgery.convert(tiny.save(tiny.build("gpt2"), "gpt2"), window_layers="0", window=4, sink="constant")
+
+
+@pytest.mark.parametrize("sink", ["first", "constant"])
+def test_a_summary_follows_heads_that_are_regrouped_and_values_that_are_balanced(sink, text):
     source = tiny.save(anatomy.disguise_heads(anatomy.repeat_heads(tiny.build("llama"), 2)), "source")
     job = {"data": text, "tokens": 2048, "seq_len": 32, "dtype": "float32", "tune": False}
-    plans = {"plain": {"layers": "0-1: window 3"}, "grouped": {"layers": "0-1: window 3 heads 2"}}
+    plans = {
+        "plain": {"layers": f"0-1: window 3 {sink}"},
+        "grouped": {"layers": f"0-1: window 3 {sink} heads 2"},
+    }
     kls = {
         name: surgery.convert(source, output=name, **plan, **job).calibration.kl
         for name, plan in plans.items()

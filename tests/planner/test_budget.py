@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import yaml
@@ -130,6 +132,7 @@ def test_a_rounded_cache_that_loses_less_is_named_first(model, text, out):
 
 def test_for_an_engine_the_plan_exports_and_says_what_that_cost(planned, out, monkeypatch):
     monkeypatch.setattr(Menu, "mixable", [])
+    monkeypatch.setattr("surgery.transforms.window.WINDOW_FAMILIES", ())
     result = planned(max_cache="45%", engine="vllm")
     assert (
         result.after.engine_cache_bytes == result.plan.cache_bytes <= 0.45 * result.before.engine_cache_bytes
@@ -154,7 +157,10 @@ def test_for_vllm_the_layers_may_differ_and_the_shapes_are_not_measured_again(pl
     )
     assert len({each.shape.partition("heads")[2] for each in result.plan.layers}) > 1
     assert "--model-impl transformers" in result.serve["vllm"][0] and not result.exported
-    assert "latent" not in str(result.plan.entries)
+    assert all(
+        re.fullmatch(r"unchanged|heads \d|window \d+ constant.*", each)
+        for each in result.plan.entries.values()
+    )
 
 
 def test_without_llama_cpp_the_model_is_kept_and_the_export_is_left_to_do(planned, out, monkeypatch):

@@ -11,13 +11,14 @@ from surgery.exporting.gguf_file import Metadata, encoded
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, rope_scaling
 from surgery.modeling.softmax_shape import SINK_LOGITS, SoftmaxShape
 from surgery.settings.choices import Engine
+from surgery.settings.convert import SUMMARISED_SINKS
 from surgery.transforms.window import LOGIT_FAMILIES, window_shapes
 
 NO_SINK = -1e4  # a logit that takes no attention
 
 
 def _unlike_one_window(model: Architecture, target: str) -> Iterator[str]:
-    if any(shape.sink == "first" for shape in window_shapes(model).values()):
+    if any(shape.sink in SUMMARISED_SINKS for shape in window_shapes(model).values()):
         sink = "logit" if model.family.title in LOGIT_FAMILIES else "none"
         yield (
             "No stock architecture keeps a window's first tokens. Refit it with `surgery convert MODEL "
@@ -44,7 +45,7 @@ class _Windowed(ExportTarget):
     @classmethod
     def suits(cls, model: Architecture) -> bool:
         sinks = {shape.sink for shape in window_shapes(model).values()}
-        return model.family.title in cls.titles and bool(sinks) and sinks <= {"first", *cls.sinks}
+        return model.family.title in cls.titles and bool(sinks) and sinks <= {*SUMMARISED_SINKS, *cls.sinks}
 
     @classmethod
     def obstacles(cls, model: Architecture) -> Iterator[str]:
