@@ -78,18 +78,14 @@ class VllmSummarisedWindow(VllmWindow):
         self.rank = import_module("vllm.distributed").get_tensor_model_parallel_rank()
 
     def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        position_ids: Tensor,
-        **kwargs: Any,
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any
     ) -> tuple[Tensor, None]:
         query, key, value = self._heads(hidden_states, position_embeddings)
         # Of these weights, vLLM divides only the sinks among its GPUs.
         own = slice(self.rank * query.shape[1], (self.rank + 1) * query.shape[1])
         others = self.summary_slopes, self.summary_values, self.first_keys, self.first_values
         summary = Summary(self.summary_logits, *(each[own] for each in others))
-        evicted = Reach(self.window).evicted(position_ids)
+        evicted = Reach(self.window).evicted(kwargs["position_ids"])
         logits, values = summary.seen_by(query, self.scaling, evicted)
         shift = (summary.logits[:, None] - logits).clamp(-LARGEST_SHIFT, LARGEST_SHIFT) / self.scaling
         units = LARGEST_UNIT / BASE ** torch.arange(DIGITS, device=query.device)
