@@ -160,15 +160,17 @@ def _notes(settings: ConvertSettings, loss: Loss, rivals: list[Tried]) -> list[s
         if (found := losses.get(_alone(bits))) and Cost.of(found).total < Cost.of(loss).total:
             notes.append(
                 f"With no conversion, the source's {bits}-bit cache is {share:.0%} of the size and "
-                f"loses less: KL {found.kl:.3f} and {found.recall_kl:.3f} on recall, against this "
-                f"plan's {loss.kl:.3f} and {loss.recall_kl:.3f}. Use it if your engine has it, or add "
-                "--cache-dtype to plan on top of it."
+                f"loses less in all. Its KL is {_kls(found)}, and this plan's is {_kls(loss)}. Use it if "
+                "your engine has it, or add --cache-dtype to plan on top of it."
             )
             break
     if free := losses.get(UNRESTRICTED):
         notes.append(
-            f"Keeping to what {settings.engine} serves gives KL {loss.kl:.3f} and {loss.recall_kl:.3f} on "
-            f"recall. A plan within this budget for transformers alone has {free.kl:.3f} and "
-            f"{free.recall_kl:.3f}."
+            f"Keeping to what {settings.engine} serves gives KL {_kls(loss)}. A plan within this budget for "
+            f"transformers alone has {_kls(free)}."
         )
     return notes
+
+
+def _kls(loss: Loss) -> str:
+    return f"{loss.kl:.3f} ({loss.recall_kl:.3f} on recall, {loss.opening_kl:.3f} on openings)"
