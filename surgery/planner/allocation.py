@@ -84,7 +84,7 @@ def served_mixes(menu: Menu, costs: Costs) -> Iterator[Candidate]:
     for each in mixed_candidates(menu, costs.keeping(menu.mixable)):
         yield replace(each, bytes=menu.bytes(each.entries))
     for count, narrow in itertools.product(range(len(costs.order) + 1), menu.mixable):
-        entries = dict.fromkeys(costs.order[:count], menu.local[0].entry)
+        entries = menu.made_local(costs.order[:count])
         cost, others = costs.of(entries), set(menu.shrunk_by(narrow)) - entries.keys()
         for _, layer in sorted((costs.narrow[layer][narrow].total, layer) for layer in others):
             entries, cost = entries | {layer: narrow}, cost + costs.narrow[layer][narrow]

@@ -64,8 +64,7 @@ class Menu:
         """The narrow options that the engine serves in some layers only, beside the first local one."""
 
         def example(narrow: str) -> Entries:
-            local = dict.fromkeys(self.local_layers[:1], self.local[0].entry)
-            return local | {self.shrunk_by(narrow)[-1]: narrow}
+            return self.made_local(self.local_layers[:1]) | {self.shrunk_by(narrow)[-1]: narrow}
 
         return [each.entry for each in self.narrow if self.is_served(example(each.entry))]
 
@@ -79,6 +78,10 @@ class Menu:
     def local_layers(self) -> list[int]:
         """Those that the first local option would shrink."""
         return self.shrunk_by(self.local[0].entry) if self.local else []
+
+    def made_local(self, layers: Sequence[int]) -> Entries:
+        """With the first local option. Where there is none, there are no such layers."""
+        return dict.fromkeys(layers, self.local[0].entry) if layers else {}
 
     def shrunk_by(self, entry: str) -> list[int]:
         layers = self.model.convertible_layers

@@ -163,6 +163,13 @@ def test_for_vllm_the_layers_may_differ_and_the_shapes_are_not_measured_again(pl
     )
 
 
+def test_for_vllm_a_family_whose_windows_it_does_not_serve_gets_fewer_heads(text, out):
+    source = tiny.save(tiny.build("gpt2"), "gpt2")
+    result = surgery.convert(source, max_cache="60%", engine="vllm", **FIT, data=text, output=out)
+    assert result.plan.cache_share <= 0.6 and result.serve["vllm"]
+    assert {each.split()[0] for each in result.plan.entries.values()} <= {"heads", "unchanged"}
+
+
 def test_without_llama_cpp_the_model_is_kept_and_the_export_is_left_to_do(planned, out, monkeypatch):
     monkeypatch.delenv("LLAMA_CPP", raising=False)
     monkeypatch.setenv("PATH", "")
