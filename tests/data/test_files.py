@@ -108,7 +108,7 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch):
         ("latin.txt", b"one\ncaf\xe9\n", "line 2 is not UTF-8"),
         ("wide.csv", b"text,n\na,1\nb,2,3\n", "line 3 has more cells"),
         ("weights.bin", b"abc\0def", "binary file"),
-        ("cut.txt.gz", gzip.compress(TEXT.encode())[:20], "could not be read"),
+        ("cut.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:20], "could not be read"),
         ("cut.parquet", b"PAR1", "could not be read"),
     ],
 )
