@@ -72,6 +72,7 @@ class Layer:
     stored: Mapping[str, Tensor]  # by full name, as the checkpoint holds them
     generator: torch.Generator
     observations: Observations | None = None  # None when the conversion reads no text
+    cache_bits: int | None = None  # of a rounded cache that the new layer must suit
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -44,7 +44,7 @@ class LayerwisePass:
         settings: ConvertSettings,
     ) -> None:
         self._reader, self._text, self._runtime, self._seed = reader, text, runtime, settings.seed
-        self._refits, cache_bits = settings.changes_weights, settings.cache_bits
+        self._refits, self._cache_bits = settings.changes_weights, settings.cache_bits
         self.activations = activations
         self._refitter = Refitter(activations, text, runtime)
         self.source = BlockLoader(reader.architecture, runtime)
@@ -52,9 +52,9 @@ class LayerwisePass:
             self.source.embed(reader, ((b.tokens, b.positions) for b in text.batches))
         ):
             activations[SOURCE, index] = activations[CONVERTED, index] = hidden
-        self._converted = self.source.converted(converted, cache_bits)
+        self._converted = self.source.converted(converted, self._cache_bits)
         same = map(eq, reader.architecture.shapes, converted.shapes)
-        self._first_changed = 0 if cache_bits else len(list(takewhile(bool, same)))
+        self._first_changed = 0 if self._cache_bits else len(list(takewhile(bool, same)))
 
     def convert_layer(self, layer: int, method: Replace) -> tuple[dict[str, Tensor], LayerReport]:
         """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""
@@ -138,7 +138,9 @@ class LayerwisePass:
         observed = Observations(
             partial(self._observe, block, index), Examples(self._text, example), self._runtime, calls
         )
-        layer = Layer(self._reader.architecture, index, tensors, self._generator(index), observed)
+        layer = Layer(
+            self._reader.architecture, index, tensors, self._generator(index), observed, self._cache_bits
+        )
         new = method(layer)
         return layer.to_store(new, self._converted.architecture), replace(new, attention={})
 

@@ -17,15 +17,15 @@ from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.statistics import Moments
 from surgery.methods.fit.algebra import power, regularised
 
-MOST_BATCHES = 12
-
 
 def balanced(new: Replacement, layer: Layer) -> Replacement:
+    """A latent is balanced by its own fit."""
     if not isinstance(weights := new.attention, AttentionWeights) or weights.clip is not None:
         return new
     seen = layer.observed
-    batches = itertools.islice(seen.examples.of("fit"), MOST_BATCHES)
-    found = Moments.of(example.inputs[:, 1:].flatten(0, 1) for example in batches)
+    calls = seen.calls()
+    first = next(calls)
+    found = Moments.of(call.inputs[1:] for call in itertools.chain([first], calls))
     weights = weights.to(seen.runtime.solver).to(torch.float64)
     extra = weights.q.shape[2] - weights.hidden
     mean = F.pad(found.mean, (0, extra), value=1)
@@ -36,7 +36,7 @@ def balanced(new: Replacement, layer: Layer) -> Replacement:
         for name in beside.keys() & {"summary_values", "first_values"}:
             beside[name] = (change @ beside[name].to(change)[..., None])[..., 0]
     if weights.k_norm is None:  # a norm would undo it
-        tables = next(seen.calls()).heads.position_embeddings
+        tables = first.heads.position_embeddings
         weights, scale = _keys(weights, moment, tables[0].shape[-1] // 2 if tables else 0)
         if "first_keys" in beside:
             beside["first_keys"] = beside["first_keys"].to(scale) * scale

@@ -21,7 +21,8 @@ def run_plans(trials: Trials, runs: list[Rounded]) -> list[Loss]:
     def measure() -> list[Any]:
         return list(map(astuple, _losses(trials, runs)))
 
-    question = [(sorted(entries.items()), bits) for entries, bits in runs], trials.error_share
+    plans = [(sorted(entries.items()), bits) for entries, bits in runs]
+    question = plans, trials.error_share, trials.menu.settings.cache_dtype
     return [Loss(*each) for each in trials.rounds.remembered(question, measure)]
 
 
@@ -31,15 +32,15 @@ def _losses(trials: Trials, runs: list[Rounded]) -> list[Loss]:
     for place, index in itertools.product(range(len(runs)), batches):
         streams[f"plan-{place}", index] = source[index]
     parts = [{layer: _parts(menu, entry) for layer, entry in entries.items()} for entries, _ in runs]
-    last_fit = max((layer for each in parts for layer, (narrow, _) in each.items() if narrow), default=0)
+    fitted = (layer for each in parts for layer, (narrow, _) in each.items() if narrow)
+    last_fit = menu.model.layers - 1 if menu.settings.cache_bits else max(fitted, default=0)
     for visit in rounds.visits(f"Running {len(runs)} plans", source):
-        fits = LayerFits(trials, visit, source)
-        for place, (_, bits) in enumerate(runs):
+        fits = LayerFits(trials, visit, source, menu.settings.cache_bits)
+        for place, (entries, bits) in enumerate(runs):
             narrow, local = parts[place].get(visit.layer, (None, None))
             hidden = [streams[f"plan-{place}", index] for index in batches]
-            outputs = _outputs(
-                trials, visit.block, fits.block(narrow) if narrow else None, local, hidden, bits
-            )
+            block = fits.unchanged if entries else visit.block  # a rounded cache alone converts nothing
+            outputs = _outputs(trials, block, fits.block(narrow) if narrow else None, local, hidden, bits)
             for index, result in enumerate(outputs):
                 streams[f"plan-{place}", index] = rounds.loader.finite(result, visit.layer)
         if visit.layer < last_fit:

@@ -1,6 +1,8 @@
 """Cheap versions of a block's converted forms, which share one set of statistics."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NoReturn
 
 import torch
@@ -10,12 +12,15 @@ from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.batches import CalibrationText
 from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.blocks import Block
+from surgery.calibration.call import AttentionCall
 from surgery.calibration.layer import Examples, Layer, Observations, Replacement, RoughFits
 from surgery.calibration.refit import error_scale
 from surgery.calibration.rounds import Rounds, Visit
 from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
+from surgery.methods.balancing import balanced
 from surgery.modeling.layer_shape import LayerShape
 from surgery.planner.menu import Menu, Option
+from surgery.settings.layer_specs import UNCHANGED
 from surgery.transforms.base import Transform
 from surgery.transforms.registry import PLANNED
 
@@ -70,10 +75,17 @@ class Trials:
         )
         return [(attend(last) - exact).square().mean().item() for attend in attends]
 
-    def layer(self, visit: Visit, hidden: list[Tensor]) -> Layer:
+    def layer(self, visit: Visit, hidden: list[Tensor], cache_bits: int | None) -> Layer:
         """`hidden` is each batch's input to the source's block."""
         block, batches, runtime = visit.block, self.rounds.batches, self.rounds.runtime
         generator = torch.Generator().manual_seed(visit.layer)
+
+        fitted = [
+            (batch, states) for batch, states in zip(batches, hidden, strict=True) if batch.role == "fit"
+        ]
+
+        def calls() -> Iterator[AttentionCall]:
+            return (block.at(batch.positions).attention_call(states[0]) for batch, states in fitted)
 
         def gather(weights: AttentionWeights) -> AttentionStatistics:
             inputs = list(map(block.attention_inputs, hidden))
@@ -83,27 +95,23 @@ class Trials:
                 max(batch.positions.span for batch in batches),
             )
             observer = Observer(weights, later, first, block.rotary_frequencies(), span)
-            for batch, states in zip(batches, hidden, strict=True):
-                if batch.role == "fit":
-                    # The input's size stands for the output's, which would take a run of attention.
-                    call, scale = (
-                        block.at(batch.positions).attention_call(states[0]),
-                        error_scale(states, states),
-                    )
-                    observer.add(call, scale[0], batch.weights[0], generator)
+            for (batch, states), call in zip(fitted, calls(), strict=True):
+                # The input's size stands for the output's, which would take a run of attention.
+                observer.add(call, error_scale(states, states)[0], batch.weights[0], generator)
             return observer.statistics()
 
-        observed = Observations(
-            gather, Examples(CalibrationText("", []), _no_example), runtime, lambda: iter(())
-        )
-        return Layer(self.menu.model, visit.layer, visit.tensors, generator, observed)
+        observed = Observations(gather, Examples(CalibrationText("", []), _no_example), runtime, calls)
+        return Layer(self.menu.model, visit.layer, visit.tensors, generator, observed, cache_bits)
 
 
 class LayerFits:
     """The narrow options of one layer, each fitted when it is asked for."""
 
-    def __init__(self, trials: Trials, visit: Visit, hidden: list[Tensor]) -> None:
-        self._trials, self._visit, self._layer = trials, visit, trials.layer(visit, list(hidden))
+    def __init__(
+        self, trials: Trials, visit: Visit, hidden: list[Tensor], cache_bits: int | None = None
+    ) -> None:
+        self._trials, self._visit = trials, visit
+        self._layer = trials.layer(visit, list(hidden), cache_bits)
         self._methods: dict[tuple[Transform, bool], RoughFits] = {}
         self._blocks: dict[str, Block] = {}
 
@@ -113,8 +121,19 @@ class LayerFits:
     def block(self, option: Option) -> Block:
         if option.entry not in self._blocks:
             new = Replacement(self._method(option).fit(self._shape(option)))
-            self._blocks[option.entry] = self._trials.block(self._visit, option.entry, new)
+            self._blocks[option.entry] = self._block(option.entry, new)
         return self._blocks[option.entry]
+
+    @cached_property
+    def unchanged(self) -> Block:
+        """As a conversion would leave it, which for a rounded cache is balanced."""
+        if self._layer.cache_bits and self._layer.index in self._layer.model.convertible_layers:
+            return self._block(UNCHANGED, Replacement(self._layer.weights))
+        return self._visit.block
+
+    def _block(self, entry: str, new: Replacement) -> Block:
+        new = balanced(new, self._layer) if self._layer.cache_bits else new
+        return self._trials.block(self._visit, entry, new)
 
     def _method(self, option: Option) -> RoughFits:
         # An engine's own options may differ from the others in more than their size.

@@ -70,7 +70,7 @@ class Latent(Transform):
         from surgery.calibration.layer import Replacement
         from surgery.methods.latent import fit_latent
 
-        return Replacement(fit_latent(*layer.for_solving(), shape))
+        return Replacement(fit_latent(*layer.for_solving(), shape, layer.cache_bits))
 
     def describe(self, settings: ConvertSettings) -> str:
         sizes = f"a latent of {settings.latent_dim} and a rotary key of {settings.rope_dim}"
@@ -128,7 +128,7 @@ class Latent(Transform):
     def rough_fits(self, layer: "Layer", first: LatentShape) -> "RoughFits":
         from surgery.methods.latent import RoughLatents
 
-        return RoughLatents(*layer.for_solving(), first)
+        return RoughLatents(*layer.for_solving(), first, layer.cache_bits)
 
 
 def latent_shape(model: Architecture) -> LatentShape | None:

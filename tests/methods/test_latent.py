@@ -11,8 +11,10 @@ from surgery import SurgeryError
 from surgery.calibration import state
 from surgery.cli import main
 from surgery.inference.decoding import advance
+from surgery.inference.rounded_cache import rounded_cache
 from surgery.methods import latent
 from surgery.modeling.families import FAMILIES
+from surgery.modeling.latent_attention import LatentAttention
 from tests import anatomy, tiny
 from tests.modeling.test_bundled import LargestResult
 
@@ -206,7 +208,7 @@ def test_the_planners_errors_are_near_those_of_its_fits(family, job, monkeypatch
     seen, fit = [], latent.fit_latent
     monkeypatch.setattr(latent, "fit_latent", lambda *given: seen.append(given) or fit(*given))
     surgery.convert(tiny.save(build(family), "source"), latent_dim=12, **job)
-    weights, statistics, first = seen[-1]
+    weights, statistics, first, _ = seen[-1]
     rough, predicted, measured = latent.RoughLatents(weights, statistics, first), [], []
     for size, rope_dim in ((4, first.rope_dim // 2), (12, first.rope_dim), (24, 2 * first.rope_dim)):
         shape = replace(first, latent_dim=size, rope_dim=rope_dim)
@@ -217,3 +219,43 @@ def test_the_planners_errors_are_near_those_of_its_fits(family, job, monkeypatch
         predicted.append(rough.error(shape))
     assert predicted == sorted(predicted, reverse=True)
     assert all(0.4 < ours / real < 2.5 for ours, real in zip(predicted, measured, strict=True))
+
+
+@pytest.mark.parametrize(("family", "normed"), [("llama", False), ("llama", True), ("gpt2", False)])
+def test_balancing_changes_nothing_until_the_cache_is_rounded(family, normed, job, monkeypatch):
+    seen, fit = [], latent.fit_latent
+    monkeypatch.setattr(latent, "fit_latent", lambda *given: seen.append(given) or fit(*given))
+    surgery.convert(tiny.save(build(family), "source"), latent_dim=12, latent_norm=normed, **job)
+    weights, statistics, shape, _ = seen[-1]
+    inputs = statistics.sampled_queries.samples[0].inputs[None, :, :HIDDEN]
+
+    def output(tensors):
+        layer = LatentAttention(HIDDEN, 0, shape, 1.0)
+        layer.load_state_dict(tensors)
+        return layer(inputs, position_embeddings=statistics.sampled_queries.samples[0].position_embeddings)[0]
+
+    monkeypatch.setattr("surgery.methods.latent.balancing.Q4_BLOCK", 5)
+    balanced = fit(weights, statistics, shape, 4)
+    for name in "balanced_keys", "balanced_latent":
+        monkeypatch.setattr(latent, name, lambda part, *_: part)
+    plain = fit(weights, statistics, shape, 4)
+    assert not torch.allclose(balanced["v_up_proj.weight"], plain["v_up_proj.weight"])
+    assert_close(output(balanced), output(plain), **CLOSE)
+
+
+def test_a_latent_for_a_4_bit_cache_bears_large_constant_keys(job, out, monkeypatch):
+    model = build("llama", attention_bias=True)
+    with torch.no_grad():
+        for block in model.model.layers:  # in the slowest pair, as real models have them
+            for bias in block.self_attn.k_proj.bias, block.self_attn.q_proj.bias:
+                bias.view(-1, 2, tiny.HEAD_DIM // 2)[..., -1] += 8
+
+    def error():
+        surgery.convert(source, latent_dim=24, rope_dim=16, cache_dtype="q4_0", overwrite=True, **job)
+        with rounded_cache(converted := tiny.load(out), 4):
+            return (tiny.logits(converted) - tiny.logits(model)).square().mean()
+
+    source = tiny.save(model, "source")
+    fitted_for_it = error()
+    monkeypatch.setattr(latent, "NOISE", {})
+    assert fitted_for_it < 0.6 * error()

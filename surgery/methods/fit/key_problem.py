@@ -12,6 +12,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
 from surgery.calibration.statistics import AttentionStatistics
@@ -32,6 +33,8 @@ class KeyProblem:
     covariance: Tensor  # [groups, features, features]
     anchors: Tensor  # [groups, features, 2]
     channels: Tensor  # for each dimension of the shared key, the head's dimension of the same frequency
+    # [.., dimensions of the shared key]: what rounding in the cache adds to the kernels' diagonals
+    rounding: Tensor | None = None
 
     @property
     def head_dim(self) -> int:
@@ -101,7 +104,7 @@ class KeyProblem:
 
     @cached_property
     def _rotary_shared(self) -> Tensor:
-        return self._rotary_cross[..., self.channels, :]
+        return self._with_rounding(self._rotary_cross[..., self.channels, :])
 
     @property
     def _anchor_channels(self) -> Tensor:
@@ -113,7 +116,13 @@ class KeyProblem:
 
     @cached_property
     def _anchor_shared(self) -> Tensor:
-        return self._anchor_cross[..., self._anchor_channels, :]
+        return self._with_rounding(self._anchor_cross[..., self._anchor_channels, :])
+
+    def _with_rounding(self, kernel: Tensor) -> Tensor:
+        """Of an anchor kernel, only the later tokens' half gets it."""
+        if self.rounding is None:
+            return kernel
+        return kernel + F.pad(self.rounding, (0, kernel.shape[-1] - len(self.channels))).diag_embed()
 
 
 def _anchor_moment(kernel: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ BROAD_WEIGHT = 0.1
 # The share of attention taken to lie so far back that every frequency has rotated. Without it, one that
 # barely rotates in a sequence is read with huge weights, which the position-free key must then cancel.
 FAR_WEIGHT = 1e-3
+MOST_NOISE_SHARE = 100.0  # such a dimension is as good as dropped
 TINY = 1e-60
 
 
@@ -35,10 +36,14 @@ class SplitKeys:
 
 
 class KeySplitter:
-    """Holds what every width of rotary key shares."""
+    """Holds what every width of rotary key shares.
 
-    def __init__(self, weights: AttentionWeights, statistics: AttentionStatistics) -> None:
-        self._weights, self._statistics = weights, statistics
+    `noise` is the variance that rounding will add to the cached key, over its mean square. The fit then
+    leaves to the position-free key what is large and barely rotates.
+    """
+
+    def __init__(self, weights: AttentionWeights, statistics: AttentionStatistics, noise: float = 0) -> None:
+        self._weights, self._statistics, self._noise = weights, statistics, noise
         self._keys = weights.k.repeat_interleave(len(weights.q) // weights.kv_heads, dim=0)
         self._basis = rotary_basis(statistics.rotary_pairs, weights.head_dim, weights.k.device)
 
@@ -54,7 +59,11 @@ class KeySplitter:
         frequencies, sharing = _strongest_components(problem, pairs, shape)
         problem = replace(problem, channels=torch.cat([frequencies, frequencies + pairs]))
         for _ in range(rounds):
-            sharing = problem.best_sharing(problem.best_mixing(sharing))
+            mixing = problem.best_mixing(sharing)
+            if self._noise:
+                shares = self._noise * _noise_shares(problem, sharing, mixing, statistics.later_mass)
+                problem = replace(problem, rounding=statistics.later_mass[:, None] * shares)
+            sharing = problem.best_sharing(mixing)
         shared = sharing @ features
         scale = row_scale(keys, weights.hidden).mean() / row_scale(shared, weights.hidden)
         shared, mixing = (shared * scale)[0], problem.best_mixing(sharing * scale)[0]
@@ -64,6 +73,15 @@ class KeySplitter:
         to_real = rotary_basis(len(frequencies), shape.rope_dim, keys.device).mH
         queries = torch.cat([(to_real @ mixing.mH @ basis).real @ weights.q, weights.q], dim=1)
         return SplitKeys(queries, (to_real @ shared).real, (basis.mH @ free).real, frequencies)
+
+
+def _noise_shares(problem: KeyProblem, sharing: Tensor, mixing: Tensor, mass: Tensor) -> Tensor:
+    """A balanced key's noise is alike in every dimension, so it is a larger share of a weak one."""
+    cached = ((sharing @ problem.covariance) * sharing.conj()).sum(dim=-1).real[0]
+    cached = cached + (sharing @ problem.anchors)[0, :, 0].abs().square()
+    read = mass @ ((problem.query_moment @ mixing) * mixing.conj()).sum(dim=-2).real[0]
+    balanced = (cached * read).clamp(min=TINY).sqrt()
+    return (balanced.mean() / balanced).clamp(max=MOST_NOISE_SHARE)
 
 
 def _about_the_mean_phase(statistics: AttentionStatistics) -> AttentionStatistics:
