@@ -31,9 +31,8 @@ def allocated_bytes(shapes: Sequence[LayerShape], engine: str, context: int, sha
         own *= widening(shape)
         if grouped and own:  # pages are of one size, so a narrower layer's has more tokens, or padding
             own, block = (widest, block) if widest % own else (own, block * widest // own)
-        return own * min(
-            _rounded_up(context, block), _rounded_up(window, block) + block
-        )  # it may straddle one more
+        # It may straddle one more.
+        return own * min(_rounded_up(context, block), _rounded_up(window, block) + block)
 
     layers = Counter((2 * numbers(shape), shape.state_bytes(2), shape.sliding_window) for shape in shapes)
     counts = vllm_padded(list(layers.values())) if grouped else layers.values()

@@ -134,9 +134,8 @@ class Block:
 
     def bypass(self, hidden: Tensor) -> Tensor:
         """The residual: the part of the attended states that does not come from O."""
-        if multiplier := self._architecture.feature(
-            "residual_multiplier"
-        ):  # attended states are in O's units
+        # Attended states are in O's units.
+        if multiplier := self._architecture.feature("residual_multiplier"):
             return hidden / multiplier
         return torch.zeros_like(hidden) if self._family.normed_output else hidden
 

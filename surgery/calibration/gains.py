@@ -39,9 +39,8 @@ class Gains:
         factors_of = cache(self._attention_factors)
         for name, spec in architecture.attention_tensors(layer).items():
             if gain := spec.gain:
-                owner = (
-                    name.rpartition(".")[0] if gain.along == "rows" else name
-                )  # a bias shares its weight's
+                # A bias shares its weight's.
+                owner = name.rpartition(".")[0] if gain.along == "rows" else name
                 changed[name] = _with_factors(given(name), factors_of(owner, gain), gain)
 
         if family.mlp_output is None:

@@ -57,9 +57,8 @@ class Observations:
 
 @dataclass(frozen=True)
 class Replacement:
-    attention: (
-        AttentionWeights | dict[str, Tensor]
-    )  # softmax weights, or tensors by their names in the module
+    # Softmax weights, or tensors by their names in the module.
+    attention: AttentionWeights | dict[str, Tensor]
     head_groups: list[list[int]] = field(default_factory=list)  # the source's K/V heads behind each new one
     steps: list[Step] = field(default_factory=list)
     beside: dict[str, Tensor] = field(default_factory=dict)  # other tensors, by their names in the module

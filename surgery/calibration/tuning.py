@@ -71,9 +71,8 @@ class Tuner:
         self._activations, self._runtime = activations, runtime
         self._layers = range(model.loader.architecture.layers)
         self._gains, self._kl = Gains(model.loader.architecture, runtime.device), kl
-        self._resident: dict[
-            int, tuple[dict[str, Tensor], dict[str, Tensor]]
-        ] = {}  # while the device has room
+        # While the device has room.
+        self._resident: dict[int, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
         self._offsets = Offsets(model.loader.architecture, model.converted_layers, activations, kl)
         self._kept = 1.0  # of the gains
 

@@ -69,9 +69,8 @@ def estimate(plan: Plan, checks_text: bool = True) -> Estimate:
         sampled = writing.samples * writing.length + (unseen.tokens if unseen else 0)
         work += WRITING_COST * 2 * sampled * (sizes.in_blocks + sizes.embedding)
     if settings.data and checks_text:
-        draw_sequences(
-            source, settings, *open_corpora(source, settings, TEXT_FORMAT), Omissions()
-        )  # a bad text is refused now
+        # A bad text is refused now.
+        draw_sequences(source, settings, *open_corpora(source, settings, TEXT_FORMAT), Omissions())
     length = text.length if text and not settings.data else text_shape(source.architecture, settings)[1]
     work += sizes.tokens * plan.shapes.extra_flops
     if not plan.shapes.layers_known or settings.has_budget:

@@ -54,7 +54,7 @@ def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Con
         plan = within_time(plan)
     source, settings = plan.source, plan.settings
     if (
-        not settings.has_budget
+        not (settings.has_budget or settings.engine)
         and (settings.calibrates or len(plan.recipe["stages"]) > 1)
         and (route := find_route(plan.converted)).obstacle
     ):

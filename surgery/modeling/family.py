@@ -76,9 +76,8 @@ class Family:
     sinks: bool = False  # each head has a logit that joins the softmax's denominator
     gated: bool = False  # each head's rows of Q are followed by those of a gate on its output
     linear_module: str | None = None  # in place of `attention`, in layers that are linear already
-    draft: str | None = (
-        None  # matches the tensors of layers for speculative decoding, beside those past the last
-    )
+    # Matches the tensors of layers for speculative decoding, beside those past the last.
+    draft: str | None = None
     wrapper: Wrapper | None = None
     # Whether the stock architecture has a K/V head count. If not, outputs carry this package's code.
     native_groups: bool = True

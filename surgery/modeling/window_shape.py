@@ -9,9 +9,8 @@ from .softmax_shape import SoftmaxShape
 
 SINKS = "first", "constant", "logit", "none"
 SUMMARY_TENSORS = "summary_logits", "summary_slopes", "summary_values", "first_keys", "first_values"
-VLLM_WIDENING = (
-    2  # of a head with the sink "constant": vLLM's kernel is told of the summary in spare dimensions
-)
+# Of a head with the sink "constant": vLLM's kernel is told of the summary in spare dimensions.
+VLLM_WIDENING = 2
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,8 @@ class Menu:
         self.narrow = [each for each in self.options.values() if not each.transform.layers_key]
         local = [each for each in self.options.values() if each.transform.layers_key]
         # An option whose stand-in flatters it competes only where no other is as small.
-        self.local = [
-            each for each in local if not each.transform.rough_stand_in
-        ]  # the search runs the first
+        # The search runs the first.
+        self.local = [each for each in local if not each.transform.rough_stand_in]
         least = min((self.layer_bytes(0, each.entry) for each in self.local), default=math.inf)
         self.local += [each for each in local if self.layer_bytes(0, each.entry) < least]
 

@@ -40,13 +40,14 @@ CALIBRATION_KEYS = {
     "dtype",
 }
 PLAN_KEYS = "max_cache", "max_kl", "layers"
+# Giving one makes it read text.
 CALIBRATED_SHAPE_KEYS = (
     "linear_layers",
     "latent_dim",
     "window_layers",
     "sink",
     *PLAN_KEYS,
-)  # giving one makes it read text
+)
 WIDENING_KEYS = "value_heads", "value_ratio"
 SUMMARISED_SINKS = "first", "constant"
 DEFAULT_WINDOW, DEFAULT_TEXT_SHARE = 256, 0.25

@@ -26,9 +26,8 @@ def estimate_training(plan: TrainingPlan, runtime: Runtime) -> Estimate:
     memory = _memory(plan, runtime, processes if sharding_wanted(runtime) else 1)
     work = STEP_COST * plan.tokens * _flops_a_token(plan) / processes
     if plan.settings.data is not None:
-        open_mixture(
-            plan, *open_corpora(plan.model, plan.settings, plan.text_format)
-        )  # a bad text is refused now
+        # A bad text is refused now.
+        open_mixture(plan, *open_corpora(plan.model, plan.settings, plan.text_format))
     elif plan.teacher:
         asked = default.generation_settings if (default := default_plan(plan)) else generation_settings(plan)
         writing = GenerationPlan.of(plan.teacher.architecture, asked, runtime)

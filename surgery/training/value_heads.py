@@ -41,9 +41,8 @@ class ValueDropout:
 
 
 def _scale_heads(factors: Tensor, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    heads = inputs[0].unflatten(
-        2, (factors.shape[1], -1)
-    )  # [sequences, tokens, value heads, all that each gives]
+    # [sequences, tokens, value heads, all that each gives]
+    heads = inputs[0].unflatten(2, (factors.shape[1], -1))
     return (heads * factors.to(heads)[:, None, :, None]).flatten(2)
 
 

@@ -217,7 +217,7 @@ def test_a_constant_first_token_is_as_good_as_a_real_one_that_never_changes():
 
 
 @torch.no_grad()
-def test_a_constant_first_token_changes_no_weight_and_no_text_within_the_window(llama, job, out):
+def test_a_constant_first_token_changes_no_weight_and_no_text_within_the_window(llama, job, out, capsys):
     result = surgery.convert(
         llama, window_layers="0-1", sink="constant", engine="vllm", **job | {"window": 6}
     )
@@ -227,6 +227,7 @@ def test_a_constant_first_token_changes_no_weight_and_no_text_within_the_window(
     assert_close(ours[:, :6], whole[:, :6])
     assert not torch.allclose(ours[:, 6], whole[:, 6])
     assert "--model-impl transformers" in result.serve["vllm"][0]
+    assert "will not export" not in capsys.readouterr().err
     with pytest.raises(SurgeryError, match="Refit it with"):
         surgery.export(out)
     surgery.convert(out, sink="logit", **job | {"window": None, "output": "refitted"})

@@ -91,9 +91,8 @@ def _about_the_mean_phase(statistics: AttentionStatistics) -> AttentionStatistic
 
     mass, rope_phases = statistics.later_mass, statistics.rope_phases[1:]
     centre = statistics.phase_sum / (mass[:, None] + TINY)
-    shares = F.normalize(
-        1 / torch.arange(1, len(rope_phases) + 1).to(mass), p=1, dim=0
-    )  # alike for each octave
+    # Alike for each octave.
+    shares = F.normalize(1 / torch.arange(1, len(rope_phases) + 1).to(mass), p=1, dim=0)
     # Their covariance, plus the offset of their mean from each head's own.
     average = shares.to(rope_phases) @ rope_phases
     deviations, offset = rope_phases - average, average - centre
