@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 from surgery.architecture.cache_size import ROUNDED_SHARES
 from surgery.calibration.rounds import Loss, Rounds
@@ -37,11 +38,8 @@ UNRESTRICTED = "without --for"
 def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     started, menu = rounds.runtime.clock(), Menu(rounds.reader.architecture, settings)
     trials = Trials(rounds, menu)
-    for costs in measure_costs(trials):
-        uniform = uniform_candidates(menu, costs)
-        candidates = [*(served_mixes if settings.engine else mixed_candidates)(menu, costs), *uniform]
-        if _enough_local(menu, costs, candidates):
-            break
+    steps = measure_costs(trials)
+    costs, candidates, uniform = _grown(menu, steps)
     if settings.max_kl:
         tried, (_, plan, loss) = _within_kl(trials, candidates)
         others = _run(trials, _rivals(menu, costs, plan.bytes))
@@ -49,7 +47,10 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
         contenders = _contenders(menu, candidates, uniform)
         found = _run(trials, [*contenders, *_rivals(menu, costs, menu.budget)])
         tried, others = found[: len(contenders)], found[len(contenders) :]
-        _, plan, loss = min(tried, key=lambda each: Cost.of(each[2]).total)
+        _, plan, loss = _best(tried)
+        if 0 < costs.measured <= plan.local_count:  # the estimates ended the windows too soon
+            tried += _with_more_local(trials, chain([costs], steps), plan, _compounding(costs, plan, loss))
+            _, plan, loss = _best(tried)
 
     def layer(index: int) -> PlannedLayer:
         entry, own = plan.entries.get(index, UNCHANGED), menu.layer_bytes(index, UNCHANGED)
@@ -65,6 +66,34 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     return Planning(
         layers, plan.bytes, plan.bytes / menu.whole, rows, _notes(settings, loss, others), seconds
     )
+
+
+def _grown(menu: Menu, steps: Iterable[Costs]) -> tuple[Costs, list[Candidate], list[Candidate]]:
+    """The first costs with enough local layers, all their candidates, and the uniform ones."""
+    for costs in steps:
+        uniform = uniform_candidates(menu, costs)
+        candidates = [*(served_mixes if menu.settings.engine else mixed_candidates)(menu, costs), *uniform]
+        if _enough_local(menu, costs, candidates):
+            break
+    return costs, candidates, uniform
+
+
+def _best(tried: list[Tried]) -> Tried:
+    return min(tried, key=lambda each: Cost.of(each[2]).total)
+
+
+def _compounding(costs: Costs, plan: Candidate, loss: Loss) -> float:
+    """What the plan's narrow layers lost together, over the sum of what each lost alone."""
+    local = costs.keeping(()).of(plan.entries).total
+    narrow = plan.cost.total - local
+    return max(1, (Cost.of(loss).total - local) / narrow) if narrow > 0 else 1
+
+
+def _with_more_local(trials: Trials, steps: Iterable[Costs], plan: Candidate, factor: float) -> list[Tried]:
+    """Runs the contenders with more local layers than `plan`, once narrow ones cost `factor` times more."""
+    _, candidates, uniform = _grown(trials.menu, (costs.with_narrow_times(factor) for costs in steps))
+    contenders = _contenders(trials.menu, candidates, uniform)
+    return _run(trials, [each for each in contenders if each[1].local_count > plan.local_count])
 
 
 def _enough_local(menu: Menu, costs: Costs, candidates: list[Candidate]) -> bool:

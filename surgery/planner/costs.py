@@ -65,6 +65,10 @@ class Costs:
         kept = {n: {e: cost for e, cost in costs.items() if e in narrow} for n, costs in self.narrow.items()}
         return replace(self, narrow=kept)
 
+    def with_narrow_times(self, factor: float) -> "Costs":
+        scaled = {n: {e: cost * factor for e, cost in costs.items()} for n, costs in self.narrow.items()}
+        return replace(self, narrow=scaled)
+
 
 def measure_costs(trials: Trials) -> Iterator[Costs]:
     """Each has run more local layers than the last. The caller may stop when it has enough."""

@@ -7,12 +7,13 @@ from click.testing import CliRunner
 from transformers import AutoModelForCausalLM
 
 import surgery
-from surgery.calibration.rounds import Rounds
+from surgery.calibration.rounds import Loss, Rounds
 from surgery.cli import main
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import measure_size
 from surgery.inference.rounded_cache import rounded_cache
 from surgery.planner import choice
+from surgery.planner.costs import Cost, Costs
 from surgery.planner.menu import Menu
 from tests import tiny
 
@@ -90,6 +91,27 @@ def test_only_the_windows_that_a_budget_could_use_are_run(planned, model, tmp_pa
     run = Rounds.run
     tiny.edit_tensors(model, quieten)
     assert most_run("90%") < most_run("7%") == 3
+
+
+@pytest.mark.parametrize(("narrow_loss", "windows"), [(0.0, 0), (1.0, 3)])
+def test_more_windows_are_run_when_narrow_layers_lose_more_than_estimated(
+    narrow_loss, windows, planned, monkeypatch
+):
+    def estimates(trials):
+        menu, layers = trials.menu, range(4)
+        local = {n: {menu.local[0].entry: Cost(0.01 * n)} for n in layers}
+        narrow = {n: {e.entry: Cost(0.1 / e.shape.cached_numbers) for e in menu.narrow} for n in layers}
+        return (Costs([0, 1, 2], measured, local, narrow) for measured in (2, 3))
+
+    def loss(entries):
+        kls = (0.01 if entry.startswith("window") else narrow_loss for entry in entries.values())
+        return Loss(sum(kls), 0, 0, 0)
+
+    monkeypatch.setattr(choice, "CONTENDING", 1e9)
+    monkeypatch.setattr(choice, "measure_costs", estimates)
+    monkeypatch.setattr(choice, "run_plans", lambda _, runs: [loss(entries) for entries, _ in runs])
+    plan = planned(max_cache="45%").plan
+    assert sum(each.startswith("window") for each in plan.entries.values()) == windows
 
 
 def test_a_plan_that_is_far_behind_by_its_estimate_is_not_run(planned, tmp_path, monkeypatch):
