@@ -107,11 +107,15 @@ def best_within(candidates: Iterable[Candidate], budget: float) -> Candidate | N
     )
 
 
+def local_gap(layers: int) -> int:
+    return max(1, round(LOCAL_STEP * layers))
+
+
 def shortlist(candidates: list[Candidate], budget: float, layers: int) -> list[Candidate]:
     """The best, and the best with fewer and with more local layers, since costs add up only roughly."""
     if (best := best_within(candidates, budget)) is None:
         return []
-    gap = max(1, round(LOCAL_STEP * layers))
+    gap = local_gap(layers)
     fewer = (each for each in candidates if each.local_count <= best.local_count - gap)
     more = (each for each in candidates if each.local_count >= best.local_count + gap)
     return [each for each in (best, best_within(fewer, budget), best_within(more, budget)) if each]

@@ -69,8 +69,8 @@ def _outputs(
             for batch, states in pairs
         ]
     attended = trials.attended((fitted or source).rounded(bits), local, hidden)
-    if fitted and trials.error_share < 1:
-        exact = trials.attended(source.rounded(bits), local, hidden)
+    if fitted and trials.error_share < 1 and not bits:  # a mean of two roundings would hide their noise
+        exact = trials.attended(source, local, hidden)
         attended = [start.lerp(end, trials.error_share) for start, end in zip(exact, attended, strict=True)]
     return trials.finished(source, hidden, attended)
 

@@ -11,6 +11,7 @@ from surgery.errors import SurgeryError
 from surgery.planner.allocation import (
     Candidate,
     best_within,
+    local_gap,
     mixed_candidates,
     served_mixes,
     shortlist,
@@ -48,7 +49,8 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
         found = _run(trials, [*contenders, *_rivals(menu, costs, menu.budget)])
         tried, others = found[: len(contenders)], found[len(contenders) :]
         _, plan, loss = _best(tried)
-        if 0 < costs.measured <= plan.local_count:  # the estimates ended the windows too soon
+        # The estimates may have ended the local layers too soon for a plan with more to be checked.
+        if 0 < costs.measured < plan.local_count + local_gap(menu.model.layers):
             tried += _with_more_local(trials, chain([costs], steps), plan, _compounding(costs, plan, loss))
             _, plan, loss = _best(tried)
 

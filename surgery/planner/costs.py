@@ -105,7 +105,10 @@ def _ratio(error: float, reference: float) -> float:
 
 
 def _narrow_costs(trials: Trials) -> tuple[dict[int, dict[str, Cost]], dict[int, list[float]]]:
-    """Also gives the errors of each layer's local options, which the same pass finds."""
+    """Also gives the errors of each layer's local options, which the same pass finds.
+
+    A fit's whole loss counts: refits will remove part of it, but layers lose more together than their sum.
+    """
     menu, rounds = trials.menu.unrestricted, trials.rounds
     layers = sorted(
         {*menu.local_layers, *(layer for each in menu.narrow for layer in menu.shrunk_by(each.entry))}
@@ -140,7 +143,7 @@ def _narrow_costs(trials: Trials) -> tuple[dict[int, dict[str, Cost]], dict[int,
     entries = [each.entry for each in (*menu.narrow, *menu.local)]
     rows = torch.tensor(rounds.remembered((entries, RUN_SHARE, SAMPLE_STEP), measure), dtype=torch.float64)
     losses, factors, local = rows.split([len(fields(Loss)), len(menu.narrow), len(menu.local)], dim=1)
-    factors = factors.where(~factors.isnan(), factors.nanmean(dim=0)) * trials.error_share**2
+    factors = factors.where(~factors.isnan(), factors.nanmean(dim=0))
     narrow = {
         layer: {
             each.entry: (Cost.of(Loss(*loss)) + Cost(LEAST_LOSS)) * factor
