@@ -42,7 +42,6 @@ def rows(runs: Runs) -> Iterator[dict[str, Any]]:
     forward_seconds = cache(partial(forward_seconds_a_token, runs.model))
     for flags, run in runs.by_flags.items():
         calibration, seconds = run.result["calibration"], run.result["seconds"]
-        planning = run.result.get("plan", {}).get("seconds")
         dry_run = measure(*convert_command(runs.model, flags, runs.context, run.output), "--dry-run")
         yield {
             "Conversion": f"`{flags}`",
@@ -50,7 +49,6 @@ def rows(runs: Runs) -> Iterator[dict[str, Any]]:
             "In forward passes": run.seconds
             / calibration["tokens"]
             / forward_seconds(calibration["seq_len"]),
-            "Planning, over the rest": planning and planning / (seconds - planning),
             "Over `--dry-run`": seconds / json.loads(dry_run.stdout)["estimate"]["seconds"],
             "Peak memory, GiB": run.peak_gib,
             "Apart from generating": run.peak_without_generating_gib,
