@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, tee
 
 from surgery.architecture.cache_size import ROUNDED_SHARES
 from surgery.calibration.rounds import Loss, Rounds
@@ -39,7 +39,7 @@ UNRESTRICTED = "without --for"
 def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     started, menu = rounds.runtime.clock(), Menu(rounds.reader.architecture, settings)
     trials = Trials(rounds, menu)
-    steps = measure_costs(trials)
+    steps, all_steps = tee(measure_costs(trials))
     costs, candidates, uniform = _grown(menu, steps)
     if settings.max_kl:
         tried, (_, plan, loss) = _within_kl(trials, candidates)
@@ -52,7 +52,9 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
         # The estimates may have ended the local layers too soon for a plan with more to be checked.
         if 0 < costs.measured < plan.local_count + local_gap(menu.model.layers):
             tried += _with_more_local(trials, chain([costs], steps), plan, _compounding(costs, plan, loss))
-            _, plan, loss = _best(tried)
+        if not settings.engine:  # whose local layers have grown until they alone cost more
+            tried += _local_alone(trials, all_steps, tried)
+        _, plan, loss = _best(tried)
 
     def layer(index: int) -> PlannedLayer:
         entry, own = plan.entries.get(index, UNCHANGED), menu.layer_bytes(index, UNCHANGED)
@@ -98,9 +100,27 @@ def _with_more_local(trials: Trials, steps: Iterable[Costs], plan: Candidate, fa
     return _run(trials, [each for each in contenders if each[1].local_count > plan.local_count])
 
 
+def _local_alone(trials: Trials, steps: Iterable[Costs], tried: list[Tried]) -> list[Tried]:
+    """Runs the best plan with no narrow layer, if it may lose less than those tried really did."""
+    menu, least = trials.menu, Cost.of(_best(tried)[2]).total
+    for costs in steps:
+        plan = best_within(mixed_candidates(menu, costs.keeping(())), menu.budget)
+        if plan and plan.local_count <= costs.measured:
+            is_new = all(plan.entries != each.entries for _, each, _ in tried)
+            return _run(trials, _distinct(menu, [plan])) if is_new and plan.cost.total < least else []
+        if not plan or _spent(menu, costs).total >= least:
+            break
+    return []
+
+
+def _spent(menu: Menu, costs: Costs) -> Cost:
+    """On the local layers that have been run."""
+    return sum((costs.local[n][menu.local[0].entry] for n in costs.order[: costs.measured]), Cost())
+
+
 def _enough_local(menu: Menu, costs: Costs, candidates: list[Candidate]) -> bool:
     """Whether a plan with more local layers than have been run could not be chosen."""
-    spent = sum((costs.local[n][menu.local[0].entry] for n in costs.order[: costs.measured]), Cost())
+    spent = _spent(menu, costs)
     if limit := menu.settings.max_kl:
         return spent.kl > KL_MULTIPLES[0][0] * limit
     if (best := best_within(candidates, menu.budget)) is None:

@@ -93,9 +93,11 @@ def test_only_the_windows_that_a_budget_could_use_are_run(planned, model, tmp_pa
     assert most_run("90%") < most_run("7%") == 3
 
 
-@pytest.mark.parametrize(("narrow_loss", "windows"), [(0.0, 0), (1.0, 3)])
+@pytest.mark.parametrize(
+    ("narrow_loss", "contending", "windows"), [(0.0, 1e9, 0), (1.0, 1e9, 3), (1.0, 1, 3)]
+)
 def test_more_windows_are_run_when_narrow_layers_lose_more_than_estimated(
-    narrow_loss, windows, planned, monkeypatch
+    narrow_loss, contending, windows, planned, monkeypatch
 ):
     def estimates(trials):
         menu, layers = trials.menu, range(4)
@@ -107,7 +109,7 @@ def test_more_windows_are_run_when_narrow_layers_lose_more_than_estimated(
         kls = (0.01 if entry.startswith("window") else narrow_loss for entry in entries.values())
         return Loss(sum(kls), 0, 0, 0)
 
-    monkeypatch.setattr(choice, "CONTENDING", 1e9)
+    monkeypatch.setattr(choice, "CONTENDING", contending)
     monkeypatch.setattr(choice, "measure_costs", estimates)
     monkeypatch.setattr(choice, "run_plans", lambda _, runs: [loss(entries) for entries, _ in runs])
     plan = planned(max_cache="45%").plan
