@@ -1,7 +1,7 @@
 """Choose a plan: measure the options, allocate the budget, and run the best few for their real loss."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, tee
 
@@ -39,7 +39,8 @@ UNRESTRICTED = "without --for"
 def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     started, menu = rounds.runtime.clock(), Menu(rounds.reader.architecture, settings)
     trials = Trials(rounds, menu)
-    steps, all_steps = tee(measure_costs(trials))
+    measured: list[Costs] = []
+    steps, all_steps = tee(_recorded(measure_costs(trials), measured))
     costs, candidates, uniform = _grown(menu, steps)
     if settings.max_kl:
         tried, (_, plan, loss) = _within_kl(trials, candidates)
@@ -59,7 +60,7 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     def layer(index: int) -> PlannedLayer:
         entry, own = plan.entries.get(index, UNCHANGED), menu.layer_bytes(index, UNCHANGED)
         return PlannedLayer(
-            index, entry, menu.layer_bytes(index, entry) / own, costs.of({index: entry}).total
+            index, entry, menu.layer_bytes(index, entry) / own, measured[-1].of({index: entry}).total
         )
 
     rows = [
@@ -70,6 +71,12 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
     return Planning(
         layers, plan.bytes, plan.bytes / menu.whole, rows, _notes(settings, loss, others), seconds
     )
+
+
+def _recorded(steps: Iterable[Costs], measured: list[Costs]) -> Iterator[Costs]:
+    for costs in steps:
+        measured.append(costs)
+        yield costs
 
 
 def _grown(menu: Menu, steps: Iterable[Costs]) -> tuple[Costs, list[Candidate], list[Candidate]]:

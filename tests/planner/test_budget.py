@@ -13,7 +13,7 @@ from surgery.errors import SurgeryError
 from surgery.inference.decoding import measure_size
 from surgery.inference.rounded_cache import rounded_cache
 from surgery.planner import choice
-from surgery.planner.costs import Cost, Costs
+from surgery.planner.costs import RUINED, Cost, Costs
 from surgery.planner.menu import Menu
 from tests import tiny
 
@@ -103,7 +103,8 @@ def test_more_windows_are_run_when_narrow_layers_lose_more_than_estimated(
         menu, layers = trials.menu, range(4)
         local = {n: {menu.local[0].entry: Cost(0.01 * n)} for n in layers}
         narrow = {n: {e.entry: Cost(0.1 / e.shape.cached_numbers) for e in menu.narrow} for n in layers}
-        return (Costs([0, 1, 2], measured, local, narrow) for measured in (2, 3))
+        yield Costs([0, 1, 2], 2, local | {2: {menu.local[0].entry: Cost(RUINED)}}, narrow)
+        yield Costs([0, 1, 2], 3, local, narrow)
 
     def loss(entries):
         kls = (0.01 if entry.startswith("window") else narrow_loss for entry in entries.values())
@@ -114,6 +115,7 @@ def test_more_windows_are_run_when_narrow_layers_lose_more_than_estimated(
     monkeypatch.setattr(choice, "run_plans", lambda _, runs: [loss(entries) for entries, _ in runs])
     plan = planned(max_cache="45%").plan
     assert sum(each.startswith("window") for each in plan.entries.values()) == windows
+    assert all(each.cost < RUINED for each in plan.layers)
 
 
 def test_a_plan_that_is_far_behind_by_its_estimate_is_not_run(planned, tmp_path, monkeypatch):

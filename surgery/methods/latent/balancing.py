@@ -29,7 +29,7 @@ def balanced_keys(keys: SplitKeys, statistics: AttentionStatistics) -> SplitKeys
 def balanced_latent(
     latent: Compressed, weights: AttentionWeights, statistics: AttentionStatistics, shape: LatentShape
 ) -> Compressed:
-    """Its strong dimensions, which come first, are also spread evenly over the cache's blocks."""
+    """Its strong dimensions are also spread evenly over the cache's blocks."""
     by_values = statistics.value_energy @ _energy(latent.values.mT, weights.output_metric())
     by_keys = _head_weights(statistics) @ _energy(latent.keys.mT, statistics.query_moment)
     read, cached = by_values + KEY_WEIGHT * by_keys, _energy(latent.down, statistics.input_moment)
