@@ -12,12 +12,12 @@ import click
 import records
 from evaluation import seconds_of
 
-from surgery.calibration.text import choose_text
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.encoding import Encoder
-from surgery.inference.generated_text import generate_sequences
 from surgery.settings.convert import ConvertSettings
+from surgery.text.fitting import choose_text
+from surgery.text.generated import generate_sequences
 
 
 @click.command(help=__doc__)

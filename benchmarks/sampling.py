@@ -20,7 +20,7 @@ SMALL, LARGE = 2 * 10**6, 2 * 10**9
 # Only the choice of text, so that a fit does not hide it.
 CHOOSE = """
 import sys, time
-from surgery.calibration.text import choose_text
+from surgery.text.fitting import choose_text
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.settings.convert import ConvertSettings

@@ -9,8 +9,6 @@ from surgery.checkpoint.trust import trusting
 from surgery.common.progress import say
 from surgery.conversion.other_models import inspect_files
 from surgery.conversion.planning import plan_conversion
-from surgery.recipe_runs.planning import plan_uptraining
-from surgery.recipe_runs.runner import run_recipe
 from surgery.results.conversion import Conversion
 from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push
@@ -18,6 +16,9 @@ from surgery.results.inspection import Inspection
 from surgery.results.recipes import RecipeList, Run, ShippedRecipe
 from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
+from surgery.runs.planning import plan_uptraining
+from surgery.runs.runner import run_recipe
+from surgery.runs.sweep.plan import plan_sweep
 from surgery.settings.choices import (
     CacheDtype,
     Dtype,
@@ -36,7 +37,6 @@ from surgery.settings.measuring import EvalSettings, InspectSettings
 from surgery.settings.publishing import ExportSettings, PushSettings
 from surgery.settings.recipe import Recipe, load_recipe, shipped_recipes
 from surgery.settings.uptrain import UptrainSettings
-from surgery.sweeping.plan import plan_sweep
 
 # A source of text, several, or a mapping from each to its weight.
 Sources = str | Path | Sequence[str | Path] | Mapping[str, float]
@@ -271,8 +271,8 @@ def sweep(
     same `output` finished are reused, unless `overwrite`. Arguments that are given win over the recipe's.
     """
     plan = plan_sweep(dict(locals()))
-    from surgery.sweeping.costs import estimate_sweep
-    from surgery.sweeping.runner import run_sweep
+    from surgery.runs.sweep.costs import estimate_sweep
+    from surgery.runs.sweep.runner import run_sweep
 
     with trusting(trust_remote_code):
         return estimate_sweep(plan) if dry_run else run_sweep(plan, overwrite, resume)

@@ -12,16 +12,9 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.model import Architecture
-from surgery.calibration.activations import Activations
-from surgery.calibration.batches import CalibrationText
-from surgery.calibration.block_loader import BlockLoader
 from surgery.calibration.held_out import HeldOutScores
-from surgery.calibration.layer import Layer, Replacement
 from surgery.calibration.layerwise import CONVERTED, SOURCE, LayerwisePass
-from surgery.calibration.rounds import Rounds
-from surgery.calibration.search import Choice, search_layers
 from surgery.calibration.state import FIT_STATE, FitState
-from surgery.calibration.text import choose_text, search_text, unseen_text, without_refits
 from surgery.calibration.tuning import FittedModel, Tuner, tuning_cost
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
@@ -29,11 +22,18 @@ from surgery.checkpoint.unfinished import text_format
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_duration
-from surgery.data.lengths import context_of
+from surgery.inference.activations import Activations
+from surgery.inference.block_loader import BlockLoader
 from surgery.inference.head import Head
 from surgery.inference.quality import mean
+from surgery.methods.layer import Layer, Replacement
+from surgery.planner.rounds import Rounds
+from surgery.planner.search import Choice, search_layers
 from surgery.results.calibration import Calibration, LayerRank, LayerReport, SearchPoint, Tuning
 from surgery.settings.convert import ConvertSettings
+from surgery.text.batches import CalibrationText
+from surgery.text.fitting import choose_text, search_text, unseen_text, without_refits
+from surgery.text.spec import context_of
 
 # The tensors that differ from the source's in a block, or with None, outside the blocks.
 NewTensors = Callable[[int | None], dict[str, Tensor]]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.calibration.batches import Batch
 from surgery.data.marked import KINDS, RECALL
 from surgery.inference.head import Head
 from surgery.inference.quality import FinalStates, TokenScores, mean, perplexity, token_scores
+from surgery.text.batches import Batch
 
 KL_TOLERANCE = 1.15  # the factor by which tuning may raise the KL on one kind of text
 

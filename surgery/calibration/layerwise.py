@@ -15,19 +15,19 @@ from torch import Tensor
 
 from surgery.architecture.model import Architecture
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.activations import Activations
-from surgery.calibration.batches import CalibrationText
-from surgery.calibration.block_loader import BlockLoader
-from surgery.calibration.blocks import Block
-from surgery.calibration.call import AttentionCall
-from surgery.calibration.layer import Example, Examples, Layer, Observations, Replace, Replacement
 from surgery.calibration.refit import Projection, Refitter, RunBatch, error_scale, rms
-from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
 from surgery.checkpoint.reader import TensorReader
 from surgery.common.runtime import Runtime
+from surgery.inference.activations import Activations
+from surgery.inference.block_loader import BlockLoader
+from surgery.inference.blocks import Block
+from surgery.inference.call import AttentionCall
+from surgery.methods.layer import Example, Examples, Layer, Observations, Replace, Replacement
+from surgery.methods.statistics import AttentionStatistics, Moments, Observer
 from surgery.modeling.window_kernel import Reach
 from surgery.results.calibration import LayerReport
 from surgery.settings.convert import ConvertSettings
+from surgery.text.batches import CalibrationText
 
 SOURCE, CONVERTED = "source", "converted"
 OBSERVED_SEQUENCES = 12

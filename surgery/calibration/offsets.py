@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.model import Architecture
-from surgery.calibration.activations import Activations
+from surgery.inference.activations import Activations
 from surgery.inference.rates import part_rates, relative_rate
 
 BETAS = 0.6, 0.95

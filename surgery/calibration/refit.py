@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from surgery.calibration.activations import Activations
-from surgery.calibration.batches import CalibrationText
 from surgery.calibration.held_out import by_kind, spares_every_kind
-from surgery.calibration.regression import Correction, Regression
 from surgery.common.runtime import Runtime
+from surgery.inference.activations import Activations
+from surgery.methods.regression import Correction, Regression
 from surgery.results.calibration import Step
+from surgery.text.batches import CalibrationText
 
 # A refit's damping, as a share of each feature's variance, is one of these times its features over the
 # tokens. Held-out text picks it, and the step's length: with few tokens a feature, a whole step overfits.

@@ -8,11 +8,11 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from surgery.calibration.activations import Activations, Key
 from surgery.checkpoint.output import sync
 from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.unfinished import StateFile, noted_runtimes
 from surgery.checkpoint.writer import save_tensors
+from surgery.inference.activations import Activations, Key
 
 FORMAT_VERSION = 1
 FIT_STATE = "state.json"

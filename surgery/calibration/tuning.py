@@ -15,10 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from surgery.calibration.activations import Activations
-from surgery.calibration.batches import Batch, CalibrationText
-from surgery.calibration.block_loader import BlockLoader
-from surgery.calibration.blocks import Block
 from surgery.calibration.gains import Gains
 from surgery.calibration.layerwise import SOURCE
 from surgery.calibration.offsets import Offsets
@@ -26,8 +22,12 @@ from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
 from surgery.common.progress import track
 from surgery.common.runtime import Runtime
+from surgery.inference.activations import Activations
+from surgery.inference.block_loader import BlockLoader
+from surgery.inference.blocks import Block
 from surgery.inference.head import Head
 from surgery.inference.loss import TeacherLogits, summed_loss
+from surgery.text.batches import Batch, CalibrationText
 
 STEP_TOKENS, WARM_UP_STEPS = 1024, 3
 # The first step's length is RATE x the root of each layer's share of the KL, which bounds its gains' error.

@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 import yaml
 
-from surgery.calibration.batches import CalibrationText
 from surgery.calibration.driver import open_activations
-from surgery.calibration.rounds import Rounds
-from surgery.calibration.text import choose_text, search_text
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.conversion.planning import Plan, plan_for_engine
-from surgery.data.lengths import context_of
 from surgery.planner.choice import choose_plan
+from surgery.planner.rounds import Rounds
 from surgery.provenance.record import describe_source
 from surgery.results.planning import Planning
 from surgery.settings.layer_specs import plan_groups, plan_text
 from surgery.settings.recipe import FORMAT_VERSION as RECIPE_FORMAT
+from surgery.text.batches import CalibrationText
+from surgery.text.fitting import choose_text, search_text
+from surgery.text.spec import context_of
 
 PLAN_RECIPE = "plan.yaml"
 

@@ -8,11 +8,9 @@ from math import prod
 import torch
 
 from surgery.architecture.model import DTYPE_BYTES
-from surgery.calibration.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.calibration.driver import activation_budget, device_budget
 from surgery.calibration.layerwise import OBSERVED_SEQUENCES
 from surgery.calibration.state import FIT_STATE
-from surgery.calibration.text import draw_sequences, text_plan, unseen_plan
 from surgery.calibration.tuning import STEP_TOKENS, tuning_cost
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.unfinished import TEXT_FORMAT
@@ -23,10 +21,12 @@ from surgery.common.runtime import Runtime
 from surgery.common.units import format_duration
 from surgery.conversion.planning import Plan
 from surgery.data.format1 import open_corpora
-from surgery.data.lengths import DEFAULT_TOKENS, LONGEST_LENGTH, context_of, search_length, text_shape
 from surgery.data.rows import Omissions
-from surgery.inference.generated_text import GenerationPlan, require_room
 from surgery.results.estimate import DISK_BYTES_A_SECOND, INTERPRETER_BYTES, Estimate
+from surgery.text.batches import BATCH_TOKENS, PREFIX_SHARES
+from surgery.text.fitting import draw_sequences, text_plan, unseen_plan
+from surgery.text.generated import GenerationPlan, require_room
+from surgery.text.spec import DEFAULT_TOKENS, LONGEST_LENGTH, context_of, search_length, text_shape
 
 # Work in multiples of a forward pass's arithmetic at the rate of a large matrix product. Measured on CPUs.
 FIT_COST = 3

@@ -12,7 +12,6 @@ import torch
 
 from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.model import Architecture
-from surgery.calibration.layer import Layer
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import CONFIG
@@ -21,9 +20,9 @@ from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.inspection import parallel_warning
 from surgery.conversion.planning import Plan
-from surgery.data.lengths import context_of, search_length
 from surgery.exporting.engines import serve_commands, untested_warning
 from surgery.exporting.targets.registry import find_route
+from surgery.methods.layer import Layer
 from surgery.provenance import record as provenance
 from surgery.results.calibration import Calibration, SearchPoint
 from surgery.results.conversion import CacheShape, Conversion
@@ -31,13 +30,14 @@ from surgery.results.estimate import Estimate
 from surgery.results.planning import Planning
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
+from surgery.text.spec import context_of, search_length
 from surgery.transforms.latent import latent_shape
 from surgery.transforms.linear import linear_shapes
 from surgery.transforms.registry import describe_layers
 
 if TYPE_CHECKING:
-    from surgery.calibration.batches import CalibrationText
     from surgery.calibration.driver import NewTensors
+    from surgery.text.batches import CalibrationText
 
 RUINED = (
     "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until "

@@ -25,7 +25,6 @@ from surgery.data.files import (
     without_nulls,
 )
 from surgery.data.folders import data_files, files_of_split
-from surgery.data.lengths import PAIRS_NEEDED
 from surgery.data.rows import Document, Fields, Item, Omissions, normalise
 from surgery.data.sampling import LEAST_SCAN_BYTES, spread_runs
 from surgery.errors import SurgeryError, first_line
@@ -33,6 +32,7 @@ from surgery.settings.convert import ConvertSettings
 from surgery.settings.fields import MIXTURE_SEPARATOR, weighted_sources
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.uptrain import UptrainSettings
+from surgery.text.spec import PAIRS_NEEDED
 
 ROWS_SEARCHED_FOR_TEXT = 10_000
 HUB_ROWS_DIGESTED = 1000

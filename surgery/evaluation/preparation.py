@@ -9,7 +9,6 @@ from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, name_of
 from surgery.data.encoding import Encoder
-from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text
 from surgery.data.rows import Omissions
 from surgery.data.shipped import SHIPPED, TEXT_KINDS
 from surgery.errors import SurgeryError
@@ -23,6 +22,7 @@ from surgery.evaluation.tasks import Tasks
 from surgery.evaluation.texts import TextChoice, filler, kind_names, opening
 from surgery.provenance import record as provenance
 from surgery.settings.measuring import EvalSettings
+from surgery.text.spec import DEFAULT_PAIR_LEN, check_text
 
 DEFAULT_SCORED_LEN, QUICK_SCORED_LEN = 1024, 512
 SEQUENCES_OF_DATA, SEQUENCES_OF_EACH_KIND = 8, 2

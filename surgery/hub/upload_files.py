@@ -15,9 +15,9 @@ from surgery.checkpoint.source import (
 )
 from surgery.common.json_yaml import json_text, read_json
 from surgery.errors import SurgeryError
-from surgery.provenance import card
 from surgery.provenance import record as provenance
 from surgery.provenance.public import without_paths
+from surgery.reporting import card
 
 PICTURES = ".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp"
 # Whatever transformers might read in place of what is sent, or beside it.

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.layer import Layer, Replacement
-from surgery.calibration.statistics import Moments
 from surgery.methods.fit.algebra import power, regularised
+from surgery.methods.layer import Layer, Replacement
+from surgery.methods.statistics import Moments
 
 
 def balanced(new: Replacement, layer: Layer) -> Replacement:

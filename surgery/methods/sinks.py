@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.call import Attend, Heads, attention_from, frequencies_of
-from surgery.calibration.layer import Observations
-from surgery.calibration.sampled_queries import heads_of
-from surgery.calibration.statistics import Moments
+from surgery.inference.call import Attend, Heads, attention_from, frequencies_of
+from surgery.methods.layer import Observations
+from surgery.methods.sampled_queries import heads_of
+from surgery.methods.statistics import Moments
 from surgery.modeling.grouped_attention import rotate
 from surgery.modeling.window_kernel import Reach
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.call import Attend, Heads
-from surgery.calibration.layer import Layer, Replacement
-from surgery.calibration.sampled_queries import heads_of
+from surgery.inference.call import Attend, Heads
+from surgery.methods.layer import Layer, Replacement
+from surgery.methods.sampled_queries import heads_of
 from surgery.modeling.window_kernel import Reach, Summary
 from surgery.modeling.window_shape import WindowShape
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from surgery.calibration.blocks import Block
-from surgery.calibration.call import Heads
-from surgery.calibration.rounds import Loss
+from surgery.inference.blocks import Block
+from surgery.inference.call import Heads
 from surgery.planner.menu import Entries, Menu, Option
+from surgery.planner.rounds import Loss
 from surgery.planner.trials import LayerFits, Trials
 from surgery.settings.layer_specs import UNCHANGED
 from surgery.transforms.registry import PLANNED

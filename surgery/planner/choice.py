@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import chain, tee
 
 from surgery.architecture.cache_size import ROUNDED_SHARES
-from surgery.calibration.rounds import Loss, Rounds
 from surgery.errors import SurgeryError
 from surgery.planner.allocation import (
     Candidate,
@@ -20,6 +19,7 @@ from surgery.planner.allocation import (
 from surgery.planner.checking import run_plans
 from surgery.planner.costs import Cost, Costs, measure_costs
 from surgery.planner.menu import Entries, Menu
+from surgery.planner.rounds import Loss, Rounds
 from surgery.planner.trials import Trials
 from surgery.results.planning import PlannedLayer, Planning, TriedPlan
 from surgery.settings.convert import ConvertSettings

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.calibration.rounds import OPENING_SHARE, Loss, Rounds, Visit
 from surgery.planner.menu import Entries, Menu, Option, most_local
+from surgery.planner.rounds import OPENING_SHARE, Loss, Rounds, Visit
 from surgery.planner.trials import LayerFits, Trials
 
 GROWTH = 0.3, 0.45, 0.55, 0.65, 0.75, 0.82, 1.0  # the shares of the layers at which the local set is run

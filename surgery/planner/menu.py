@@ -10,11 +10,11 @@ from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.cache_size import ROUNDED_SHARES, SERVED_IN, CacheSize
 from surgery.architecture.model import Architecture
 from surgery.common.units import format_bytes
-from surgery.data.lengths import context_of
 from surgery.errors import SurgeryError
 from surgery.modeling.layer_shape import LayerShape
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.layer_specs import UNCHANGED
+from surgery.text.spec import context_of
 from surgery.transforms.base import Transform
 from surgery.transforms.registry import PLANNED
 

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.batches import CalibrationText
-from surgery.calibration.block_loader import BlockLoader
-from surgery.calibration.blocks import Block
-from surgery.calibration.call import AttentionCall
-from surgery.calibration.layer import Examples, Layer, Observations, Replacement, RoughFits
 from surgery.calibration.refit import error_scale
-from surgery.calibration.rounds import Rounds, Visit
-from surgery.calibration.statistics import AttentionStatistics, Moments, Observer
+from surgery.inference.block_loader import BlockLoader
+from surgery.inference.blocks import Block
+from surgery.inference.call import AttentionCall
 from surgery.methods.balancing import balanced
+from surgery.methods.layer import Examples, Layer, Observations, Replacement, RoughFits
+from surgery.methods.statistics import AttentionStatistics, Moments, Observer
 from surgery.modeling.layer_shape import LayerShape
 from surgery.planner.menu import Menu, Option
+from surgery.planner.rounds import Rounds, Visit
 from surgery.settings.layer_specs import UNCHANGED
+from surgery.text.batches import CalibrationText
 from surgery.transforms.base import Transform
 from surgery.transforms.registry import PLANNED
 

@@ -11,7 +11,7 @@ from surgery.checkpoint.source import CARD, RECORD, Checkpoint, Source
 from surgery.common.json_yaml import json_text, read_json, write_json
 from surgery.common.versions import versions
 from surgery.errors import SurgeryError
-from surgery.provenance import card
+from surgery.reporting import card
 from surgery.settings.fields import weighted_sources
 
 FORMAT_VERSION = 1

@@ -15,7 +15,7 @@ from surgery.checkpoint.source import RECORD
 from surgery.common import markdown
 from surgery.common.json_yaml import as_json, write_json
 from surgery.provenance import record as provenance
-from surgery.provenance.card import verdict_markdown
+from surgery.reporting.card import verdict_markdown
 from surgery.reporting.entries import Report
 from surgery.reporting.plots import Plot, plots
 from surgery.reporting.tables import Table, tables

@@ -5,9 +5,9 @@ from surgery.checkpoint.loading import count_parameters
 from surgery.common.runtime import Runtime
 from surgery.conversion.estimation import WRITING_COST
 from surgery.data.format1 import open_corpora
-from surgery.inference.generated_text import GenerationPlan, require_room
 from surgery.inference.loss import chunk_logits
 from surgery.results.estimate import INTERPRETER_BYTES, Estimate
+from surgery.text.generated import GenerationPlan, require_room
 from surgery.training.distributed import sharding_wanted
 from surgery.training.parts import projections
 from surgery.training.plan import TrainingPlan, launched_processes

@@ -9,7 +9,7 @@ from typing import Any
 
 from surgery.common.progress import say
 from surgery.common.units import format_duration
-from surgery.provenance.card import PLOT
+from surgery.reporting.card import PLOT
 from surgery.results.training import HeldOut
 from surgery.training.distributed import Distributed
 from surgery.training.plan import TrainingPlan

@@ -11,11 +11,11 @@ from typing import Any
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.unfinished import text_format
-from surgery.data.lengths import DEFAULT_PAIR_LEN, check_text, context_of, default_sequence
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
 from surgery.provenance.inputs import Inputs
 from surgery.settings.uptrain import UptrainSettings
+from surgery.text.spec import DEFAULT_PAIR_LEN, check_text, context_of, default_sequence
 from surgery.transforms.linear import check_value_head_options
 
 STATE = "training.json"

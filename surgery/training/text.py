@@ -24,9 +24,9 @@ from surgery.data.pairs import PairPacker
 from surgery.data.rows import Conversation, Item, Omissions, Pair
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
-from surgery.inference.default_text import TextPlan, default_text
-from surgery.inference.generated_text import generate_sequences
 from surgery.settings.convert import ConvertSettings
+from surgery.text.default import TextPlan, default_text
+from surgery.text.generated import generate_sequences
 from surgery.training.distributed import Distributed
 from surgery.training.plan import STATE, TrainingPlan
 from surgery.training.stream import Chunk, Mixture, SequenceStream, read_chunks

@@ -11,8 +11,8 @@ from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement, RoughFits
-    from surgery.calibration.rounds import StandIn
+    from surgery.methods.layer import Layer, Replacement, RoughFits
+    from surgery.planner.rounds import StandIn
 
 SEE_INSPECT = "`surgery inspect` lists the conversions that suit it."
 SWEEP_FACTORS = 2, 4  # by which the default points of a sweep shrink the cache

@@ -14,7 +14,7 @@ from surgery.settings.convert import ConvertSettings
 from surgery.transforms.base import SEE_INSPECT, SWEEP_FACTORS, Change, Room, Transform
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement, RoughFits
+    from surgery.methods.layer import Layer, Replacement, RoughFits
 
 MOST_OPTIONS = 3
 HOW_HEADS_ARE_SHARED = {
@@ -50,7 +50,7 @@ class Group(Transform):
         return Change(dict(enumerate(grouped(model, groups).shapes)), {"groups": groups})
 
     def apply(self, layer: "Layer", shape: SoftmaxShape, settings: ConvertSettings) -> "Replacement":
-        from surgery.calibration.layer import Replacement
+        from surgery.methods.layer import Replacement
         from surgery.methods.pooling import POOLING
 
         if pool := POOLING.get(str(settings.method)):

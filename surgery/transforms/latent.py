@@ -14,7 +14,7 @@ from surgery.transforms.base import SEE_INSPECT, Change, Room, Transform
 from surgery.transforms.group import swept_groups
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement, RoughFits
+    from surgery.methods.layer import Layer, Replacement, RoughFits
 
 WIDEST_DEFAULT_ROPE_DIM = 64  # DeepSeek's
 # The latent, the rotary key and a head: the one shape that all of vLLM's dense CUDA kernels for MLA take.
@@ -67,8 +67,8 @@ class Latent(Transform):
         return Change(shapes, {"rope_dim": shape.rope_dim, "latent_norm": settings.latent_norm})
 
     def apply(self, layer: "Layer", shape: LatentShape, settings: ConvertSettings) -> "Replacement":
-        from surgery.calibration.layer import Replacement
         from surgery.methods.latent import fit_latent
+        from surgery.methods.layer import Replacement
 
         return Replacement(fit_latent(*layer.for_solving(), shape, layer.cache_bits))
 

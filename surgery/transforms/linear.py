@@ -20,8 +20,8 @@ from surgery.transforms.base import SEE_INSPECT, SWEEP_FACTORS, Change, Room, Tr
 from surgery.transforms.layers import take_layers
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.rounds import StandIn
+    from surgery.methods.layer import Layer, Replacement
+    from surgery.planner.rounds import StandIn
 
 HEAD_KEYS = "mixer", "query_heads", "key_heads", "key_dim", "value_dim", "value_heads", "value_ratio"
 DESCENT_COST = 8  # in forward passes of the layer, for each epoch. Measured on CPUs
@@ -56,7 +56,7 @@ class Linear(Transform):
         )
 
     def apply(self, layer: "Layer", shape: LinearShape, settings: ConvertSettings) -> "Replacement":
-        from surgery.calibration.layer import Replacement
+        from surgery.methods.layer import Replacement
         from surgery.methods.linear.fitting import fit_linear
 
         seen = layer.observed

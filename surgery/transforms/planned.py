@@ -17,7 +17,7 @@ from surgery.transforms.base import Change, Room, Transform
 from surgery.transforms.layers import require_convertible
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
+    from surgery.methods.layer import Layer, Replacement
 
 SWEPT_SHARES = 1 / 2, 1 / 4, 1 / 8
 

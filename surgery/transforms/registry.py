@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from surgery.architecture.cache_size import SERVED_IN
 from surgery.architecture.model import Architecture
-from surgery.data.lengths import context_of, text_shape
 from surgery.errors import SurgeryError
 from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.softmax_shape import SoftmaxShape
 from surgery.settings.base import flag_name
 from surgery.settings.choices import Engine
 from surgery.settings.convert import ConvertSettings
+from surgery.text.spec import context_of, text_shape
 from surgery.transforms.base import Room, Transform
 from surgery.transforms.group import Group
 from surgery.transforms.latent import Latent
@@ -23,8 +23,8 @@ from surgery.transforms.widen import Widen
 from surgery.transforms.window import Window
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.search import Choice
+    from surgery.methods.layer import Layer, Replacement
+    from surgery.planner.search import Choice
 
 # Where two plan the same layer, the later converts it. A sweep tries them in this order, the cheapest first.
 METHODS: tuple[Transform, ...] = (Group(), Latent(), Linear(), Window(), Widen())
@@ -50,7 +50,7 @@ class ShapePlan:
 
     @property
     def choice(self) -> "Choice | None":
-        from surgery.calibration.search import Choice
+        from surgery.planner.search import Choice
 
         if self.chooser is None or self.is_ranked:
             return None
@@ -75,7 +75,7 @@ class ShapePlan:
         return plan_shapes(self.source, self.settings, ranking)
 
     def replace(self, layer: "Layer") -> "Replacement":
-        from surgery.calibration.layer import Replacement
+        from surgery.methods.layer import Replacement
 
         if layer.index not in self.source.convertible_layers:
             return Replacement({})

@@ -10,7 +10,7 @@ from surgery.transforms.base import Change, Room, Transform
 from surgery.transforms.linear import linear_shapes, with_value_heads
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
+    from surgery.methods.layer import Layer, Replacement
 
 
 class Widen(Transform):
@@ -43,7 +43,7 @@ class Widen(Transform):
         return Change(new)
 
     def apply(self, layer: "Layer", shape: LinearShape, settings: ConvertSettings) -> "Replacement":
-        from surgery.calibration.layer import Replacement
+        from surgery.methods.layer import Replacement
         from surgery.methods.linear.widening import widen
 
         return Replacement(

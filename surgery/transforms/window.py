@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 from surgery.architecture.model import Architecture
 from surgery.architecture.vllm_backend import WINDOW_FAMILIES
 from surgery.common import markdown
-from surgery.data.lengths import context_of
 from surgery.errors import SurgeryError
 from surgery.modeling.softmax_shape import SINK_LOGITS
 from surgery.modeling.window_shape import WindowShape
 from surgery.settings.choices import Engine
 from surgery.settings.convert import DEFAULT_WINDOW, SUMMARISED_SINKS, ConvertSettings
+from surgery.text.spec import context_of
 from surgery.transforms.base import Change, Room, Transform
 from surgery.transforms.group import Group
 from surgery.transforms.layers import named_layers, take_layers
 
 if TYPE_CHECKING:
-    from surgery.calibration.layer import Layer, Replacement
-    from surgery.calibration.rounds import StandIn
+    from surgery.methods.layer import Layer, Replacement
+    from surgery.planner.rounds import StandIn
 
 FIRST_TOKENS = 4  # as in StreamingLLM
 LOGIT_FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2"  # whose sink logits a stock architecture holds
@@ -95,7 +95,7 @@ class Window(Transform):
     def apply(self, layer: "Layer", shape: WindowShape, settings: ConvertSettings) -> "Replacement":
         import torch
 
-        from surgery.calibration.layer import Replacement
+        from surgery.methods.layer import Replacement
         from surgery.methods.sinks import with_sink_logits
         from surgery.methods.summaries import summary_for
 

@@ -10,12 +10,12 @@ from torch.testing import assert_close
 from transformers import DynamicCache
 
 import surgery
-from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.inference.decoding import advance, cache_bytes, measure_size
 from surgery.settings.convert import ConvertSettings
+from surgery.text.fitting import choose_text
 from tests import tiny
 from tests.battery.cases import over
 

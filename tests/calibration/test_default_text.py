@@ -10,15 +10,15 @@ from torch.testing import assert_close
 import surgery
 from surgery.calibration import tuning
 from surgery.calibration.held_out import spares_every_kind
-from surgery.calibration.text import choose_text, unseen_text
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.encoding import Encoder
 from surgery.data.marked import KINDS, Positions, prediction_weights
-from surgery.inference import generated_text
-from surgery.inference.forced_tokens import ForcedTokens
-from surgery.inference.generated_text import GenerationPlan
 from surgery.settings.convert import ConvertSettings
+from surgery.text import generated as generated_text
+from surgery.text.fitting import choose_text, unseen_text
+from surgery.text.forced_tokens import ForcedTokens
+from surgery.text.generated import GenerationPlan
 from surgery.training.loop import Loop
 from tests import tiny
 

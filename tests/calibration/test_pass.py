@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import surgery
-from surgery.calibration.regression import Regression
 from surgery.checkpoint.reader import TensorReader
+from surgery.methods.regression import Regression
 from tests import anatomy, tiny
 
 FIT = {"groups": 2, "method": "fit", "tokens": 2048, "dtype": "float32"}
@@ -47,8 +47,8 @@ def test_activations_on_disk_give_the_same_weights(llama, text, tmp_path, monkey
     monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", 0)  # they are kept there too
     surgery.convert(llama, data=text, output="held", **FIT)
     spilled = []
-    save = surgery.calibration.activations.save_tensors
-    monkeypatch.setattr("surgery.calibration.activations.save_tensors", lambda *a: spilled.append(save(*a)))
+    save = surgery.inference.activations.save_tensors
+    monkeypatch.setattr("surgery.inference.activations.save_tensors", lambda *a: spilled.append(save(*a)))
     monkeypatch.setattr("surgery.calibration.driver.activation_budget", lambda _: 100_000)
     surgery.convert(llama, data=text, output="spilled", **FIT)
     assert spilled
@@ -95,7 +95,7 @@ def test_attention_that_bf16_would_ruin_runs_in_fp32(text, tmp_path):
 
 @pytest.mark.parametrize("with_bias", [True, False])
 def test_streamed_regression_equals_weighted_least_squares(with_bias, monkeypatch):
-    monkeypatch.setattr("surgery.calibration.regression.GRAM_ROWS", 4)
+    monkeypatch.setattr("surgery.methods.regression.GRAM_ROWS", 4)
     torch.manual_seed(0)
     features, residual, scale = torch.randn(300, 10) + 3, torch.randn(300, 5) + 1, torch.rand(300) + 0.5
     regression = Regression(10, 5, torch.device("cpu"), torch.float32)

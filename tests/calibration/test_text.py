@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import surgery
-from surgery.calibration.text import choose_text
 from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS
 from surgery.inference.decoding import advance
-from surgery.inference.generated_text import draw_tokens, with_quotes
-from surgery.inference.prompts import PROMPTS
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.settings.convert import ConvertSettings
+from surgery.text.fitting import choose_text
+from surgery.text.generated import draw_tokens, with_quotes
+from surgery.text.prompts import PROMPTS
 from tests import tiny
 
 FIT = {"groups": 2, "method": "fit", "dtype": "float32"}
@@ -81,7 +81,7 @@ def test_with_no_data_the_fit_beats_pooling(source, text):
 def test_written_text_is_reused_by_weights_seed_and_length(llama, monkeypatch):
     first = chosen(llama, tokens=512).digest
     with monkeypatch.context() as patch:
-        patch.setattr("surgery.inference.generated_text.load_model", pytest.fail)
+        patch.setattr("surgery.text.generated.load_model", pytest.fail)
         assert chosen(llama.rename(llama.with_name("moved")), tokens=512).digest == first
     moved = Path("moved")
     others = [chosen(moved, tokens=512, seed=1).digest, chosen(moved, tokens=1024).digest]

@@ -11,7 +11,6 @@ import torch
 from click.testing import CliRunner
 
 import surgery
-from surgery.calibration.text import choose_text
 from surgery.checkpoint.source import Source
 from surgery.cli import main
 from surgery.common.runtime import Runtime
@@ -19,6 +18,7 @@ from surgery.data.corpus import Corpus
 from surgery.data.packing import Packer
 from surgery.data.rows import Conversation, Document, Omissions
 from surgery.settings.convert import ConvertSettings
+from surgery.text.fitting import choose_text
 from surgery.training.stream import Mixture, SequenceStream, read_chunks
 from tests import tiny
 

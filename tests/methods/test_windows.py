@@ -9,19 +9,19 @@ from transformers import AutoModelForCausalLM
 
 import surgery
 from surgery import SurgeryError
-from surgery.calibration import rounds, search
-from surgery.calibration.call import Heads
-from surgery.calibration.text import search_text
 from surgery.cli import main
 from surgery.conversion.stage import _too_much
 from surgery.data.marked import KINDS
+from surgery.inference.call import Heads
 from surgery.inference.decoding import advance, cache_bytes
 from surgery.methods import summaries
 from surgery.methods.sinks import sink_stand_in
 from surgery.modeling import window_kernel
 from surgery.modeling.window_kernel import Places, Reach, Summary
 from surgery.modeling.window_shape import WindowShape
+from surgery.planner import rounds, search
 from surgery.results.calibration import SearchPoint
+from surgery.text.fitting import search_text
 from tests import anatomy, tiny
 
 
@@ -136,7 +136,7 @@ def test_the_search_takes_the_layers_that_matter_least_and_prints_its_curve(text
 
 def test_a_short_search_and_recall_that_it_saw_lost_are_warned_of(tmp_path, monkeypatch):
     source = tiny.save(tiny.build("llama", max_position_embeddings=2048), "roomy")
-    monkeypatch.setattr("surgery.data.lengths.SHORTEST_SEARCH", 256)
+    monkeypatch.setattr("surgery.text.spec.SHORTEST_SEARCH", 256)
     job = {"window_layers": "50%", "window": 16, "tokens": 3072, "seq_len": 256, "dtype": "float32"}
     result = surgery.convert(source, **job, context=2048, output=tmp_path / "short")
     assert "chosen on 768 tokens, and may lose more at 2,048" in result.warnings[-1]

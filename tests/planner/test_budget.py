@@ -7,7 +7,6 @@ from click.testing import CliRunner
 from transformers import AutoModelForCausalLM
 
 import surgery
-from surgery.calibration.rounds import Loss, Rounds
 from surgery.cli import main
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import measure_size
@@ -15,6 +14,7 @@ from surgery.inference.rounded_cache import rounded_cache
 from surgery.planner import choice
 from surgery.planner.costs import RUINED, Cost, Costs
 from surgery.planner.menu import Menu
+from surgery.planner.rounds import Loss, Rounds
 from tests import tiny
 
 FIT = {"tokens": 512, "seq_len": 32, "dtype": "float32", "device": "cpu", "tune": False}
@@ -129,7 +129,7 @@ def test_a_plan_that_is_far_behind_by_its_estimate_is_not_run(planned, tmp_path,
 
 
 def test_a_plan_made_on_less_than_the_context_says_so(planned, monkeypatch):
-    monkeypatch.setattr("surgery.data.lengths.SHORTEST_SEARCH", 96)
+    monkeypatch.setattr("surgery.text.spec.SHORTEST_SEARCH", 96)
     warnings = planned(max_cache="50%", tokens=384).warnings
     assert any("chosen on 96 tokens, and may lose more at 128" in each for each in warnings)
 

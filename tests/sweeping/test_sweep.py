@@ -13,11 +13,11 @@ from surgery import SurgeryError
 from surgery.cli import main
 from surgery.evaluation.evaluator import Evaluator
 from surgery.results.sweep import Point
+from surgery.runs.sweep import runner
+from surgery.runs.sweep import text as sweep_text
+from surgery.runs.sweep.plan import plan_sweep
+from surgery.runs.sweep.summary import choose
 from surgery.settings.measuring import SweepSettings
-from surgery.sweeping import runner
-from surgery.sweeping import text as sweep_text
-from surgery.sweeping.plan import plan_sweep
-from surgery.sweeping.summary import choose
 from tests import tiny
 
 QUICK = {"seq_len": 32, "windows": 2, "speed": False, "recall": False, "dtype": "float32", "device": "cpu"}

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.grouping import merge_losses, partition
 from surgery.methods.fit.keys import blend_keys, key_covariances, share_keys
 from surgery.methods.fit.norms import with_norms
 from surgery.methods.fit.values import blend_values, refit_values, share_values, value_covariances
+from surgery.methods.statistics import AttentionStatistics
 from surgery.modeling.softmax_shape import SoftmaxShape
 
 # One attempt for each: how much keys count beside values in choosing the groups.

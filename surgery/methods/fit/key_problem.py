@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import regularised
+from surgery.methods.statistics import AttentionStatistics
 
 # Keys are cached in 16 bits. This much noise keeps M from relying on differences that they cannot hold.
 KEY_NOISE = 1e-6

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import head_covariances, power, row_scale
 from surgery.methods.fit.key_problem import pose, rotary_basis
+from surgery.methods.statistics import AttentionStatistics
 
 ROUNDS = 15
 

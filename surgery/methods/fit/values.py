@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import head_covariances, power, regularised, row_scale, solve_sandwiches
+from surgery.methods.statistics import AttentionStatistics
 
 SPAN_IN_HEADS = 4
 PRIOR_SHARE = 0.1

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.latent.balancing import balanced_keys, balanced_latent
 from surgery.methods.latent.compression import Compressed, Compressor
 from surgery.methods.latent.rotary import KeySplitter, SplitKeys
 from surgery.methods.latent.values import refit_values
+from surgery.methods.statistics import AttentionStatistics
 from surgery.modeling.latent_shape import LATENT_GAIN, ROPE_FREQUENCIES, LatentShape
 
 # One attempt for each: how much keys count beside values, as a multiple of what a quadratic predicts.

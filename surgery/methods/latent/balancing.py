@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.inference.rounded_cache import Q4_BLOCK
 from surgery.methods.latent.compression import Compressed
 from surgery.methods.latent.rotary import TINY, SplitKeys
+from surgery.methods.statistics import AttentionStatistics
 from surgery.modeling.latent_shape import LatentShape
 
 KEY_WEIGHT = 4.0  # of noise in the logits, beside that in the values

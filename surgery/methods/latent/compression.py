@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import power, row_scale
+from surgery.methods.statistics import AttentionStatistics
 from surgery.modeling.latent_shape import LatentShape
 
 # Under a norm, one constant dimension is this many times the size of the rest, so the divisor is constant.

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import regularised, row_scale
 from surgery.methods.fit.key_problem import KeyProblem, pose, rotary_basis
+from surgery.methods.statistics import AttentionStatistics
 from surgery.modeling.latent_shape import LatentShape
 
 ROUNDS = 10

@@ -10,10 +10,10 @@ import torch
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.sampled_queries import SampledQueries
-from surgery.calibration.statistics import AttentionStatistics
 from surgery.methods.fit.algebra import regularised
 from surgery.methods.latent.compression import Compressed
+from surgery.methods.sampled_queries import SampledQueries
+from surgery.methods.statistics import AttentionStatistics
 
 # The values from the covariance count as this many sampled queries for each dimension of the latent.
 PRIOR_QUERIES = 5

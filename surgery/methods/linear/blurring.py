@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surgery.calibration.call import Heads, attention_from
+from surgery.inference.call import Heads, attention_from
 
 NEAR, BLOCK = 8, 128
 

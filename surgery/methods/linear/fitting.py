@@ -9,12 +9,12 @@ from torch import Tensor
 from transformers import Cache
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.layer import Example, Examples
 from surgery.calibration.refit import rms
-from surgery.calibration.regression import Regression
-from surgery.calibration.statistics import Moments
 from surgery.common.runtime import Runtime
+from surgery.methods.layer import Example, Examples
 from surgery.methods.linear.start import starting_weights
+from surgery.methods.regression import Regression
+from surgery.methods.statistics import Moments
 from surgery.modeling.linear_attention import LinearAttention
 from surgery.modeling.linear_shape import LinearShape
 from surgery.results.calibration import Step

@@ -6,9 +6,9 @@ from dataclasses import replace
 from surgery.conversion.estimation import estimate
 from surgery.conversion.planning import plan_conversion
 from surgery.results.sweep import Sweep
+from surgery.runs.sweep.plan import SweepPlan
+from surgery.runs.sweep.summary import unmeasured
 from surgery.settings.recipe import Recipe
-from surgery.sweeping.plan import SweepPlan
-from surgery.sweeping.summary import unmeasured
 from surgery.training.plan import plan_training
 from surgery.training.stage import estimate_uptraining
 

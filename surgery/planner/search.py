@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from surgery.calibration.rounds import Loss, Rounds, StandIn
+from surgery.planner.rounds import Loss, Rounds, StandIn
 from surgery.results.calibration import LayerRank, SearchPoint
 
 # The set grows to these shares of its size, since layers that are cheap alone may not be together.

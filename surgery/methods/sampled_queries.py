@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights, project
-from surgery.calibration.call import AttentionCall, Heads, attention_from
+from surgery.inference.call import AttentionCall, Heads, attention_from
 from surgery.modeling.grouped_attention import rotate
 
 MEASURED_SEQUENCES = 4

@@ -16,9 +16,9 @@ from surgery.common.runtime import Runtime
 from surgery.results.calibration import Step
 
 if TYPE_CHECKING:
-    from surgery.calibration.batches import CalibrationText, Role
-    from surgery.calibration.call import AttentionCall
-    from surgery.calibration.statistics import AttentionStatistics
+    from surgery.inference.call import AttentionCall
+    from surgery.methods.statistics import AttentionStatistics
+    from surgery.text.batches import CalibrationText, Role
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from surgery.calibration.batches import CalibrationText
-from surgery.calibration.text import POOL_FACTOR, choose_text, text_plan
 from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
@@ -20,9 +18,11 @@ from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.preparation import SEQUENCES_OF_DATA, prepare_evaluator
 from surgery.evaluation.subject import Subject
 from surgery.evaluation.texts import kind_names, opening
+from surgery.runs.sweep.plan import SweepPlan
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.fields import weighted_sources
-from surgery.sweeping.plan import SweepPlan
+from surgery.text.batches import CalibrationText
+from surgery.text.fitting import POOL_FACTOR, choose_text, text_plan
 
 PASSAGE_TOKENS, MOST_REPEATS = 16, 2
 SPARE_SEED = 2**32  # no fit's, so that a large text is sampled at other places

@@ -8,33 +8,33 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from surgery.calibration.batches import Batch, CalibrationText, held_out_count
 from surgery.checkpoint.loading import count_parameters
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, name_of
-from surgery.data.documents import Documents
 from surgery.data.encoding import Encoder
 from surgery.data.format1 import open_corpora
-from surgery.data.lengths import context_of, search_length, text_shape
 from surgery.data.marked import DATA, KINDS, Marked, Positions
 from surgery.data.rows import Omissions
 from surgery.data.sampling import apportion
 from surgery.data.sequences import interleaved_order
 from surgery.data.shipped import SHIPPED, TEXT_KINDS
 from surgery.errors import SurgeryError
-from surgery.inference.default_text import (
+from surgery.settings.convert import DEFAULT_TEXT_SHARE, ConvertSettings
+from surgery.text.batches import Batch, CalibrationText, held_out_count
+from surgery.text.default import (
     DEFAULT_LENGTH,
     FEWEST_SEQUENCES,
     TextPlan,
     default_text,
     sampled_text,
 )
-from surgery.inference.forced_tokens import ForcedTokens
-from surgery.inference.generated_text import generate_sequences
-from surgery.settings.convert import DEFAULT_TEXT_SHARE, ConvertSettings
+from surgery.text.documents import Documents
+from surgery.text.forced_tokens import ForcedTokens
+from surgery.text.generated import generate_sequences
+from surgery.text.spec import context_of, search_length, text_shape
 
 # Sequences are drawn from this many times the text that is needed, so that they span more documents.
 POOL_FACTOR = 8

@@ -10,9 +10,9 @@ from surgery.checkpoint.source import Source
 from surgery.common.progress import say
 from surgery.conversion.planning import Plan
 from surgery.errors import SurgeryError
-from surgery.recipe_runs.planning import StagePlan, model_of, on_model, plan_stages, recording_inputs
-from surgery.recipe_runs.reuse import drop_work, output_is_finished, stage_is_finished
 from surgery.results.recipes import Run
+from surgery.runs.planning import StagePlan, model_of, on_model, plan_stages, recording_inputs
+from surgery.runs.reuse import drop_work, output_is_finished, stage_is_finished
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.recipe import Recipe
 from surgery.training.plan import TrainingPlan, launched_processes

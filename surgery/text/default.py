@@ -11,19 +11,19 @@ from torch import Tensor
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.documents import Documents
 from surgery.data.encoding import Encoder
 from surgery.data.haystack import Needle
-from surgery.data.lengths import LONGEST_LENGTH
 from surgery.data.marked import GENERATED, KINDS, Marked, Positions
 from surgery.data.shipped import TEXT_KINDS
 from surgery.inference.decoding import greedy, stop_tokens
-from surgery.inference.forced_tokens import ForcedTokens, is_article
-from surgery.inference.generated_text import MOST_SAMPLES_AT_ONCE, generate_sequences
-from surgery.inference.prompts import READING_TASKS
 from surgery.inference.stored import stored
 from surgery.results.evaluation import CHAT, LONG_CONTEXT
 from surgery.settings.convert import ConvertSettings
+from surgery.text.documents import Documents
+from surgery.text.forced_tokens import ForcedTokens, is_article
+from surgery.text.generated import MOST_SAMPLES_AT_ONCE, generate_sequences
+from surgery.text.prompts import READING_TASKS
+from surgery.text.spec import LONGEST_LENGTH
 
 SHORTEST_LENGTH, FEWEST_SEQUENCES = 256, 12  # below either, there is room only for the model's own samples
 DEFAULT_LENGTH = 1024

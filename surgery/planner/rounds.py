@@ -12,11 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.calibration.activations import Activations
-from surgery.calibration.batches import Batch
-from surgery.calibration.block_loader import BlockLoader
-from surgery.calibration.blocks import Block
-from surgery.calibration.call import Attend, Heads
 from surgery.calibration.held_out import whole_answers
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
@@ -24,9 +19,14 @@ from surgery.common.digests import fingerprint
 from surgery.common.progress import track
 from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS, RECALL
+from surgery.inference.activations import Activations
+from surgery.inference.block_loader import BlockLoader
+from surgery.inference.blocks import Block
+from surgery.inference.call import Attend, Heads
 from surgery.inference.head import Head
 from surgery.inference.quality import FinalStates, TokenScores, mean, token_scores
 from surgery.inference.stored import stored
+from surgery.text.batches import Batch
 
 SHORTEST_TRIAL, LONGEST_TRIAL = 512, 1024
 TRIAL_CONTEXTS = 5.5  # a trial runs this many contexts' worth of tokens, divided by the layers

@@ -10,13 +10,13 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from surgery.architecture.model import Architecture
-from surgery.calibration.blocks import Arguments, Block, swapped
 from surgery.checkpoint.experts import stacked
 from surgery.checkpoint.loading import model_class, model_config
 from surgery.checkpoint.reader import TensorReader
 from surgery.common.runtime import Runtime
 from surgery.data.marked import Positions
 from surgery.errors import SurgeryError
+from surgery.inference.blocks import Arguments, Block, swapped
 
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
 ROUNDING_TOLERANCE = 0.03

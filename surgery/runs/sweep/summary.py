@@ -8,9 +8,9 @@ from surgery.evaluation.verdict import GRAVITY, judged
 from surgery.reporting.entries import Entry, Report, series_of
 from surgery.results.evaluation import DO_NOT_SHIP, Evaluation
 from surgery.results.sweep import FP8_SUFFIX, SOURCE, Point, Sweep
+from surgery.runs.sweep.plan import Candidate, SweepPlan
+from surgery.runs.sweep.state import Finished
 from surgery.settings.measuring import SweepSettings
-from surgery.sweeping.plan import Candidate, SweepPlan
-from surgery.sweeping.state import Finished
 from surgery.transforms.registry import PLANNED
 
 Outcome = tuple[Candidate, Finished | str]  # a string says why it failed

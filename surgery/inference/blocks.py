@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from surgery.architecture.model import Architecture
-from surgery.calibration.call import Attend, AttentionCall, Heads, frequencies_of
 from surgery.checkpoint.qkv_layout import pairs_as_halves, rotary_order
 from surgery.common.runtime import Runtime
 from surgery.data.marked import Positions
+from surgery.inference.call import Attend, AttentionCall, Heads, frequencies_of
 from surgery.inference.rounded_cache import rounded_cache
 from surgery.modeling.softmax_shape import SINK_LOGITS
 from surgery.modeling.window_kernel import Reach

@@ -9,7 +9,7 @@ from surgery.checkpoint.unfinished import KEEP_IT, differences
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
 from surgery.provenance.inputs import MODEL_KEYS, NOT_INPUTS, chain_differences, model_inputs, recorded_inputs
-from surgery.recipe_runs.planning import StagePlan, inputs_beside_model, model_of
+from surgery.runs.planning import StagePlan, inputs_beside_model, model_of
 from surgery.training.plan import TrainingPlan
 
 
@@ -66,10 +66,10 @@ def drop_work(later: list[StagePlan]) -> None:
 
 def _released_differences(plan: StagePlan, made: Source) -> str:
     """The first release named a stage's model by its path, so what the stage copied from it is compared."""
-    from surgery.calibration.text import choose_text
     from surgery.checkpoint.reader import TensorReader
     from surgery.common.runtime import Runtime
     from surgery.data.format1 import open_corpora
+    from surgery.text.fitting import choose_text
     from surgery.training.text import open_mixture
 
     (*history, stage), model = provenance.earlier_stages(made), model_of(plan)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.call import AttentionCall, attention_from
-from surgery.calibration.sampled_queries import Sample, SampledQueries, rotated_heads
+from surgery.inference.call import AttentionCall, attention_from
+from surgery.methods.sampled_queries import Sample, SampledQueries, rotated_heads
 
 SAMPLED_QUERIES = 512
 DIFFERENTIATED_QUERIES = 128

@@ -10,8 +10,8 @@ import yaml
 from surgery.common import markdown
 from surgery.common.markdown import code
 from surgery.common.units import format_bytes
-from surgery.provenance.commands import commands
 from surgery.provenance.public import without_paths
+from surgery.reporting.commands import commands
 from surgery.settings.convert import ConvertSettings
 from surgery.transforms.registry import asked_for
 

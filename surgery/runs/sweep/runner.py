@@ -17,16 +17,16 @@ from surgery.evaluation.figures import Baseline
 from surgery.evaluation.subject import Subject
 from surgery.provenance import record as provenance
 from surgery.provenance.inputs import Inputs, chain_differences, model_inputs, recorded_inputs
-from surgery.recipe_runs.planning import plan_uptraining
 from surgery.reporting.files import PAGE, write_report
 from surgery.results.evaluation import Evaluation
 from surgery.results.sweep import Sweep
+from surgery.runs.planning import plan_uptraining
+from surgery.runs.sweep.keys import PointKeys
+from surgery.runs.sweep.plan import Candidate, SweepPlan
+from surgery.runs.sweep.state import Finished, SweepState
+from surgery.runs.sweep.summary import Outcome, summarise
+from surgery.runs.sweep.text import Texts
 from surgery.settings.recipe import Recipe
-from surgery.sweeping.keys import PointKeys
-from surgery.sweeping.plan import Candidate, SweepPlan
-from surgery.sweeping.state import Finished, SweepState
-from surgery.sweeping.summary import Outcome, summarise
-from surgery.sweeping.text import Texts
 from surgery.training.stage import uptrain_checkpoint
 
 

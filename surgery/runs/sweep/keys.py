@@ -10,10 +10,10 @@ from surgery.data.encoding import digest
 from surgery.errors import SurgeryError
 from surgery.evaluation.evaluator import Evaluator
 from surgery.provenance.inputs import NOT_INPUTS, Inputs, model_inputs, other_inputs
+from surgery.runs.sweep.plan import Candidate, SweepPlan
+from surgery.runs.sweep.state import SweepState
+from surgery.runs.sweep.text import Texts
 from surgery.settings.measuring import Limits
-from surgery.sweeping.plan import Candidate, SweepPlan
-from surgery.sweeping.state import SweepState
-from surgery.sweeping.text import Texts
 from surgery.training.plan import OPERATIONAL_KEYS
 
 

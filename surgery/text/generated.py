@@ -23,14 +23,14 @@ from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_bytes
 from surgery.data.encoding import Encoder
-from surgery.data.lengths import text_shape
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import advance
-from surgery.inference.forced_tokens import ForcedTokens, Sample
-from surgery.inference.prompts import ARTICLE_LEADS, PROMPTS
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.inference.stored import cache_folder, store
 from surgery.settings.convert import ConvertSettings
+from surgery.text.forced_tokens import ForcedTokens, Sample
+from surgery.text.prompts import ARTICLE_LEADS, PROMPTS
+from surgery.text.spec import text_shape
 
 # Part of the cache key. Raise it when the same seed would write other text.
 FORMAT_VERSION = 1

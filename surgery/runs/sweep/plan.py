@@ -11,13 +11,13 @@ from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
 from surgery.conversion.planning import plan_for_engine
-from surgery.data.lengths import context_of
 from surgery.errors import SurgeryError
-from surgery.provenance.commands import command
+from surgery.reporting.commands import command
+from surgery.runs.sweep.recipe import SweepRecipe
 from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
 from surgery.settings.measuring import EvalSettings, SweepSettings
 from surgery.settings.uptrain import UptrainSettings
-from surgery.sweeping.recipe import SweepRecipe
+from surgery.text.spec import context_of
 from surgery.training.plan import plan_training
 from surgery.transforms.registry import TRANSFORMS, ShapePlan, asked_for, default_points, other_kind
 

@@ -1,1 +1,0 @@
-"""Run a recipe's stages, and reuse those that have finished."""
