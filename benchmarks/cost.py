@@ -12,7 +12,7 @@ from conversions import Runs, conversion_benchmark, convert_command
 from processes import measure
 
 from surgery.data.corpus import manual_tokens
-from surgery.data.encoding import Encoder
+from surgery.text.sources import encoder_of
 
 TIMED_TOKENS = 4096
 
@@ -28,7 +28,7 @@ def forward_seconds_a_token(model: str, seq_len: int) -> float:
 
     source, runtime = Source.locate(model), Runtime.choose()
     loaded = load_model(source, runtime)
-    tokens = manual_tokens(Encoder.of(source), max(TIMED_TOKENS, seq_len)).to(runtime.device)
+    tokens = manual_tokens(encoder_of(source), max(TIMED_TOKENS, seq_len)).to(runtime.device)
     sequences = cut_sequences(tokens, seq_len)
     with torch.no_grad():
         loaded(sequences[:1, :64])

@@ -16,17 +16,17 @@ import torch
 from torch.profiler import DeviceType, profile
 
 from surgery.architecture.model import Architecture
-from surgery.checkpoint.loading import count_parameters, model_class, model_config
+from surgery.checkpoint.configs import count_parameters, model_class, model_config
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.inference.decoding import cache_argument
 from surgery.inference.reserved_cache import reserved_cache
+from surgery.modeling.latent_shape import LatentShape
+from surgery.modeling.linear_shape import LinearShape
 from surgery.modeling.linear_state import StateLayer
 from surgery.modeling.window_attention import WindowLayer
+from surgery.plans.request import resolve
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.latent import latent_shape
-from surgery.transforms.linear import linear_shapes
-from surgery.transforms.registry import plan_shapes
 
 REBUILDING = "MLA, rebuilding K and V"
 
@@ -38,10 +38,12 @@ def kinds(source: Architecture) -> dict[str, Architecture]:
     shapes = {"GQA": {"keep": 0.25}, "MQA": {"groups": 1}, "MLA": latent, REBUILDING: latent}
     shapes["hybrid"] = {"linear_layers": "50%"}
     shapes["windowed"] = {"window_layers": "50%"}
-    converted = {
-        kind: plan_shapes(source, ConvertSettings(**shape)).converted for kind, shape in shapes.items()
-    }
+    converted = {kind: resolve(source, ConvertSettings(**shape)).converted for kind, shape in shapes.items()}
     return {"source": source} | converted
+
+
+def latent_shape(model: Architecture) -> LatentShape | None:
+    return next(iter(model.layers_of(LatentShape).values()), None)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,11 @@ class Step:
 
     @property
     def products(self) -> int:
-        model, latent, swapped = self.model, latent_shape(self.model), linear_shapes(self.model).values()
+        model, latent, swapped = (
+            self.model,
+            latent_shape(self.model),
+            self.model.layers_of(LinearShape).values(),
+        )
         width = 2 * latent.latent_dim + latent.rope_dim if latent else 2 * model.head_dim
         seen = sum(
             min(self.context, s.sliding_window or self.context) for s in model.shapes if not s.recurrent

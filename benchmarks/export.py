@@ -17,9 +17,10 @@ import surgery
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus
-from surgery.data.encoding import Encoder, cut_sequences
+from surgery.data.encoding import cut_sequences
 from surgery.data.rows import Omissions
 from surgery.exporting.check import logits_of
+from surgery.text.sources import encoder_of
 
 
 def perplexity(folder: str, sequences: torch.Tensor, dtype: torch.dtype, bundled: bool) -> float:
@@ -39,7 +40,7 @@ def main(model: str, score: str, count: int, seq_len: int) -> None:
     rows = []
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         export = surgery.export(model, output=Path(scratch, "stock"))
-        tokens = Encoder.of(Source.locate(model)).joined(
+        tokens = encoder_of(Source.locate(model)).joined(
             Corpus(score).items(Omissions()), Omissions(), count * seq_len
         )
         sequences = cut_sequences(tokens, seq_len)

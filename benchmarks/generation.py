@@ -14,10 +14,11 @@ from evaluation import seconds_of
 
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.encoding import Encoder
 from surgery.settings.convert import ConvertSettings
-from surgery.text.fitting import choose_text
+from surgery.text.fitting import FitText
 from surgery.text.generated import generate_sequences
+from surgery.text.sources import encoder_of
+from surgery.text.spec import TextSpec
 
 
 @click.command(help=__doc__)
@@ -28,11 +29,15 @@ def main(model: str, context: int, sampled: str) -> None:
     source, runtime = Source.locate(model), Runtime.choose()
     default = ConvertSettings.build({"groups": 1, "method": "fit", "context": context})
     sample = partial(
-        generate_sequences, source, Encoder.of(source), ConvertSettings.build({"tokens": sampled}), runtime
+        generate_sequences,
+        source,
+        encoder_of(source),
+        TextSpec.for_fit(source.architecture, default.override(tokens=sampled)),
+        runtime,
     )
     with TemporaryDirectory() as cache, patch.dict(os.environ, SURGERY_CACHE=cache):
         sampling, samples = seconds_of(sample, runtime)
-        making, text = seconds_of(partial(choose_text, source, default, runtime), runtime)
+        making, text = seconds_of(lambda: FitText(source, default, runtime).whole, runtime)
     row = {
         "Tokens": text.tokens,
         "Seconds": making,

@@ -108,10 +108,10 @@ class Bench:
     def _agree(self, kind: str) -> object:
         scoring = {"seq_len": 128, "windows": 1, "speed": False, "recall": False, "dtype": "float32"}
         gaps = []
-        for fp8_cache in (False, True):
+        for cache_dtype in (None, "fp8"):
             ours, cpu = (
                 surgery.eval(
-                    self._folder / kind, device=device, fp8_cache=fp8_cache, **scoring
+                    self._folder / kind, device=device, cache_dtype=cache_dtype, **scoring
                 ).model.perplexity
                 for device in (self._device, "cpu")
             )

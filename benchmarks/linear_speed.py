@@ -17,8 +17,8 @@ from surgery.common.runtime import Runtime
 from surgery.inference.decoding import cache_bytes
 from surgery.modeling.grouped_attention import GroupedAttention
 from surgery.modeling.linear_attention import LinearAttention
+from surgery.plans.request import resolve
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.registry import plan_shapes
 
 DECODE_STEPS, PREFILLS = 50, 3
 
@@ -60,7 +60,7 @@ def main(model: str, dtype: str) -> None:
             output_dropout=0,
         ),
         "gated-delta": LinearAttention(
-            source.hidden, 0, plan_shapes(source, ConvertSettings(linear_layers="0")).converted.shapes[0]
+            source.hidden, 0, resolve(source, ConvertSettings(linear_layers="0")).converted.shapes[0]
         ),
     }
     rows = (

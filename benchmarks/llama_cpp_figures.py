@@ -17,12 +17,12 @@ import torch
 import torch.nn.functional as F
 
 import surgery
-from surgery.architecture.allocation import allocated_bytes
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.encoding import Encoder
 from surgery.data.shipped import shipped_texts
+from surgery.engines.registry import ENGINES
+from surgery.text.sources import encoder_of
 
 DECODED = 32
 
@@ -30,13 +30,13 @@ DECODED = 32
 @torch.no_grad()
 def figures(model: str, scored: int, context: int) -> dict[str, float]:
     source, runtime = Source.locate(model), Runtime.choose("cpu", "float32")
-    tokens = torch.tensor(Encoder.of(source).ids("".join(shipped_texts("evaluation")["prose"]))[:context])
+    tokens = torch.tensor(encoder_of(source).ids("".join(shipped_texts("evaluation")["prose"]))[:context])
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         gguf = surgery.export(model, gguf=True, quant="F32", output=Path(scratch, "gguf")).gguf
         found = llama_cpp_runs.run(gguf, tokens, DECODED, "f16")
     loaded, read = load_model(source, runtime), tokens[None, :scored]
     loss = F.cross_entropy(found.logits[: scored - 1], tokens[1:scored]) - loaded(read, labels=read).loss
-    said = allocated_bytes(source.architecture.shapes, "llama.cpp", context)
+    said = ENGINES["llama.cpp"].cache_bytes(source.architecture.shapes, context)
     return {
         "perplexity": loss.exp().item(),
         "cache": found.cache_bytes / said,

@@ -20,12 +20,11 @@ SMALL, LARGE = 2 * 10**6, 2 * 10**9
 # Only the choice of text, so that a fit does not hide it.
 CHOOSE = """
 import sys, time
-from surgery.text.fitting import choose_text
-from surgery.checkpoint.source import Source
+from surgery.checkpoint.files import Source
 from surgery.common.runtime import Runtime
 from surgery.settings.convert import ConvertSettings
 source, started = Source.locate(sys.argv[1]), time.perf_counter()
-choose_text(source, ConvertSettings.build({"data": sys.argv[2], "tokens": 64}), Runtime.choose())
+FitText(source, ConvertSettings.build({"data": sys.argv[2], "tokens": 64}), Runtime.choose()).whole
 print(time.perf_counter() - started)
 """
 

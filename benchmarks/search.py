@@ -20,7 +20,7 @@ from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import manual_tokens
-from surgery.data.encoding import Encoder
+from surgery.text.sources import encoder_of
 
 
 @click.command(help=__doc__)
@@ -45,7 +45,7 @@ def main(model: str, window_layers: str, context: int, output: str) -> None:
         surgery.convert(model, window_layers=window_layers, context=context, output=output, overwrite=True)
     loaded, tokens = (
         load_model(source, runtime),
-        manual_tokens(Encoder.of(source), context).to(runtime.device),
+        manual_tokens(encoder_of(source), context).to(runtime.device),
     )
     with torch.no_grad():
         forward, _ = seconds_of(lambda: loaded(tokens[None], use_cache=False), runtime)

@@ -13,7 +13,8 @@ import click
 import records
 from processes import SURGERY, measure
 
-from surgery.checkpoint.source import CONFIG, Source
+from surgery.checkpoint.files import CONFIG
+from surgery.checkpoint.source import Source
 
 
 @click.command(help=__doc__)

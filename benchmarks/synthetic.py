@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
 
-from surgery.checkpoint.source import INDEX
+from surgery.checkpoint.files import INDEX
 from surgery.common.json_yaml import write_json
 
 SHARD_BYTES = 4 * 10**9

@@ -17,8 +17,8 @@ import records
 from processes import SURGERY, measure
 
 from surgery.data.corpus import Corpus
-from surgery.data.encoding import Encoder
 from surgery.data.rows import Omissions
+from surgery.text.sources import encoder_of
 
 WARM_UP_STEPS = 2
 
@@ -89,7 +89,7 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
         load_model(each, Runtime.choose("cpu", "float32")) for each in (converted, Source.locate(source))
     )
     choose_trained(student, converted.architecture, UptrainSettings.build({}))
-    encoder, omitted = Encoder.of(converted), Omissions()
+    encoder, omitted = encoder_of(converted), Omissions()
     sequences = encoder.cut(encoder.joined(Corpus(data).items(omitted), omitted, steps * seq_len), seq_len)
     step_starts = []
 

@@ -14,12 +14,12 @@ from matplotlib.figure import Figure
 
 from surgery.architecture.model import Architecture
 from surgery.common import markdown
+from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError
-from surgery.exporting.engines import ENGINE_VERSIONS, TESTED_FORMS
 from surgery.modeling.families import every_family
 from surgery.modeling.family import Family
+from surgery.plans.request import resolve
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.registry import plan_shapes
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
@@ -45,9 +45,7 @@ def families() -> str:
         }
         model = Architecture.read(family.title, {"model_type": family.model_type, **sizes})
         try:
-            return (
-                "bundled" if plan_shapes(model, ConvertSettings.build(asked)).converted.bundled else "stock"
-            )
+            return "bundled" if resolve(model, ConvertSettings.build(asked)).converted.bundled else "stock"
         except SurgeryError:
             return "no"
 
@@ -59,9 +57,10 @@ def families() -> str:
 
 
 def engines() -> str:
-    forms = dict.fromkeys(form for tested in TESTED_FORMS.values() for form in tested)
-    rows = [[f"`{form}`", *("run" * (form in tested) for tested in TESTED_FORMS.values())] for form in forms]
-    return markdown.table(["Form", *ENGINE_VERSIONS.values()], rows)
+    tested = {engine.version: engine.tested_forms for engine in ENGINES.values() if engine.tested_forms}
+    forms = dict.fromkeys(form for each in tested.values() for form in each)
+    rows = [[f"`{form}`", *("run" if form in each else "" for each in tested.values())] for form in forms]
+    return markdown.table(["Form", *tested], rows)
 
 
 def cell(value: Any) -> str:
@@ -89,7 +88,7 @@ def pages() -> Iterator[tuple[Path, str]]:
         table = made() if made else measured(block[2], bool(block[3]))
         return f"{block[1]}{table}\n{block[4]}"
 
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         yield path, BLOCK.sub(filled, path.read_text("utf-8"))
 
 

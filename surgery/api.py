@@ -3,8 +3,10 @@
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from surgery.checkpoint.source import Checkpoint, Source
+from surgery.checkpoint.files import Checkpoint
+from surgery.checkpoint.source import Source
 from surgery.checkpoint.trust import trusting
 from surgery.common.progress import say
 from surgery.conversion.other_models import inspect_files
@@ -17,12 +19,13 @@ from surgery.results.recipes import RecipeList, Run, ShippedRecipe
 from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
 from surgery.runs.planning import plan_uptraining
+from surgery.runs.recipes import load_recipe, shipped_recipes
 from surgery.runs.runner import run_recipe
 from surgery.runs.sweep.plan import plan_sweep
 from surgery.settings.choices import (
     CacheDtype,
     Dtype,
-    Engine,
+    EngineName,
     Method,
     Mixer,
     Objective,
@@ -35,7 +38,7 @@ from surgery.settings.choices import (
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.measuring import EvalSettings, InspectSettings
 from surgery.settings.publishing import ExportSettings, PushSettings
-from surgery.settings.recipe import Recipe, load_recipe, shipped_recipes
+from surgery.settings.recipe import PASSED_SETTINGS, Recipe
 from surgery.settings.uptrain import UptrainSettings
 
 # A source of text, several, or a mapping from each to its weight.
@@ -81,7 +84,7 @@ def convert(
     window: int | str | None = None,
     sink: Sink | None = None,
     context: int | str | None = None,
-    engine: Engine | None = None,
+    engine: EngineName | None = None,
     seed: int = 0,
     data: Sources | None = None,
     default_text: float | str | None = None,
@@ -101,7 +104,7 @@ def convert(
     """Write a copy of `model` with a smaller cache.
 
     With `max_cache` or `max_kl`, each layer's shape is planned by measurement, and the result has a verdict.
-    `layers` gives such a plan. `cache_dtype` plans and tunes for a rounded cache.
+    `layers` gives such a job. `cache_dtype` plans and tunes for a rounded cache.
     Otherwise it keeps `groups` K/V heads, or at most the share `keep` of them.
     `linear_layers`, a share such as "50%" or indices, are swapped to linear attention. That and the method
     "fit" calibrate on `data`, or on text that the model writes. The default method is "fit" beside linear
@@ -112,16 +115,16 @@ def convert(
     """
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
-    plan = plan_conversion(recipe, overwrite, resume)
+    job = plan_conversion(recipe, overwrite, resume)
     from surgery.conversion.stage import convert_checkpoint, estimate_conversion
 
     with trusting(trust_remote_code):
-        result = estimate_conversion(plan) if dry_run else convert_checkpoint(plan)
+        result = estimate_conversion(job) if dry_run else convert_checkpoint(job)
         if dry_run or not settings.has_budget:
             return result
         from surgery.conversion.closing import close_budget
 
-        return close_budget(result, plan)
+        return close_budget(result, job)
 
 
 def uptrain(
@@ -166,11 +169,11 @@ def uptrain(
     """
     settings, started = UptrainSettings.from_arguments(locals()), time.perf_counter()
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"uptrain": settings}]})
-    plan = plan_uptraining(recipe, overwrite, resume)
+    job = plan_uptraining(recipe, overwrite, resume)
     from surgery.training.stage import estimate_uptraining, uptrain_checkpoint
 
     with trusting(trust_remote_code):
-        return (estimate_uptraining if dry_run else uptrain_checkpoint)(plan, started)
+        return (estimate_uptraining if dry_run else uptrain_checkpoint)(job, started)
 
 
 def eval(
@@ -197,7 +200,6 @@ def eval(
     chat: bool = True,
     tasks: str | Sequence[str] | None = None,
     task_limit: int | None = None,
-    fp8_cache: bool = False,
     cache_dtype: CacheDtype | None = None,
     prompt: str | None = None,
     record: bool = True,
@@ -228,54 +230,25 @@ def sweep(
     model: str | Path | None = None,
     *,
     recipe: str | Path | None = None,
-    max_kl: float | None = None,
-    min_recall: float | str | None = None,
-    max_cache: float | str | None = None,
-    quick: bool | None = None,
-    rivals: bool | None = None,
-    context: int | str | None = None,
-    engine: Engine | None = None,
-    fp8: bool = True,
-    data: Sources | None = None,
-    eval_data: Sources | None = None,
-    text_field: str | None = None,
-    target_field: str | None = None,
-    tokens: int | str | None = None,
-    uptrain_tokens: int | str | None = None,
-    seq_len: int | None = None,
-    tune: bool | None = None,
-    seed: int | None = None,
-    windows: int | None = None,
-    speed: bool | None = None,
-    recall: bool | None = None,
-    recall_lengths: str | Sequence[int] | None = None,
-    contexts: str | Sequence[int] | None = None,
-    batch_sizes: str | Sequence[int] | None = None,
-    largest_batch: bool | None = None,
-    chat: bool | None = None,
-    tasks: str | Sequence[str] | None = None,
-    task_limit: int | None = None,
-    prompt: str | None = None,
-    keep_models: str | Path | None = None,
-    device: str | None = None,
-    dtype: Dtype | None = None,
     output: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
     dry_run: bool = False,
     trust_remote_code: bool = False,
+    **settings: Any,
 ) -> Sweep:
     """Make several conversions of `model`, score them all on one text, and write a report.
 
     `max_kl`, `min_recall` and `max_cache` choose the best. Points that an earlier run into the
-    same `output` finished are reused, unless `overwrite`. Arguments that are given win over the recipe's.
+    same `output` finished are reused, unless `overwrite`. `settings` are the command's other flags, and win
+    over the recipe's values.
     """
-    plan = plan_sweep(dict(locals()))
-    from surgery.runs.sweep.costs import estimate_sweep
-    from surgery.runs.sweep.runner import run_sweep
+    places = {"model": model, "recipe": recipe, "output": output, "overwrite": overwrite}
+    job = plan_sweep(_known("sweep", settings) | places)
+    from surgery.runs.sweep.runner import estimate_sweep, run_sweep
 
     with trusting(trust_remote_code):
-        return estimate_sweep(plan) if dry_run else run_sweep(plan, overwrite, resume)
+        return estimate_sweep(job) if dry_run else run_sweep(job, overwrite, resume)
 
 
 def export(
@@ -312,90 +285,19 @@ def run(
     recipe: str | Path,
     model: str | Path | None = None,
     *,
-    max_cache: float | str | None = None,
-    layers: str | Mapping[str | int, str] | None = None,
-    cache_dtype: CacheDtype | None = None,
-    groups: int | None = None,
-    keep: float | None = None,
-    method: Method | None = None,
-    linear_layers: str | Sequence[int] | None = None,
-    mixer: Mixer | None = None,
-    query_heads: int | None = None,
-    key_heads: int | None = None,
-    key_dim: int | None = None,
-    value_dim: int | None = None,
-    value_heads: int | None = None,
-    value_ratio: str | int | Sequence[str | int] | None = None,
-    latent_dim: int | None = None,
-    rope_dim: int | None = None,
-    latent_norm: bool | None = None,
-    window_layers: str | Sequence[int] | None = None,
-    window: int | str | None = None,
-    sink: Sink | None = None,
-    engine: Engine | None = None,
-    default_text: float | str | None = None,
-    tune: bool | None = None,
-    seed: int | None = None,
-    data: Sources | None = None,
-    text_field: str | None = None,
-    target_field: str | None = None,
-    tokens: int | str | None = None,
-    seq_len: int | None = None,
-    objective: Objective | None = None,
-    teacher: str | Path | None = None,
-    assistant_only: bool | None = None,
-    pretraining_tokens: int | str | None = None,
-    batch_size: int | None = None,
-    train: Trained | None = None,
-    lora_rank: int | None = None,
-    lr: float | Mapping[str, float] | None = None,
-    clip: float | Mapping[str, float] | None = None,
-    scale_value_lr: bool | None = None,
-    value_dropout: float | None = None,
-    orthogonality: float | None = None,
-    micro_batch_size: int | None = None,
-    gradient_checkpointing: bool | None = None,
-    max_time: float | str | None = None,
-    save_every: int | None = None,
-    eval_every: int | None = None,
-    tracker: Tracker | None = None,
-    baseline: str | Path | None = None,
-    context: int | str | None = None,
-    max_kl: float | None = None,
-    min_recall: float | str | None = None,
-    quick: bool | None = None,
-    rivals: bool | None = None,
-    eval_data: Sources | None = None,
-    windows: int | None = None,
-    speed: bool | None = None,
-    recall: bool | None = None,
-    recall_lengths: str | Sequence[int] | None = None,
-    contexts: str | Sequence[int] | None = None,
-    batch_sizes: str | Sequence[int] | None = None,
-    largest_batch: bool | None = None,
-    chat: bool | None = None,
-    tasks: str | Sequence[str] | None = None,
-    task_limit: int | None = None,
-    fp8_cache: bool | None = None,
-    prompt: str | None = None,
-    record: bool | None = None,
-    device: str | None = None,
-    dtype: Dtype | None = None,
-    repo_id: str | None = None,
-    private: bool | None = None,
-    revision: str | None = None,
     output: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
     dry_run: bool = False,
     trust_remote_code: bool = False,
+    **settings: Any,
 ) -> Run:
-    """Run a recipe, by name or path. Arguments that are given win over the recipe's values.
+    """Run a recipe, by name or path. `settings` are any of its stages' arguments, and win over its values.
 
     `data` is the text to calibrate and train on, or in a recipe that does neither, the text to score.
     `repo_id` ends the recipe with a push.
     """
-    flags = dict(locals())
+    flags = _known("run", settings) | {"model": model, "output": output}
     resolved = load_recipe(recipe).with_flags(flags)
     if unused := resolved.unused(flags):
         say(f"Warning: no stage of {recipe} uses {', '.join(unused)}.")
@@ -409,3 +311,10 @@ def recipes() -> RecipeList:
     return RecipeList(
         [ShippedRecipe(name, load_recipe(path).description, str(path)) for name, path in shipped]
     )
+
+
+def _known(verb: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Every setting of that verb, with None for those that were not given."""
+    if unknown := sorted(settings.keys() - PASSED_SETTINGS[verb]):
+        raise TypeError(f"{verb}() got an unexpected keyword argument {unknown[0]!r}")
+    return dict.fromkeys(PASSED_SETTINGS[verb]) | settings

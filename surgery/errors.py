@@ -4,6 +4,7 @@ import re
 
 # A library's error may quote a request, and a user may paste a token in the wrong place.
 _SECRET = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=Bearer )[^'\"]+|(?<=://)[^/@\s]+(?=@)")
+SEE_INSPECT = "`surgery inspect` lists the conversions that suit it."
 
 
 class SurgeryError(Exception):

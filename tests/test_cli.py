@@ -10,26 +10,30 @@ from click.testing import CliRunner
 
 import surgery
 from surgery.cli import main
+from surgery.settings.recipe import PASSED_SETTINGS
 
 
 def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
+def arguments_of(verb):
+    command = main.commands[verb]
+    return {each.name for each in command.get_params(click.Context(command, help_option_names=[]))}
+
+
 @pytest.mark.parametrize("verb", main.commands)
 def test_each_command_has_exactly_its_functions_arguments(verb):
-    command = main.commands[verb]
-    flags = {parameter.name for parameter in command.get_params(click.Context(command, help_option_names=[]))}
-    assert flags - {"json_wanted"} == set(inspect.signature(getattr(surgery, verb)).parameters)
+    taken = {*inspect.signature(getattr(surgery, verb)).parameters, *PASSED_SETTINGS.get(verb, [])}
+    assert arguments_of(verb) - {"json_wanted"} == taken - {"settings"}
     assert "--json" in invoke(verb, "--help").stdout
 
 
-def test_run_takes_every_flag_of_the_verbs_that_a_recipe_holds():
-    run, *verbs = (
-        set(inspect.signature(getattr(surgery, verb)).parameters)
-        for verb in ("run", "convert", "uptrain", "eval", "push")
-    )
+def test_run_takes_every_flag_of_the_verbs_that_a_recipe_holds_and_no_other():
+    run, *verbs = map(arguments_of, ("run", "convert", "uptrain", "eval", "push"))
     assert run - {"recipe", "eval_data"} == set().union(*verbs)
+    with pytest.raises(TypeError, match="grops"):
+        surgery.run("mqa", grops=2)
 
 
 def test_runs_flags_reach_their_stages_and_one_with_no_stage_is_named(llama, text):

@@ -8,8 +8,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import surgery
 from surgery.checkpoint.source import Source
-from surgery.conversion.inspection import parallel_warning
-from surgery.conversion.planning import plan_for_engine
+from surgery.conversion.planning import checked_request
+from surgery.conversion.warnings import parallel_warning
 from surgery.inference.decoding import measure_size
 from surgery.settings.convert import ConvertSettings
 from tests import tiny
@@ -121,7 +121,7 @@ def test_every_config_that_transformers_knows_is_inspected_and_its_advice_is_acc
         for example in re.findall(r"--[\w-]+ [\w%]+(?: --method \w+)?", result.advice[-1]):
             asked = {flag[2:].replace("-", "_"): value for flag, value in re.findall(r"(\S+) (\S+)", example)}
             asked = {key: int(value) if value.isdigit() else value for key, value in asked.items()}
-            plan_for_engine(Source.locate(folder).architecture, ConvertSettings.build(asked))
+            checked_request(Source.locate(folder).architecture, ConvertSettings.build(asked))
         inspected += 1
     assert not faults, "\n".join(map(str, faults.items()))
     assert inspected > 400

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from pathlib import Path
 
 import surgery
@@ -13,20 +14,17 @@ __main__
 cli
 __init__
 api
-sweeping
-recipe_runs
-training
-conversion
+runs
+conversion training
 planner
-evaluation exporting hub
-reporting
-provenance
-transforms
+calibration evaluation exporting hub
+transforms text reporting
 methods
-calibration
 inference
+provenance
 data
-checkpoint
+checkpoint plans
+engines
 results settings
 architecture
 modeling common
@@ -52,11 +50,41 @@ def test_imports_point_one_way():
     assert not {(part, other) for part, other in edges if DEPTH[other] <= DEPTH[part]}
 
 
+def test_no_chain_of_imports_is_longer_than_fifteen_modules():
+    def loaded_with(path):
+        """Imports inside a function, or only for a type checker, load nothing."""
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("surgery.")):
+                base = (path.parent if node.level else PACKAGE.parent).joinpath(*node.module.split("."))
+                options = [
+                    base.with_suffix(".py"),
+                    base / "__init__.py",
+                    *(base / f"{n.name}.py" for n in node.names),
+                ]
+                yield from filter(Path.is_file, options)
+
+    @cache
+    def levels(path):
+        return 1 + max(map(levels, loaded_with(path)), default=0)
+
+    assert 10 < max(map(levels, PACKAGE.rglob("*.py"))) <= 15
+
+
 def test_few_modules_lie_at_the_top():
     assert len(list(PACKAGE.glob("*.py"))) <= 6
 
 
-KNOW_THE_KINDS = "modeling/", "transforms/", "exporting/targets/", "training/value_heads.py"
+KNOW_THE_KINDS = (
+    "modeling/",
+    "engines/",
+    "plans/",
+    "transforms/",
+    "exporting/targets/",
+    "training/value_heads.py",
+    "architecture/model.py",
+    "planner/menu.py",
+    "runs/sweep/defaults.py",
+)
 KIND_WORDS = re.compile(
     r"(?i)(softmax|grouped|linear|latent)(shape|attention|_layers|_shapes?|_dim)?|mla|all_softmax|recurrent|kind"
 )
@@ -80,7 +108,7 @@ def kind_branches(source):
         for condition in conditions(ast.parse(source))
         for node in ast.walk(condition)
         if KIND_WORDS.fullmatch(str(getattr(node, "attr", getattr(node, "id", getattr(node, "value", "")))))
-        and ast.unparse(node) not in ("F.linear", "kind", "grouped", "argument.kind")
+        and ast.unparse(node) not in ("F.linear", "kind", "grouped", "argument.kind", "grouped_shapes")
     }
 
 

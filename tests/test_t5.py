@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.source import Source
-from surgery.data.encoding import Encoder
 from surgery.data.pairs import PairPacker
 from surgery.data.rows import Omissions, Pair
-from surgery.inference.head import Head
+from surgery.inference.model_heads import head_of
+from surgery.text.sources import encoder_of
 from tests import tiny
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -89,14 +89,14 @@ def test_a_padded_batch_generates_what_each_row_does_alone(pooled, kernel):
 @torch.no_grad()
 def test_packed_pairs_give_the_logits_of_each_alone(pooled):
     model, architecture = tiny.load(pooled), Source.locate(pooled).architecture
-    packer = PairPacker(Encoder.of(Source.locate(pooled)), 64, architecture)
+    packer = PairPacker(encoder_of(Source.locate(pooled)), 64, architecture)
     pieces = [Pair(source, target) for source, target in examples()[:5]]
     packed = packer.pack(pieces, Omissions())
     assert len(packed) == 1
     apart = [
         model(p.source, decoder_input_ids=p.tokens[:, :-1]).logits[0] for p in map(packer.encode, pieces)
     ]
-    together = Head.of(model, architecture).logits(packed.states(model)[packed.counted])
+    together = head_of(model, architecture).logits(packed.states(model)[packed.counted])
     assert_close(together, torch.cat(apart), **CLOSE)
 
 

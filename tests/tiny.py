@@ -17,11 +17,13 @@ from transformers import (
     GPT2Tokenizer,
 )
 
-from surgery.checkpoint.loading import load_model, model_class, model_config
+from surgery.checkpoint.configs import model_class, model_config
+from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.encoding import Encoder
+from surgery.inference.rounded_cache import rounded_cache
 from surgery.modeling.families import every_family
 from surgery.modeling.linear_shape import LinearShape
 
@@ -338,3 +340,7 @@ def with_another_tokenizer(folder):
         vocab={token: -index % len(VOCABULARY) for token, index in VOCABULARY.items()}, merges=[]
     ).save_pretrained(folder)
     return Path(folder)
+
+
+def rounding(model, bits):
+    return rounded_cache([each for each in model.modules() if "Attention" in type(each).__name__], bits)

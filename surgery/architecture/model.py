@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
-from surgery.architecture.cache_size import CacheSize
-from surgery.architecture.layout import layout_of, read_layout
+from surgery.architecture.cache_size import DEFAULT_CONTEXT, CacheSize
 from surgery.architecture.supported import family_of
 from surgery.architecture.vllm_backend import head_sizes, runs_in_backend
 from surgery.errors import SurgeryError
@@ -15,13 +14,17 @@ from surgery.modeling.families import LINEAR_LAYER
 from surgery.modeling.family import Family, HeadNorms, Packing
 from surgery.modeling.layer_shape import LayerShape, TensorSpec
 from surgery.modeling.native_shape import NativeLinearShape
-from surgery.modeling.softmax_shape import SoftmaxShape
+from surgery.modeling.shapes import FORMAT_VERSION, layout_of, read_shape
+from surgery.modeling.softmax_shape import STOCK_ENTRY, SoftmaxShape
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 DTYPE_KEYS = "dtype", "torch_dtype"
 DRAFT_KEYS = "num_nextn_predict_layers", "mtp_num_hidden_layers"  # count the layers for speculative decoding
 STRETCHING_ROPES = "linear", "dynamic", "yarn", "longrope"
 MOST_LAYERS_OR_HEADS, LARGEST_SIZE = 4096, 2**30
+
+Shapes = tuple[LayerShape, ...]
+Shape = TypeVar("Shape", bound=LayerShape)
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Architecture:
     hidden: int
     positions: int  # the usable context, with any RoPE scaling
     stock_shape: SoftmaxShape  # as the family's own keys describe a layer, without its window
-    shapes: tuple[LayerShape, ...]  # one for each layer. A block of an encoder-decoder's decoder has two
+    shapes: Shapes  # one for each layer. A block of an encoder-decoder's decoder has two
 
     @classmethod
     def read(cls, name: str, config: dict[str, Any]) -> "Architecture":
@@ -72,7 +75,7 @@ class Architecture:
             )
         positions = scaled_positions(family.text_config(config), positions) if family.rotary else positions
         stock = SoftmaxShape(query_heads, kv_heads, head_dim)
-        shapes: tuple[LayerShape, ...] = tuple(map(stock.with_window, _windows(family, config, layers)))
+        shapes: Shapes = tuple(map(stock.with_window, _windows(family, config, layers)))
         if family.linear_module:
             keys, values = (
                 size(f"linear_num_{p}_heads") * size(f"linear_{p}_head_dim") for p in ("key", "value")
@@ -83,7 +86,7 @@ class Architecture:
             pairs = zip(_layer_types(family, config, layers), shapes, strict=True)
             shapes = tuple(own if stated == LINEAR_LAYER else shape for stated, shape in pairs)
         if config["model_type"] == family.bundled_type:
-            shapes = read_layout(name, config, shapes)
+            shapes = _read_layout(name, config, shapes)
         subclass = EncoderDecoder if family.encoder_decoder else Architecture
         return subclass(name, config, family, hidden, positions, stock, shapes)
 
@@ -127,6 +130,14 @@ class Architecture:
     @property
     def convertible_layers(self) -> list[int]:
         return [layer for layer, shape in enumerate(self.shapes) if shape.convertible]
+
+    def layers_of(self, kind: type[Shape]) -> dict[int, Shape]:
+        return {layer: shape for layer, shape in enumerate(self.shapes) if isinstance(shape, kind)}
+
+    @property
+    def all_softmax(self) -> bool:
+        """Whether every layer that converts has ordinary attention."""
+        return all(type(shape) is SoftmaxShape for shape in self.shapes if shape.convertible)
 
     def rotates(self, layer: int) -> bool:
         """Whether RoPE acts in that layer."""
@@ -250,6 +261,9 @@ class Architecture:
     def fit_length(self, requested: int | None, default: int, flag: str = "--seq-len") -> int:
         return fit_length(self.name, self.positions, requested, default, flag)
 
+    def context(self, requested: int | None) -> int:
+        return self.fit_length(requested, DEFAULT_CONTEXT, "--context")
+
     def with_shapes(self, changes: Mapping[int, LayerShape]) -> "Architecture":
         """The same model with these layers changed, in its stock architecture if that can hold them."""
         shapes = [
@@ -268,7 +282,8 @@ class Architecture:
         if stated != self.stock_shape:
             for each in (text, config) if "num_key_value_heads" in config else (text,):
                 each["num_key_value_heads"] = stated.kv_heads
-        if layout := layout_of(shapes, replace(self, stock_shape=stated), always=self.bundled):
+        layout = layout_of(shapes, replace(self, stock_shape=stated))
+        if self.bundled or any(entry != STOCK_ENTRY for entry in layout["layers"]):
             model_class = "Surgery" + self.family.architecture
             config |= {
                 "model_type": self.family.bundled_type,
@@ -324,6 +339,20 @@ def fit_length(name: str, positions: int, requested: int | None, default: int, f
             f"{positions} or less."
         )
     return requested or min(default, positions)
+
+
+def _read_layout(name: str, config: dict[str, Any], stock: Shapes) -> Shapes:
+    """Of a bundled checkpoint. `stock` has each layer as the family's own keys describe it."""
+    try:
+        if (version := config["surgery"]["format_version"]) > FORMAT_VERSION:
+            raise SurgeryError(
+                f"{name} has checkpoint format {version}, and this version reads up to {FORMAT_VERSION}. "
+                "Upgrade surgery."
+            )
+        stated = zip(map(read_shape, config["surgery"]["layers"]), stock, strict=True)
+        return tuple((shape or own).with_window(own.sliding_window) for shape, own in stated)
+    except (KeyError, TypeError, ValueError) as error:
+        raise SurgeryError(f"{name} has a damaged `surgery` key in config.json. Convert it again.") from error
 
 
 def _layer_types(family: Family, config: dict[str, Any], layers: int) -> list[str]:

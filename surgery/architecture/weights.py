@@ -100,3 +100,9 @@ class AttentionWeights(_Tensors):
 
 def project(inputs: Tensor, heads: Tensor) -> Tensor:
     return F.linear(inputs, heads.flatten(0, 1)).unflatten(1, heads.shape[:2]).transpose(0, 1)
+
+
+def pairs_as_halves(size: int, rotated: int | None = None) -> Tensor:
+    """The order that moves each pair of neighbours to i and i + half, in the first `rotated` dimensions."""
+    rotated = size if rotated is None else rotated
+    return torch.cat([torch.arange(rotated).view(-1, 2).T.flatten(), torch.arange(rotated, size)])

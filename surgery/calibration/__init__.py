@@ -1,1 +1,1 @@
-"""The layer-by-layer pass that every calibrated conversion uses."""
+"""Fit a model to given shapes, a block at a time, and distil the result."""

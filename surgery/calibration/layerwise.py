@@ -1,4 +1,4 @@
-"""The pass: load a block, observe it, replace its attention, refit, propagate.
+"""One layer of the pass: observe its attention, replace it, refit the block, and move the streams on.
 
 Two streams of hidden states go through the layers, the source's and the converted model's. Each refit moves
 the converted stream towards the source's, so a layer also cancels some of the error of earlier layers.
@@ -6,7 +6,6 @@ the converted stream towards the source's, so a layer also cancels some of the e
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import islice, takewhile
 from operator import eq
 
@@ -15,171 +14,136 @@ from torch import Tensor
 
 from surgery.architecture.model import Architecture
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.refit import Projection, Refitter, RunBatch, error_scale, rms
-from surgery.checkpoint.reader import TensorReader
-from surgery.common.runtime import Runtime
-from surgery.inference.activations import Activations
-from surgery.inference.block_loader import BlockLoader
+from surgery.calibration.refit import Projection, Refitter
 from surgery.inference.blocks import Block
 from surgery.inference.call import AttentionCall
-from surgery.methods.layer import Example, Examples, Layer, Observations, Replace, Replacement
-from surgery.methods.statistics import AttentionStatistics, Moments, Observer
+from surgery.inference.runner import BlockRunner, Visit
+from surgery.methods.layer import Example, Examples, Layer, Observations, Replacement
+from surgery.methods.regression import error_scale, rms
+from surgery.methods.statistics import AttentionStatistics, observe
 from surgery.modeling.window_kernel import Reach
-from surgery.results.calibration import LayerReport
+from surgery.results.calibration import LayerReport, Step
 from surgery.settings.convert import ConvertSettings
 from surgery.text.batches import CalibrationText
+from surgery.transforms.registry import convert_attention
 
-SOURCE, CONVERTED = "source", "converted"
 OBSERVED_SEQUENCES = 12
 
 
 class LayerwisePass:
     def __init__(
-        self,
-        reader: TensorReader,
-        converted: Architecture,
-        text: CalibrationText,
-        activations: Activations,
-        runtime: Runtime,
-        settings: ConvertSettings,
+        self, runner: BlockRunner, converted: Architecture, text: CalibrationText, settings: ConvertSettings
     ) -> None:
-        self._reader, self._text, self._runtime, self._seed = reader, text, runtime, settings.seed
-        self._refits, self._cache_bits = settings.changes_weights, settings.cache_bits
-        self.activations = activations
-        self._refitter = Refitter(activations, text, runtime)
-        self.source = BlockLoader(reader.architecture, runtime)
-        for index, hidden in enumerate(
-            self.source.embed(reader, ((b.tokens, b.positions) for b in text.batches))
-        ):
-            activations[SOURCE, index] = activations[CONVERTED, index] = hidden
-        self._converted = self.source.converted(converted, self._cache_bits)
-        same = map(eq, reader.architecture.shapes, converted.shapes)
-        self._first_changed = 0 if self._cache_bits else len(list(takewhile(bool, same)))
+        self._model, self._converted_model = runner.reader.architecture, converted
+        self._text, self._runtime, self._settings = text, runner.runtime, settings
+        self._refitter = Refitter(text, runner.runtime)
+        self.source = runner.embed("source", text.batches)
+        self.converted = self.source.beside("converted").fill(self.source)
+        self._wanted = self.source.beside("source_attended")
+        self._loader = runner.loader.converted(converted, settings.cache_bits)
+        same = map(eq, self._model.shapes, converted.shapes)
+        self._first_changed = 0 if settings.cache_bits else len(list(takewhile(bool, same)))
 
-    def convert_layer(self, layer: int, method: Replace) -> tuple[dict[str, Tensor], LayerReport]:
-        """Advance both streams by one block. Returns the tensors that changed, as they will be stored."""
-        architecture, streams = self._reader.architecture, self.activations
-        tensors = self._reader.read_all(self._reader.names(layer), self._runtime.device)
-        at = [batch.positions for batch in self._text.batches]
-        precise = self.source.needs_fp32(layer, tensors, streams[SOURCE, 0][:1], at[0])
-        block = self.source.block(layer, tensors, precise)
-        for index in range(len(self._text.batches)):
-            streams["source_attended", index], result = block.at(at[index])(streams[SOURCE, index])
-            streams[SOURCE, index] = self.source.finite(result, layer)
+    def repeat_layer(self, visit: Visit, new: dict[str, Tensor]) -> None:
+        """Moves both streams through a layer that an earlier run converted."""
+        visit.advance(self.source, visit.block)
+        visit.advance(self.converted, self._loader.block(visit.layer, visit.tensors_with(new), visit.precise))
 
-        new, replacement = self._replace_attention(block, tensors, method, layer)
-        steps = list(replacement.steps)
+    def convert_layer(self, visit: Visit) -> tuple[dict[str, Tensor], LayerReport]:
+        """Moves both streams through the layer. Returns the tensors that changed, as they will be stored."""
+        layer, source = visit.layer, visit.block
+        for index, positions in enumerate(self.source.positions):
+            self._wanted[index], result = source.at(positions)(self.source[index])
+            self.source[index] = visit.finite(result)
+
+        new, replacement = self._replace_attention(visit)
         if layer < self._first_changed:
-            for index in range(len(self._text.batches)):
-                streams.pop(("source_attended", index))
-                streams[CONVERTED, index] = streams[SOURCE, index]
-            return new, LayerReport(layer, 0.0, 0.0, [], [], precise)
-        old = architecture.attention_tensors(layer)
-        tensors = {name: t for name, t in tensors.items() if name not in old} | new
-        block = self._converted.block(layer, tensors, precise)
+            self._wanted.clear()
+            self.converted.fill(self.source)
+            return new, LayerReport(layer, 0.0, 0.0, [], [], visit.precise)
+        tensors, steps = visit.tensors_with(new), list(replacement.steps)
+        block = self._loader.block(layer, tensors, visit.precise)
+        if self._settings.changes_weights and self._model.shapes[layer].convertible:
+            for refitted, step in self._refits(visit, block, tensors):
+                new |= refitted
+                steps.append(step)
+        else:
+            visit.advance(self.converted, block)
+        errors = self._refitter.held_out_errors(self.source, self.converted.__getitem__)
+        return new, LayerReport(
+            layer, rms(errors), rms(errors.max()), steps, replacement.head_groups, visit.precise
+        )
+
+    def _refits(
+        self, visit: Visit, block: Block, tensors: dict[str, Tensor]
+    ) -> Iterator[tuple[dict[str, Tensor], Step]]:
+        """Of O, and then of the MLP's output if the family names one."""
+        model, stream, attended = self._model, self.converted, self.converted.beside("attended")
 
         def attend(index: int) -> tuple[Tensor, Tensor]:
-            heads, attended = block.at(at[index]).attend(streams[CONVERTED, index])
-            return heads, self.source.finite(attended, layer)
+            heads, result = block.at(stream.positions[index]).attend(stream[index])
+            return heads, visit.finite(result)
 
         def finish(index: int) -> tuple[Tensor, Tensor]:
-            neurons, result = block.at(at[index]).finish(
-                streams[CONVERTED, index], streams.pop(("attended", index))
-            )
-            return neurons, self.source.finite(result, layer)
+            neurons, result = block.at(stream.positions[index]).finish(stream[index], attended.pop(index))
+            return neurons, visit.finite(result)
 
-        def refit(name: str, projection: Projection, run: RunBatch, goal: str, stream: str) -> None:
-            refitted, step = self._refitter.refit(name, projection, run, goal, stream)
-            steps.append(step)
-            new.update(refitted)
-
-        output = architecture.attention_prefix(layer) + self._converted.architecture.output_module(layer)
-        mlp, fits = (
-            architecture.family.mlp_output,
-            self._refits and architecture.shapes[layer].convertible,
+        name = model.attention_prefix(visit.layer) + self._converted_model.output_module(visit.layer)
+        yield self._refitter.refit(
+            "attention_output", Projection(name, tensors, False), attend, self._wanted, attended
         )
-        if fits:
-            refit(
-                "attention_output", Projection(output, tensors, False), attend, "source_attended", "attended"
-            )
-        if fits and mlp:
-            mlp, transposed = architecture.block_prefix(layer) + mlp, architecture.family.packing.transposed
-            refit(
-                "mlp_output",
-                Projection(mlp, tensors, transposed, architecture.feature("residual_multiplier") or 1),
-                finish,
-                SOURCE,
-                CONVERTED,
-            )
-        else:
-            for index, positions in enumerate(at):
-                streams[CONVERTED, index] = (
-                    finish(index) if fits else block.at(positions)(streams[CONVERTED, index])
-                )[1]
-        errors = self._refitter.held_out_errors(SOURCE, lambda index: streams[CONVERTED, index])
-        return new, LayerReport(
-            layer, rms(errors), rms(errors.max()), steps, replacement.head_groups, precise
+        if not model.family.mlp_output:
+            stream.fill(finish(index)[1] for index in range(len(stream)))
+            return
+        name = model.block_prefix(visit.layer) + model.family.mlp_output
+        mlp = Projection(
+            name, tensors, model.family.packing.transposed, model.feature("residual_multiplier") or 1
         )
+        yield self._refitter.refit("mlp_output", mlp, finish, self.source, stream)
 
-    def _replace_attention(
-        self, block: Block, tensors: dict[str, Tensor], method: Replace, index: int
-    ) -> tuple[dict[str, Tensor], Replacement]:
+    def _replace_attention(self, visit: Visit) -> tuple[dict[str, Tensor], Replacement]:
         """The new tensors as they will be stored, and the method's report without them."""
+        block, text = visit.block, self._text
 
-        def example(batch: int) -> Example:
-            hidden, goal = self.activations[CONVERTED, batch], self.activations["source_attended", batch]
+        def example(index: int) -> Example:
+            hidden, goal = self.converted[index], self._wanted[index]
             bypass = block.bypass(hidden)
-            scale = error_scale(bypass, goal) * self._text.batches[batch].weights.to(goal).sqrt()
+            scale = error_scale(bypass, goal) * text.batches[index].weights.to(goal).sqrt()
             return Example(block.attention_inputs(hidden), goal - bypass, scale)
 
-        def calls() -> Iterator[AttentionCall]:
-            return (call for call, _, _ in self._calls(block, index))
+        def gather(weights: AttentionWeights) -> AttentionStatistics:
+            """Of the source's attention on the converted stream, which the new heads will read."""
+            later = (block.attention_inputs(self.converted[index]) for index in text.indices("fit"))
+            first = (block.attention_inputs(self.converted[index][:, :1]) for index in text.indices("prefix"))
+            frequencies, generator = block.rotary_frequencies(), self._generator(visit.layer)
+            return observe(weights, later, first, self._calls(visit), frequencies, text.span, generator)
 
+        examples = Examples([(batch.role, batch.tokens.numel()) for batch in text.batches], example)
         observed = Observations(
-            partial(self._observe, block, index), Examples(self._text, example), self._runtime, calls
+            gather, examples, self._runtime, lambda: (each[0] for each in self._calls(visit))
         )
-        layer = Layer(
-            self._reader.architecture, index, tensors, self._generator(index), observed, self._cache_bits
-        )
-        new = method(layer)
-        return layer.to_store(new, self._converted.architecture), replace(new, attention={})
+        generator, bits = self._generator(visit.layer), self._settings.cache_bits
+        layer = Layer(self._model, visit.layer, visit.tensors, generator, observed, bits)
+        new = convert_attention(layer, self._converted_model.shapes[visit.layer], self._settings.method)
+        return layer.to_store(new, self._converted_model), replace(new, attention={})
 
     def _generator(self, layer: int) -> torch.Generator:
         """One for each layer, so that a resumed run draws the same numbers."""
-        return torch.Generator().manual_seed(self._seed * 4096 + layer)
+        return torch.Generator().manual_seed(self._settings.seed * 4096 + layer)
 
-    def _observe(self, block: Block, layer: int, weights: AttentionWeights) -> AttentionStatistics:
-        """Statistics of the source's attention on the converted stream, which the new heads will read."""
-        text, streams = self._text, self.activations
-        fitted = text.indices("fit")
-
-        def inputs(indices: list[int], positions: slice) -> Iterator[Tensor]:
-            for index in indices:
-                yield block.attention_inputs(streams[CONVERTED, index][:, positions]).flatten(0, 1)
-
-        later = Moments.of(inputs(fitted, slice(1, None)))
-        first = Moments.of(inputs(text.indices("prefix"), slice(1)))
-        observer, generator = (
-            Observer(weights, later, first, block.rotary_frequencies(), text.span),
-            self._generator(layer),
-        )
-        for call, scale, importance in self._calls(block, layer):
-            observer.add(call, scale, importance, generator)
-        return observer.statistics()
-
-    def _calls(self, block: Block, layer: int) -> Iterator[tuple[AttentionCall, Tensor, Tensor]]:
+    def _calls(self, visit: Visit) -> Iterator[tuple[AttentionCall, Tensor, Tensor]]:
         """A few sequences of the converted stream, each with its tokens' error scales and weights."""
-        text, streams, shape = self._text, self.activations, self._converted.architecture.shapes[layer]
+        text, window = self._text, self._converted_model.sliding_windows[visit.layer]
         rows = (
             (index, row) for index in text.indices("fit") for row in range(len(text.batches[index].tokens))
         )
         for index, row in islice(rows, OBSERVED_SEQUENCES):
-            sequence, batch = streams[CONVERTED, index][row], text.batches[index]
-            call = block.at(batch.positions).attention_call(sequence)
-            if (window := shape.sliding_window) != self._reader.architecture.sliding_windows[layer]:
+            sequence, batch = self.converted[index][row], text.batches[index]
+            call = visit.block.at(batch.positions).attention_call(sequence)
+            if window != self._model.sliding_windows[visit.layer]:
                 call = replace(call, heads=replace(call.heads, reach=Reach(window or len(sequence), 1)))
             yield (
                 call,
-                error_scale(block.bypass(sequence), streams["source_attended", index][row]),
+                error_scale(visit.block.bypass(sequence), self._wanted[index][row]),
                 batch.weights[row],
             )

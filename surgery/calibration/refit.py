@@ -8,8 +8,8 @@ from torch import Tensor
 
 from surgery.calibration.held_out import by_kind, spares_every_kind
 from surgery.common.runtime import Runtime
-from surgery.inference.activations import Activations
-from surgery.methods.regression import Correction, Regression
+from surgery.inference.runner import Stream
+from surgery.methods.regression import Correction, Regression, error_scale, rms
 from surgery.results.calibration import Step
 from surgery.text.batches import CalibrationText
 
@@ -41,99 +41,81 @@ class Projection:
         new_weight = (self.weight + weight.to(self.weight.device)).to(self.weight.dtype)
         tensors = {f"{self._name}.weight": new_weight.T if self._transposed else new_weight}
         if self.bias is not None:
-            new_bias = tensors[f"{self._name}.bias"] = (self.bias + bias.to(self.bias.device)).to(
-                self.bias.dtype
-            )
+            new_bias = (self.bias + bias.to(self.bias.device)).to(self.bias.dtype)
+            tensors[f"{self._name}.bias"] = new_bias
             bias = (new_bias.float() - self.bias).to(bias)
-        return tensors, replace(
-            correction,
-            weight=(new_weight.float() - self.weight).to(weight).mul_(multiplier),
-            bias=bias * multiplier,
-        )
+        weight = (new_weight.float() - self.weight).to(weight).mul_(multiplier)
+        return tensors, replace(correction, weight=weight, bias=bias * multiplier)
 
 
 class Refitter:
-    def __init__(self, activations: Activations, text: CalibrationText, runtime: Runtime) -> None:
-        self._activations, self._text, self._runtime = activations, text, runtime
+    def __init__(self, text: CalibrationText, runtime: Runtime) -> None:
+        self._text, self._runtime, self._held_out = text, runtime, text.indices("held_out")
 
     def refit(
-        self, name: str, projection: Projection, run: RunBatch, goal: str, stream: str
+        self, name: str, projection: Projection, run: RunBatch, goal: Stream, stream: Stream
     ) -> tuple[dict[str, Tensor], Step]:
-        """`run` gives a batch's inputs to the projection, and the hidden states after it, kept as `stream`.
+        """`run` gives a batch's inputs to the projection, and the hidden states after it, kept in `stream`.
 
         Returns the corrected tensors, if they help on held-out text, and what was measured there.
         """
-        streams, runtime = self._activations, self._runtime
+        features, runtime = stream.beside("features"), self._runtime
         outputs, inputs = projection.weight.shape
         regression = Regression(inputs, outputs, runtime.device, runtime.dtype)
         for index, batch in enumerate(self._text.batches):
-            features, result = run(index)
-            streams["features", index], streams[stream, index] = features, result
+            given, result = run(index)
+            features[index], stream[index] = given, result
             if batch.role != "held_out":
-                wanted, result = streams[goal, index].flatten(0, 1), result.flatten(0, 1)
+                wanted, result = goal[index].flatten(0, 1), result.flatten(0, 1)
                 scale = error_scale(result, wanted) * batch.weights.flatten().to(wanted).sqrt()
-                regression.add(features.flatten(0, 1), wanted - result, scale)
+                regression.add(given.flatten(0, 1), wanted - result, scale)
         dampings = [damping * inputs / self._text.tokens for damping in DAMPINGS]
         solutions = regression.solve(dampings, projection.bias is not None)
-        correction, length = self._best_correction(solutions, goal, stream)
+        correction, length = self._best_correction(solutions, features, goal, stream)
         del regression
         tensors, correction = projection.corrected(correction, length)
 
         def corrected(index: int) -> Tensor:
-            return correction(streams["features", index]).add_(streams[stream, index])
+            return correction(features[index]).add_(stream[index])
 
-        was, now = (self._token_errors(goal, each) for each in (lambda i: streams[stream, i], corrected))
+        was, now = (self._token_errors(goal, each) for each in (stream.__getitem__, corrected))
         before, after = rms(self._by_sequence(was)), rms(self._by_sequence(now))
-        held_out = [self._text.batches[index] for index in self._text.indices("held_out")]
+        held_out = [self._text.batches[index] for index in self._held_out]
         spared = spares_every_kind(by_kind(held_out, was), by_kind(held_out, now), KIND_TOLERANCE)
         step = Step(name, correction.damping, length, before, after, kept=after < before and spared)
         for index in range(len(self._text.batches)):
             if step.kept:
-                streams[stream, index] = corrected(index)
-            streams.pop(("features", index))
+                stream[index] = corrected(index)
+            features.pop(index)
         return tensors if step.kept else {}, step
 
     def _best_correction(
-        self, solutions: Iterable[Correction], goal: str, stream: str
+        self, solutions: Iterable[Correction], features: Stream, goal: Stream, stream: Stream
     ) -> tuple[Correction, float]:
         """The solution, and the multiple of it, that leave the least held-out error."""
-        streams, held_out = self._activations, self._text.indices("held_out")
 
         def error(changes: dict[int, Tensor], length: float) -> float:
-            return rms(self.held_out_errors(goal, lambda i: streams[stream, i] + length * changes[i]))
+            return rms(self.held_out_errors(goal, lambda i: stream[i] + length * changes[i]))
 
         tried = []
         for solution in solutions:
-            changes = {index: solution(streams["features", index]) for index in held_out}
+            changes = {index: solution(features[index]) for index in self._held_out}
             tried += [(error(changes, length), solution, length) for length in STEP_LENGTHS]
         return min(tried, key=lambda trial: trial[0])[1:]
 
-    def held_out_errors(self, goal: str, result: Callable[[int], Tensor]) -> Tensor:
+    def held_out_errors(self, goal: Stream, result: Callable[[int], Tensor]) -> Tensor:
         """Each sequence's weighted mean squared relative error."""
         return self._by_sequence(self._token_errors(goal, result))
 
-    def _token_errors(self, goal: str, result: Callable[[int], Tensor]) -> list[Tensor]:
-        pairs = ((result(index), self._activations[goal, index]) for index in self._text.indices("held_out"))
+    def _token_errors(self, goal: Stream, result: Callable[[int], Tensor]) -> list[Tensor]:
+        pairs = ((result(index), goal[index]) for index in self._held_out)
         return [
             ((ours - theirs) * error_scale(ours, theirs)[..., None]).square().mean(dim=2).cpu()
             for ours, theirs in pairs
         ]
 
     def _by_sequence(self, errors: list[Tensor]) -> Tensor:
-        weights = (self._text.batches[index].weights for index in self._text.indices("held_out"))
+        weights = (self._text.batches[index].weights for index in self._held_out)
         return torch.cat(
             [(each * w).sum(dim=1) / w.sum(dim=1) for each, w in zip(errors, weights, strict=True)]
         )
-
-
-def error_scale(ours: Tensor, theirs: Tensor) -> Tensor:
-    """1 / RMS for each token, since the next norm divides by it.
-
-    The larger of the two counts. Otherwise a token that has wrongly become a sink would outweigh all others.
-    """
-    lengths = torch.maximum(*(torch.linalg.vector_norm(t, dim=-1) for t in (ours, theirs)))
-    return ours.shape[-1] ** 0.5 / lengths.clamp(min=1e-6)
-
-
-def rms(squared_errors: Tensor) -> float:
-    return squared_errors.mean().sqrt().item()

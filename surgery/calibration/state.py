@@ -1,91 +1,131 @@
-"""Save the finished layers of a fit, so that an interrupted run can resume after the last of them."""
+"""Save a fit's text, its shapes and its finished layers, so that an interrupted run can go on."""
 
 import shutil
-from collections.abc import Iterable
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from surgery.checkpoint.output import sync
 from surgery.checkpoint.shards import load_tensors
-from surgery.checkpoint.unfinished import StateFile, noted_runtimes
 from surgery.checkpoint.writer import save_tensors
-from surgery.inference.activations import Activations, Key
+from surgery.common.disk import replacing
+from surgery.common.progress import say
+from surgery.data.marked import Role
+from surgery.inference.runner import Stream
+from surgery.provenance.inputs import Inputs
+from surgery.provenance.unfinished import StateFile, noted_runtimes
+from surgery.results.calibration import LayerRank, LayerReport, SearchPoint
+from surgery.results.planning import Planning
+from surgery.text.batches import Batch, CalibrationText
+from surgery.text.fitting import FitText
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FIT_STATE = "state.json"
+# On a device, a layer takes less time than saving its hidden states would, so they are saved this seldom.
+SAVE_EVERY_SECONDS = 300
+
+
+@dataclass
+class FitProgress:
+    asked_tokens: int | None = None  # which --max-time chose
+    text: str = ""  # the hash of the tokens
+    plan: dict[int, str] = field(default_factory=dict)  # each layer's entry, once a budget has been met
+    planning: Planning | None = None  # how it was found
+    ranking: list[LayerRank] = field(default_factory=list)
+    curve: list[SearchPoint] = field(default_factory=list)
+    reports: list[LayerReport] = field(default_factory=list)  # of the finished layers
+    streams_after: int = 0  # the layers that the saved hidden states have passed
+    runtimes: list[str] = field(default_factory=list)
 
 
 class FitState:
     """Only what the state file lists counts, so a half-written layer is just redone."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any], notes: dict[str, Any], runtime: str) -> None:
-        """`notes` are what a resumed run reads before it can know its identity."""
-        self._notes, self.runtimes = notes, [runtime]
-        self._folder, self._state = folder, StateFile(folder / FIT_STATE, FORMAT_VERSION, identity)
-        self.reports: list[dict[str, Any]] = []
-        self.ranking: list[dict[str, Any]] | None = None
-        self.curve: list[dict[str, Any]] = []
+    def __init__(self, folder: Path, inputs: Inputs, text: FitText, progress: FitProgress) -> None:
+        self._folder, self._text, self.progress = folder, text, progress
+        self.file = StateFile(folder / FIT_STATE, FORMAT_VERSION, FitProgress, inputs)
+        self._streams_saved = time.perf_counter()
 
-    @property
-    def has_saved_layers(self) -> bool:
-        return self._state.path.is_file()
+    def resume(self, migrate: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """The saved text takes the place of any that would be generated."""
+        now, self.progress = self.progress.runtimes[-1], self.file.read(migrate)
+        self.progress.runtimes = noted_runtimes(self.progress.runtimes, now, "the saved layers")
+        if self._text_path.is_file():
+            self._text.whole = CalibrationText(self._text.name, _batches(self._load(self._text_path)))
+        if self._text.calibrated.digest[:16] != self.progress.text:
+            say("This run's text was not saved, so the layers that are left will be fitted on today's text.")
+            self.progress.streams_after = 0
 
-    def resume(self) -> None:
-        state = self._state.read()
-        self.reports, self.ranking = state["reports"], state.get("ranking")
-        self.curve = state.get("curve", [])
-        self.runtimes = noted_runtimes(state, self.runtimes[-1], "the saved layers")
+    def restore(self, streams: list[Stream]) -> None:
+        for layer in range(len(self.progress.reports)):
+            self.tensors(layer)  # a damaged one is refused now
+        for stream in streams if self.progress.streams_after else []:
+            stream.fill(
+                self._load(self._stream(stream, index))["activations"] for index in range(len(stream))
+            )
 
-    def restore(self, activations: Activations, keys: Iterable[Key]) -> None:
-        try:
-            for layer in range(len(self.reports)):
-                self.tensors(layer)
-            for key in keys:
-                activations[key] = load_tensors(self._stream(len(self.reports), key))["activations"]
-        except (SafetensorError, FileNotFoundError) as error:
-            raise self._state.damaged(error) from error
-
-    def record(self, tensors: dict[str, Tensor], report: dict[str, Any]) -> None:
-        """Store the next layer's new tensors. They count once `save` has followed."""
-        if not self.reports:
+    def add_layer(self, tensors: dict[str, Tensor], report: LayerReport, streams: list[Stream]) -> None:
+        if not self.progress.reports:
             self.write()  # an earlier run's layers no longer count
-        self._save({name: tensor.cpu() for name, tensor in tensors.items()}, self._layer(len(self.reports)))
-        self.reports.append(report)
-
-    def save(self, activations: Activations, keys: list[Key]) -> None:
-        """The hidden states after the last recorded layer."""
-        finished = len(self.reports)
-        for key in keys:
-            self._save({"activations": activations[key].cpu()}, self._stream(finished, key))
+        _save(tensors, self._folder / f"layer-{report.layer}.safetensors")
+        self.progress.reports.append(report)
+        if streams[0][0].is_cpu or time.perf_counter() - self._streams_saved > SAVE_EVERY_SECONDS:
+            self.progress.streams_after = len(self.progress.reports)
+            for stream in streams:
+                for index, states in enumerate(stream):
+                    _save({"activations": states}, self._stream(stream, index))
+            self._streams_saved = time.perf_counter()
         self.write()
         for folder in self._folder.glob("hidden-*"):
-            if folder.name != f"hidden-{finished}":
+            if folder.name != f"hidden-{self.progress.streams_after}":
                 shutil.rmtree(folder)
 
     def write(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._state.write(
-            reports=self.reports,
-            ranking=self.ranking,
-            curve=self.curve,
-            runtimes=self.runtimes,
-            **self._notes,
-        )
+        self.progress.text = self._text.calibrated.digest[:16]
+        if not self._text_path.is_file():
+            _save(_tensors(self._text.whole.batches), self._text_path)
+        self.file.write(self.progress)
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
-        return load_tensors(self._layer(layer))
+        return self._load(self._folder / f"layer-{layer}.safetensors")
 
-    def _layer(self, layer: int) -> Path:
-        return self._folder / f"layer-{layer}.safetensors"
+    @property
+    def _text_path(self) -> Path:
+        return self._folder / f"text-{self.progress.text}.safetensors"
 
-    def _stream(self, finished_layers: int, key: Key) -> Path:
-        return self._folder / f"hidden-{finished_layers}" / "{}-{}.safetensors".format(*key)
+    def _stream(self, stream: Stream, index: int) -> Path:
+        return self._folder / f"hidden-{self.progress.streams_after}" / f"{stream.name}-{index}.safetensors"
 
-    @staticmethod
-    def _save(tensors: dict[str, Tensor], path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_tensors(tensors, path)
-        sync(path)
+    def _load(self, path: Path) -> dict[str, Tensor]:
+        try:
+            return load_tensors(path)
+        except (SafetensorError, FileNotFoundError) as error:
+            raise self.file.damaged(error) from error
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    with replacing(path) as draft:
+        save_tensors({name: tensor.cpu() for name, tensor in tensors.items()}, draft)
+
+
+def _tensors(batches: list[Batch]) -> dict[str, Tensor]:
+    tensors = {}
+    for index, batch in enumerate(batches):
+        parts = [batch.tokens] if batch.kinds is None else [batch.tokens, batch.kinds]
+        tensors[f"{index} {batch.role}"] = torch.stack(parts)
+        tensors[f"gaps {index}"] = torch.tensor(batch.gaps, dtype=torch.long)
+    return tensors
+
+
+def _batches(tensors: dict[str, Tensor]) -> list[Batch]:
+    batches = []
+    for index in range(len(tensors) // 2):
+        role = next(role for role in get_args(Role) if f"{index} {role}" in tensors)
+        (tokens, *kinds), gaps = tensors[f"{index} {role}"], tensors[f"gaps {index}"].tolist()
+        batches.append(Batch(tokens, role, kinds[0] if kinds else None, tuple(map(tuple, gaps))))
+    return batches

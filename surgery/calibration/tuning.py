@@ -7,8 +7,7 @@ back through them, loading and running each again.
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,17 +15,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from surgery.calibration.gains import Gains
-from surgery.calibration.layerwise import SOURCE
 from surgery.calibration.offsets import Offsets
-from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.writer import rounded
 from surgery.common.progress import track
-from surgery.common.runtime import Runtime
-from surgery.inference.activations import Activations
-from surgery.inference.block_loader import BlockLoader
 from surgery.inference.blocks import Block
 from surgery.inference.head import Head
 from surgery.inference.loss import TeacherLogits, summed_loss
+from surgery.inference.runner import Back, BlockRunner, Stream, Visit
 from surgery.text.batches import Batch, CalibrationText
 
 STEP_TOKENS, WARM_UP_STEPS = 1024, 3
@@ -45,54 +40,33 @@ def tuning_cost(seq_len: int) -> float:
     return min(STEP_TOKENS / seq_len, 0.7)
 
 
-@dataclass(frozen=True)
-class FittedModel:
-    """The converted model, as the source's tensors and those that each layer's fit replaced."""
-
-    reader: TensorReader
-    loader: BlockLoader
-    replaced: Callable[[int], dict[str, Tensor]]
-    attention_in_fp32: list[bool]
-    converted_layers: list[int]
-
-
 class Tuner:
     def __init__(
         self,
-        model: FittedModel,
+        runner: BlockRunner,
+        replaced: Callable[[int], dict[str, Tensor]],
         norm: nn.Module,
         head: Head,
-        activations: Activations,
-        runtime: Runtime,
         kl: float,
     ) -> None:
-        """`norm` and `head` are the source's, and so is the SOURCE stream, from after the last block."""
-        self._model, self._norm, self._head = model, norm, head
-        self._activations, self._runtime = activations, runtime
-        self._layers = range(model.loader.architecture.layers)
-        self._gains, self._kl = Gains(model.loader.architecture, runtime.device), kl
-        # While the device has room.
-        self._resident: dict[int, tuple[dict[str, Tensor], dict[str, Tensor]]] = {}
-        self._offsets = Offsets(model.loader.architecture, model.converted_layers, activations, kl)
-        self._kept = 1.0  # of the gains
+        """`runner` builds the converted model's blocks, and `replaced` gives the tensors of a layer's fit."""
+        self._runner, self._replaced, self._norm, self._head = runner, replaced, norm, head
+        source, model = runner.reader.architecture, runner.loader.architecture
+        changed = [layer for layer, shape in enumerate(model.shapes) if shape != source.shapes[layer]]
+        self._gains, self._kept = (
+            Gains(model, runner.runtime.device),
+            1.0,
+        )  # and the share of them that is kept
+        self._offsets = Offsets(model, changed, runner.activations, kl)
+        self._rate = RATE * (max(kl, 0) / model.layers) ** 0.5
+        self._resident: dict[
+            int, tuple[dict[str, Tensor], dict[str, Tensor]]
+        ] = {}  # while the device has room
 
-    def run_source(self, text: CalibrationText) -> None:
-        """Puts the source's states on that text in place of the SOURCE stream."""
-        reader, streams = self._model.reader, self._activations
-        loader = BlockLoader(reader.architecture, self._runtime)
-        for index, hidden in enumerate(loader.embed(reader, ((b.tokens, b.positions) for b in text.batches))):
-            streams[SOURCE, index] = hidden
-        for layer in track(self._layers, "Running the source on text to distil on"):
-            block = loader.block(
-                layer, reader.read_all(reader.names(layer)), self._model.attention_in_fp32[layer]
-            )
-            for index, batch in enumerate(text.batches):
-                streams[SOURCE, index] = block.at(batch.positions)(streams[SOURCE, index])[1]
-
-    def tune(self, text: CalibrationText, deadline: float = math.inf) -> int:
+    def tune(self, text: CalibrationText, source: Stream, deadline: float = math.inf) -> int:
         """Returns the number of steps: one pass, or as many as end by `deadline`.
 
-        A step reads the start of a sequence, whose target is known.
+        A step reads the start of a sequence. `source` has the source's states on it, after the last block.
         """
         crops = []
         for index in text.indices("fit"):
@@ -100,19 +74,18 @@ class Tuner:
             count = max(1, STEP_TOKENS // length)
             crops += [(index, slice(row, row + count)) for row in range(0, sequences, count)]
         batches = [text.batches[index].cropped(rows, STEP_TOKENS) for index, rows in crops]
-        for step, hidden in enumerate(self._embedded(batches)):
-            self._activations["embedded", step] = hidden
-
-        descent, rate = _Descent(), RATE * (max(self._kl, 0) / len(self._layers)) ** 0.5
-        started = time.perf_counter()
+        embedded = self._runner.embed("embedded", batches)
+        descent, started = _Descent(), time.perf_counter()
         for step in track(range(len(crops)), "Distilling"):
             done = max(step / len(crops), (time.perf_counter() - started) / max(deadline - started, 1e-9))
             if done >= 1:
                 return step
             (index, rows), share = crops[step], min(1, (step + 1) / WARM_UP_STEPS) * (1 - done)
-            wanted = self._activations[SOURCE, index][rows, :STEP_TOKENS]
-            self._differentiate(batches[step], self._activations.pop(("embedded", step)), wanted, share)
-            descent.step(self._gains.parameters, rate * (1 - done))
+            stream = Stream("tuned", [batches[step].positions], embedded.activations).fill(
+                [embedded.pop(step)]
+            )
+            self._differentiate(batches[step], stream, source[index][rows, :STEP_TOKENS], share)
+            descent.step(self._gains.parameters, self._rate * (1 - done))
         return len(crops)
 
     @property
@@ -128,25 +101,14 @@ class Tuner:
     @torch.no_grad()
     def final_states(self, batches: list[Batch]) -> list[Tensor]:
         """Each batch's, after the final norm, from the weights as they will be stored."""
-        for index, hidden in enumerate(self._embedded(batches)):
-            self._activations["tuned", index] = hidden
-        for layer in self._layers:
-            fitted, changed = self._tuned(layer)
-            block = self._block(layer, fitted | _as_stored(changed, fitted))
-            for index, batch in enumerate(batches):
-                self._activations["tuned", index] = block.at(batch.positions)(
-                    self._activations["tuned", index]
-                )[1]
-        weights = {name.rpartition(".")[2]: t.to(self._head.weight) for name, t in self.tensors(None).items()}
-        return [
-            functional_call(self._norm, weights, self._activations.pop(("tuned", index)))
-            for index in range(len(batches))
-        ]
 
-    def _embedded(self, batches: list[Batch]) -> Iterator[Tensor]:
-        return self._model.loader.embed(
-            self._model.reader, ((each.tokens, each.positions) for each in batches)
-        )
+        def as_stored(visit: Visit) -> Block:
+            fitted, changed = self._tuned(visit.layer)
+            return self._block(visit, fitted | _as_stored(changed, fitted))
+
+        stream = self._runner.forward(self._runner.embed("tuned", batches), as_stored)
+        weights = {name.rpartition(".")[2]: t.to(self._head.weight) for name, t in self.tensors(None).items()}
+        return [functional_call(self._norm, weights, states) for states in stream.drain()]
 
     def _changed(
         self, layer: int, fitted: dict[str, Tensor], source: dict[str, Tensor]
@@ -159,57 +121,57 @@ class Tuner:
     def tensors(self, layer: int | None) -> dict[str, Tensor]:
         """All that differs from the source in a block, or with None, outside the blocks."""
         if layer is None:
-            family = self._model.reader.architecture.family
+            family = self._runner.reader.architecture.family
             names = [f"{family.base}.{family.final_norm}.{name}" for name in self._final_weights()]
-            fitted, replaced = self._model.reader.read_all(names), {}
+            fitted, replaced = self._runner.reader.read_all(names), {}
             changed = dict(zip(names, self._final_weights().values(), strict=True))
         else:
-            (fitted, changed), replaced = self._tuned(layer), self._model.replaced(layer)
+            (fitted, changed), replaced = self._tuned(layer), self._replaced(layer)
         return replaced | {name: t.cpu() for name, t in _as_stored(changed, fitted).items()}
 
-    def _differentiate(self, batch: Batch, hidden: Tensor, wanted: Tensor, share_of_peak: float) -> None:
+    def _differentiate(self, batch: Batch, stream: Stream, wanted: Tensor, share_of_peak: float) -> None:
         """Leaves the gains' gradients, and steps the offsets."""
-        for layer in self._layers:
-            self._activations["block_input", layer] = hidden
-            fitted, changed = self._tuned(layer)
-            hidden = self._block(layer, fitted | changed).at(batch.positions)(hidden)[1]
 
+        def tuned(visit: Visit) -> Block:
+            fitted, changed = self._tuned(visit.layer)
+            return self._block(visit, fitted | changed)
+
+        def step(visit: Visit, back: Back) -> None:
+            fitted, source = self._read(visit.layer)
+            with torch.enable_grad():
+                moved, scaled = self._changed(visit.layer, fitted, source)
+                block = self._block(visit, fitted | moved | {name: t.detach() for name, t in scaled.items()})
+                gradients = back(block, list(dict.fromkeys([*scaled, *self._offsets.among(fitted)])))
+                torch.autograd.backward(list(scaled.values()), [gradients[name].float() for name in scaled])
+            for name in self._offsets.among(gradients):
+                self._offsets.step(name, fitted[name], gradients[name], share_of_peak)
+
+        hidden = self._runner.forward(stream, tuned, keeps_inputs=True).pop(0)
         weights = batch.weights.flatten().to(hidden)
         goal = TeacherLogits(self._norm(wanted).flatten(0, 1), self._head, weights / weights.sum())
         with torch.enable_grad():
             states = functional_call(self._norm, self._final_weights(), hidden.requires_grad_())
             summed_loss(states.flatten(0, 1), self._head, goal, torch.float32).backward()
-        gradient = hidden.grad
-        assert gradient is not None
-        for layer in reversed(self._layers):
-            fitted, source = self._read(layer)
-            with torch.enable_grad():
-                moved, scaled = self._changed(layer, fitted, source)
-                block = self._block(layer, fitted | moved | {name: t.detach() for name, t in scaled.items()})
-                names = list(dict.fromkeys([*scaled, *self._offsets.among(fitted)]))
-                prefix = self._model.loader.architecture.block_prefix(layer)
-                gradient, *by_weights = block.at(batch.positions).gradients(
-                    self._activations.pop(("block_input", layer)),
-                    gradient,
-                    [name.removeprefix(prefix) for name in names],
-                )
-                by_name = dict(zip(names, by_weights, strict=True))
-                torch.autograd.backward(list(scaled.values()), [by_name[name].float() for name in scaled])
-            for name in self._offsets.among(names):
-                self._offsets.step(name, fitted[name], by_name[name], share_of_peak)
+        assert hidden.grad is not None
+        self._runner.backward(stream, hidden.grad, step)
+
+    def _block(self, visit: Visit, tensors: dict[str, Tensor]) -> Block:
+        return self._runner.loader.block(visit.layer, tensors, visit.precise)
 
     def _read(self, layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """A block's tensors after the fit, and the source's but for its attention."""
         if layer in self._resident:
             return self._resident[layer]
-        reader = self._model.reader
+        reader = self._runner.reader
         attention = reader.architecture.attention_tensors(layer)
         source = reader.read_all(name for name in reader.names(layer) if name not in attention)
-        replaced = self._model.replaced(layer)
-        if not self._activations.reserve(sum(t.nbytes for t in (*source.values(), *replaced.values()))):
+        replaced = self._replaced(layer)
+        if not self._runner.activations.reserve(
+            sum(t.nbytes for t in (*source.values(), *replaced.values()))
+        ):
             return source | replaced, source
         source, replaced = (
-            {n: t.to(self._runtime.device) for n, t in each.items()} for each in (source, replaced)
+            {n: t.to(self._runner.runtime.device) for n, t in each.items()} for each in (source, replaced)
         )
         return self._resident.setdefault(layer, (source | replaced, source))
 
@@ -218,9 +180,6 @@ class Tuner:
         fitted, source = self._read(layer)
         moved, scaled = self._changed(layer, fitted, source)
         return fitted, moved | scaled
-
-    def _block(self, layer: int, tensors: dict[str, Tensor]) -> Block:
-        return self._model.loader.block(layer, tensors, self._model.attention_in_fp32[layer])
 
     def _final_weights(self) -> dict[str, Tensor]:
         """The final norm's tuned gain, if it has one."""

@@ -1,6 +1,5 @@
 """Write an output folder atomically, without ever deleting a user's own files. No torch."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,18 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from surgery.checkpoint.source import RECORD
+from surgery.checkpoint.files import RECORD
+from surgery.common.disk import sync
 from surgery.common.json_yaml import read_json
 from surgery.common.units import format_bytes
 from surgery.errors import SurgeryError
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def list_files(folder: Path) -> list[str]:
@@ -86,7 +78,10 @@ class Output:
             finally:
                 shutil.rmtree(self.staging, ignore_errors=True)
 
-    def require_space(self, needed: int) -> None:
+    def require_space(self, needed: int, saved: str | None = None) -> None:
+        """Refuses now what would fill the disk later. Unfinished work that matches `saved` counts as free."""
+        if saved:
+            needed -= sum(path.stat().st_size for path in self.unfinished.glob(saved))
         free = shutil.disk_usage(next(folder for folder in self.path.parents if folder.exists())).free
         if free < needed:
             raise SurgeryError(

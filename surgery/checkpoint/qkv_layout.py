@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.model import Architecture
-from surgery.architecture.weights import AttentionWeights, HeadNorm
+from surgery.architecture.weights import AttentionWeights, HeadNorm, pairs_as_halves
 from surgery.modeling.softmax_shape import SINK_LOGITS, SoftmaxShape
 
 
@@ -54,7 +54,7 @@ def unpack(tensors: Mapping[str, Tensor], architecture: Architecture, layer: int
     if architecture.family.gated:
         weights = replace(weights, q=q[0::2], gate=q[1::2])
     if architecture.family.interleaved_rotary:
-        return _permuted(weights, rotary_order(architecture))
+        return _permuted(weights, pairs_as_halves(architecture.head_dim, architecture.rotated_dim))
     return weights
 
 
@@ -62,7 +62,9 @@ def pack(weights: AttentionWeights, architecture: Architecture, layer: int) -> d
     """For a converted `architecture`, whose weights are never transposed or fused by head."""
     packing, shape = architecture.packing, cast(SoftmaxShape, architecture.shapes[layer])
     if architecture.family.interleaved_rotary:
-        weights = _permuted(weights, rotary_order(architecture).argsort())
+        weights = _permuted(
+            weights, pairs_as_halves(architecture.head_dim, architecture.rotated_dim).argsort()
+        )
     tensors = {f"{packing.output}.weight": weights.o.flatten(1)}
     if weights.o_bias is not None:
         tensors[f"{packing.output}.bias"] = weights.o_bias
@@ -84,17 +86,6 @@ def pack(weights: AttentionWeights, architecture: Architecture, layer: int) -> d
             values = (gain if norm.bias is None else torch.cat([gain, norm.bias])).chunk(len(shapes))
             tensors |= {name: t.reshape(shapes[name]) for name, t in zip(shapes, values, strict=True)}
     return {architecture.attention_prefix(layer) + name: tensor for name, tensor in tensors.items()}
-
-
-def pairs_as_halves(size: int) -> Tensor:
-    """The order that moves each pair of neighbours to i and i + half."""
-    return torch.arange(size).view(-1, 2).T.flatten()
-
-
-def rotary_order(architecture: Architecture) -> Tensor:
-    """Of a head whose leading dimensions RoPE rotates in pairs of neighbours."""
-    rotated = architecture.rotated_dim
-    return torch.cat([pairs_as_halves(rotated), torch.arange(rotated, architecture.head_dim)])
 
 
 def _permuted(weights: AttentionWeights, order: Tensor) -> AttentionWeights:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from surgery import modeling
 from surgery.architecture.model import Architecture
-from surgery.checkpoint.source import TOKENIZER_CONFIG, Source
+from surgery.checkpoint.files import TOKENIZER_CONFIG
+from surgery.checkpoint.source import Source
 from surgery.common.json_yaml import read_json, write_json
 
 
@@ -33,7 +34,7 @@ def _name_tokenizer_class(source: Source, path: Path) -> None:
     if architecture.family.tokenizer_class:
         chosen = named or architecture.family.tokenizer_class
     else:
-        from surgery.checkpoint.loading import load_tokenizer  # slow, and pooling never gets here
+        from surgery.checkpoint.tokenizer import load_tokenizer
 
         chosen = type(load_tokenizer(source)).__name__
     if chosen != named:

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from surgery.checkpoint.output import sync
-from surgery.checkpoint.source import INDEX, SINGLE_FILE
+from surgery.checkpoint.files import INDEX, SINGLE_FILE
+from surgery.common.disk import sync
 from surgery.common.json_yaml import write_json
 from surgery.errors import SurgeryError
 

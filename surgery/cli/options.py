@@ -13,6 +13,7 @@ from surgery.settings.convert import ConvertSettings
 from surgery.settings.fields import data_flag, seq_len_flag
 from surgery.settings.measuring import EvalSettings, InspectSettings, SweepSettings
 from surgery.settings.publishing import ExportSettings, PushSettings
+from surgery.settings.recipe import PASSED_SETTINGS, STAGE_SETTINGS
 from surgery.settings.uptrain import UptrainSettings
 
 # Where each command's settings are declared. The first class that has a key describes it.
@@ -24,7 +25,7 @@ SETTINGS: dict[str, tuple[type[Settings], ...]] = {
     "sweep": (SweepSettings, ConvertSettings, EvalSettings),
     "export": (ExportSettings,),
     "push": (PushSettings,),
-    "run": (ConvertSettings, UptrainSettings, EvalSettings, PushSettings),
+    "run": STAGE_SETTINGS,
 }
 # Arguments that no recipe holds.
 NOT_SETTINGS = {
@@ -61,13 +62,27 @@ BY_COMMAND = {
 def parameters(verb: str) -> Iterator[click.Parameter]:
     """Every option defaults to None, so that the function's default, or a recipe's value, applies."""
     for name, argument in inspect.signature(getattr(surgery, verb)).parameters.items():
-        if argument.kind == argument.KEYWORD_ONLY:
+        if argument.kind == argument.VAR_KEYWORD:
+            yield from (_option(_passed(key), *_declaration(verb, key)) for key in PASSED_SETTINGS[verb])
+        elif argument.kind == argument.KEYWORD_ONLY:
             yield _option(argument, *_declaration(verb, name))
         else:
             yield click.Argument([name], required=argument.default is argument.empty)
     yield click.Option(
         ["--json", "json_wanted"], is_flag=True, help="Print one JSON object and nothing else."
     )
+
+
+def _passed(name: str) -> inspect.Parameter:
+    """A setting that is passed on has the type of its own verb's argument, and no default."""
+    verbs = (
+        inspect.signature(getattr(surgery, verb)).parameters
+        for verb in ("convert", "uptrain", "eval", "push")
+    )
+    annotation = next(
+        (each[name].annotation for each in verbs if name in each), bool if name == "fp8" else str
+    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _declaration(verb: str, name: str) -> tuple[Flag, Any]:

@@ -48,6 +48,16 @@ class Runtime:
         reduced = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if reduced else None, enabled=reduced)
 
+    @contextmanager
+    def reproducible(self) -> Iterator[None]:
+        """By default, CUDA sums scattered values and attention's gradients in another order each time."""
+        before = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(before or self.device.type == "cuda")
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(before)
+
     def clock(self) -> float:
         """Seconds, read once the device has finished its queued work."""
         if self.device.type != "cpu":
@@ -70,11 +80,9 @@ class Runtime:
         return sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
 
     def total_memory(self) -> int:
-        return (
-            torch.cuda.mem_get_info(self.device)[1]
-            if self.device.type == "cuda"
-            else psutil.virtual_memory().total
-        )
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[1]
+        return psutil.virtual_memory().total
 
     def described(self) -> dict[str, str]:
         """The hardware, and the versions that a figure depends on."""

@@ -4,64 +4,43 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from surgery.architecture.allocation import allocated_bytes
-from surgery.architecture.cache_size import DEFAULT_CONTEXT, ROUNDED_SHARES
+from surgery.architecture.cache_size import ROUNDED_SHARES
 from surgery.architecture.model import DTYPE_BYTES, Architecture
-from surgery.conversion.planning import plan_for_engine
+from surgery.conversion.planning import checked_request
+from surgery.engines.vllm import USABLE_MEMORY, Vllm, loads_in_parallel
 from surgery.errors import SurgeryError
+from surgery.plans.heads import grouped_shapes, valid_groups
+from surgery.plans.latent import default_rope_dim
+from surgery.plans.wording import describe_layers, list_layers
 from surgery.results.inspection import GroupOption, Inspection
 from surgery.settings.base import flag_name
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.measuring import InspectSettings
-from surgery.transforms.group import grouped, valid_groups
-from surgery.transforms.latent import default_rope_dim, latent_shape
-from surgery.transforms.linear import linear_shapes
-from surgery.transforms.registry import describe_layers
 
 LITTLE_TO_GAIN = 1 / 16
-USABLE_MEMORY = 0.9  # of a GPU, for the weights and the cache
-
-
-def loads_in_parallel(architecture: Architecture, gpus: int) -> bool:
-    """vLLM's rule: query heads split evenly, and K/V heads either split evenly or are replicated evenly."""
-    kv_heads = architecture.largest_shape.cached_heads
-    return architecture.query_heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
-
-
-def parallel_warning(source: Architecture, groups: int) -> str | None:
-    """One line, if `groups` rules out a common degree of tensor parallelism that the source allows."""
-    allowed = [gpus for gpus in (2, 4, 8) if loads_in_parallel(source, gpus)]
-
-    def ruled_out(count: int) -> list[int]:
-        return [gpus for gpus in allowed if not loads_in_parallel(grouped(source, count), gpus)]
-
-    if not (lost := ruled_out(groups)):
-        return None
-    nearest = min((g for g in valid_groups(source) if not ruled_out(g)), key=lambda g: (abs(g - groups), -g))
-    ways = " or ".join(f"{gpus}-way" for gpus in lost)
-    return f"{groups} K/V heads do not suit {ways} tensor parallelism; --groups {nearest} does."
 
 
 def _sequences_that_fit(model: Architecture, settings: InspectSettings, context: int) -> int:
-    from surgery.checkpoint.loading import count_parameters  # imports torch
+    from surgery.checkpoint.configs import count_parameters
 
     dtype, gpus = settings.dtype or model.dtype, settings.tensor_parallel
     room = (
         USABLE_MEMORY * (settings.gpu_memory or 0) - sum(count_parameters(model)) * DTYPE_BYTES[dtype] / gpus
     )
-    each = allocated_bytes(model.shapes, "vllm", context) * DTYPE_BYTES[dtype] / 2
+    each = Vllm().cache_bytes(model.shapes, context) * DTYPE_BYTES[dtype] / 2
     return max(0, int(room * min(gpus, model.largest_shape.cached_heads) / each))
 
 
 def inspect_architecture(architecture: Architecture, settings: InspectSettings) -> Inspection:
     dtype = settings.dtype or architecture.dtype
-    context = architecture.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
+    context = architecture.context(settings.context)
     gpus = settings.tensor_parallel
 
     def option(model: Architecture) -> GroupOption:
         cache = model.cache_bytes(context, dtype) * settings.batch_size
         cache *= 2 if model.family.encoder_decoder else 1  # a source and a target of that length
         loads = loads_in_parallel(model, gpus)
+        fitting = _sequences_that_fit(model, settings, context) if loads and settings.gpu_memory else None
         return GroupOption(
             groups=model.largest_shape.cached_heads,
             attention=model.largest_shape.label,
@@ -71,9 +50,7 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
             loads=loads,
             # A head cannot be split, so past one head a GPU the cache is replicated.
             cache_bytes_per_gpu=cache // min(gpus, model.largest_shape.cached_heads) if loads else None,
-            sequences_that_fit=_sequences_that_fit(model, settings, context)
-            if loads and settings.gpu_memory
-            else None,
+            sequences_that_fit=fitting,
         )
 
     current = option(architecture)
@@ -93,9 +70,11 @@ def inspect_architecture(architecture: Architecture, settings: InspectSettings) 
         tensor_parallel=gpus,
         valid_groups=valid_groups(architecture),
         current=current,
-        options=[option(grouped(architecture, groups)) for groups in reversed(valid_groups(architecture))],
-        linear_layers=linear_shapes(architecture),
-        latent=latent_shape(architecture),
+        options=[
+            option(architecture.with_shapes(grouped_shapes(architecture, groups)))
+            for groups in reversed(valid_groups(architecture))
+        ],
+        shapes=list_layers(architecture),
         state_bytes=architecture.state_bytes(dtype),
         kv_heads_by_layer=[shape.cached_heads for shape in architecture.shapes],
         description=describe_layers(architecture),
@@ -120,7 +99,7 @@ def _advice(model: Architecture, context: int) -> Iterator[str]:
 
     def is_accepted(asked: dict[str, Any]) -> bool:
         with suppress(SurgeryError):
-            return bool(plan_for_engine(model, ConvertSettings.build(asked | {"context": context})))
+            return bool(checked_request(model, ConvertSettings.build(asked | {"context": context})))
         return False
 
     groups, half = [1, *valid_groups(model)][-1], model.stock_shape.cached_numbers // 2
@@ -138,8 +117,7 @@ def _advice(model: Architecture, context: int) -> Iterator[str]:
     yield from little_to_gain(
         model.cache_bytes(context, "bfloat16") / 2 / context, model.layers, model.hidden
     )
-    yield (
-        f"`surgery convert` takes it with, for example: {'; '.join(flags)}."
-        if flags
-        else "No conversion shrinks it further."
-    )
+    if flags:
+        yield f"`surgery convert` takes it with, for example: {'; '.join(flags)}."
+    else:
+        yield "No conversion shrinks it further."

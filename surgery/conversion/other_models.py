@@ -7,7 +7,8 @@ from typing import Any
 from surgery.architecture.cache_size import DEFAULT_CONTEXT, CacheSize
 from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.architecture.supported import QUANTISATION_KEYS, QUANTISED, family_of, row_of
-from surgery.checkpoint.source import Checkpoint, Source
+from surgery.checkpoint.files import Checkpoint
+from surgery.checkpoint.source import Source
 from surgery.conversion.inspection import inspect_architecture, little_to_gain, rounded_sizes
 from surgery.errors import SurgeryError
 from surgery.modeling.family import BUNDLED_PREFIX
@@ -52,19 +53,18 @@ def _inspect_other(files: Checkpoint, settings: InspectSettings, reason: str) ->
         return 0
 
     heads, hidden, count = size("num_attention_heads"), size("hidden_size"), size("num_hidden_layers")
-    kv_heads = (
-        1
-        if getattr(config, "multi_query", False)
-        else size("num_key_value_heads") or size("num_kv_heads") or heads
-    )
-    kv_heads = size("num_kv_heads") if getattr(config, "new_decoder_architecture", False) else kv_heads
+    kv_heads = size("num_key_value_heads") or size("num_kv_heads") or heads
+    if getattr(config, "new_decoder_architecture", False):
+        kv_heads = size("num_kv_heads")
+    elif getattr(config, "multi_query", False):
+        kv_heads = 1
     head_dim, rank = size("head_dim") or hidden // max(1, heads), size("kv_lora_rank")
-    numbers = (rank + size("qk_rope_head_dim") if rank else 2 * kv_heads * head_dim) * causal
+    numbers = rank + size("qk_rope_head_dim") if rank else 2 * kv_heads * head_dim
     stated = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     types = list(stated or ["sliding_attention" if size("sliding_window") else "full_attention"] * count)
     types = types[: len(types) - size("num_kv_shared_layers")]
     cached = [each for each in types if each in (*FULL_TYPES, *WINDOW_KEYS) or "sparse" in str(each)]
-    windows = [size(WINDOW_KEYS.get(each, "")) or None for each in cached]
+    windows = [size(WINDOW_KEYS.get(each, "")) or None for each in cached] if causal else []
 
     dtype = settings.dtype or str(files.config.get("dtype") or files.config.get("torch_dtype"))
     dtype = dtype if dtype in DTYPE_BYTES else "float32"
@@ -72,24 +72,16 @@ def _inspect_other(files: Checkpoint, settings: InspectSettings, reason: str) ->
         subject.fit_length(settings.context, DEFAULT_CONTEXT, "--context") if causal else DEFAULT_CONTEXT
     )
     cache = CacheSize([(numbers * DTYPE_BYTES[dtype], window) for window in windows], 0)
-    held, label = (
-        cache.at(context) * settings.batch_size,
-        "MLA" if rank else "MHA" if kv_heads == heads else "GQA",
-    )
+    held = cache.at(context) * settings.batch_size
+    label = "MLA" if rank else "MHA" if kv_heads == heads else "GQA"
     if not causal:
         advice = [f"{files.name} is not a causal language model, so surgery has nothing to offer it."]
     elif not held:
-        advice = [
-            f"The config of {files.name} shows no cache that grows with the context, so it has nothing to "
-            "gain."
-        ]
+        advice = [f"The config of {files.name} shows no cache that grows, so it has nothing to gain."]
     else:
         gain = little_to_gain(cache.at(context) / DTYPE_BYTES[dtype] / context, max(1, count), max(1, hidden))
-        advice = [
-            reason,
-            *gain,
-            "These figures are from its config's usual keys. `surgery eval` measures its real cache.",
-        ]
+        method = "These figures are from its config's usual keys. `surgery eval` measures its real cache."
+        advice = [reason, *gain, method]
     return Inspection(
         model=files.name,
         family=str(files.config.get("model_type")),
@@ -104,14 +96,7 @@ def _inspect_other(files: Checkpoint, settings: InspectSettings, reason: str) ->
         context=context,
         batch_size=settings.batch_size,
         tensor_parallel=1,
-        valid_groups=[],
         current=GroupOption(kv_heads, label, cache.bytes_per_token, held, 0, True, held),
-        options=[],
-        linear_layers={},
-        latent=None,
-        state_bytes=0,
-        kv_heads_by_layer=[],
-        description=[],
         rivals=rounded_sizes(held, dtype),
         advice=advice,
         convertible=False,

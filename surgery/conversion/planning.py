@@ -1,25 +1,27 @@
-"""Plan a conversion from the config alone, so that a refusal comes before any download. No torch."""
+"""Work out a conversion from the config alone, so that a refusal comes before any download. No torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
+from surgery.engines.registry import ENGINES
 from surgery.planner.menu import Menu
+from surgery.plans.request import Request, resolve
+from surgery.plans.wording import folder_name
 from surgery.provenance.inputs import Inputs
 from surgery.settings.convert import ConvertSettings
-from surgery.settings.layer_specs import plan_groups, plan_text
 from surgery.settings.recipe import Recipe
-from surgery.transforms.registry import ShapePlan, asked_for, plan_shapes
+from surgery.text.spec import TextSpec
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConvertJob:
     source: Source
-    shapes: ShapePlan
+    request: Request
     output: Output
     recipe: dict[str, Any]  # resolved, as surgery.json records it
     resume: bool
@@ -27,37 +29,33 @@ class Plan:
 
     @property
     def converted(self) -> Architecture:
-        return self.shapes.converted
+        return self.request.converted
 
     @property
     def settings(self) -> ConvertSettings:
-        return self.shapes.settings
+        return self.request.settings
 
 
-def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Plan:
+def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> ConvertJob:
     """Of a recipe's first stage."""
     source, settings = Source.locate(recipe.model or "."), recipe.stages[0].convert
     assert settings is not None
-    shapes = plan_for_engine(source.architecture, settings)
-    settings = shapes.settings
-    parts = [transform.folder_name(settings, shapes.converted) for transform in asked_for(settings)]
-    parts += [str(settings.method)] * (settings.method != settings.default_method)
-    parts += ["uptrained"] * any(stage.uptrain for stage in recipe.stages)
-    name = "-".join([Path(source.name).name, *parts])
+    request = checked_request(source.architecture, settings)
+    name = f"{Path(source.name).name}-{folder_name(request.settings, request.converted)}"
+    if any(stage.uptrain for stage in recipe.stages):
+        name += "-uptrained"
     output = Output.choose(recipe.output or default_output(source.folder, name), source.folder, overwrite)
     resolved = recipe.recorded()
-    resolved["stages"][0] = {"convert": settings.recorded()}
-    return Plan(source, shapes, output, resolved, resume)
+    resolved["stages"][0] = {"convert": request.settings.recorded()}
+    return ConvertJob(source, request, output, resolved, resume)
 
 
-def plan_for_engine(source: Architecture, settings: ConvertSettings) -> ShapePlan:
-    """`plan_shapes`, which also refuses what the engine of --for would not load."""
-    shapes = plan_shapes(source, settings)
+def checked_request(source: Architecture, settings: ConvertSettings) -> Request:
+    """It also refuses impossible lengths and budgets, and what the engine of --for would not load."""
+    request = resolve(source, settings)
+    if settings.calibrates:
+        TextSpec.for_fit(source, settings)
     if settings.has_budget:  # until the planner has run, any plan within the budget stands in
-        layers = plan_text(plan_groups(Menu(source, settings).provisional()))
-        return replace(plan_shapes(source, settings.override(layers=layers)), settings=shapes.settings)
-    if settings.engine:
-        from surgery.exporting.engines import require_engine  # imports torch
-
-        require_engine(shapes.converted, settings.engine, shapes.layers_known)
-    return shapes
+        return request.with_entries(Menu(source, settings).provisional())
+    ENGINES[settings.engine].require(request.converted, layers_known=not request.candidates)
+    return request

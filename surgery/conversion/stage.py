@@ -2,233 +2,169 @@
 
 import math
 import time
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
+import yaml
 
-from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.model import Architecture
+from surgery.checkpoint.files import CONFIG
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
-from surgery.checkpoint.source import CONFIG
 from surgery.checkpoint.writer import ShardWriter
 from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
-from surgery.conversion.inspection import parallel_warning
-from surgery.conversion.planning import Plan
-from surgery.exporting.engines import serve_commands, untested_warning
-from surgery.exporting.targets.registry import find_route
+from surgery.conversion.planning import ConvertJob
+from surgery.conversion.warnings import conversion_warnings
+from surgery.engines.registry import ENGINES, serve_commands
+from surgery.engines.stock_forms import find_route
 from surgery.methods.layer import Layer
+from surgery.plans.request import Request
+from surgery.plans.wording import describe_layers, list_layers
 from surgery.provenance import record as provenance
-from surgery.results.calibration import Calibration, SearchPoint
+from surgery.reporting.card import write_card
+from surgery.results.calibration import Calibration
 from surgery.results.conversion import CacheShape, Conversion
-from surgery.results.estimate import Estimate
 from surgery.results.planning import Planning
-from surgery.settings.convert import ConvertSettings
-from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
-from surgery.text.spec import context_of, search_length
-from surgery.transforms.latent import latent_shape
-from surgery.transforms.linear import linear_shapes
-from surgery.transforms.registry import describe_layers
+from surgery.settings.convert import PLAN_KEYS
+from surgery.settings.layer_specs import plan_groups
+from surgery.settings.recipe import FORMAT_VERSION as RECIPE_FORMAT
+from surgery.transforms.registry import convert_attention
 
 if TYPE_CHECKING:
     from surgery.calibration.driver import NewTensors
-    from surgery.text.batches import CalibrationText
-
-RUINED = (
-    "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until "
-    "`surgery uptrain` has trained it."
-)
-TRY_FIT = "For a usable model with no training, add --method fit."
 
 
-def convert_checkpoint(plan: Plan, text: "CalibrationText | None" = None) -> Conversion:
-    started = time.perf_counter()
-    if plan.settings.max_time and plan.settings.calibrates and text is None:
-        from surgery.conversion.estimation import within_time
+PLAN_RECIPE = "plan.yaml"
 
-        plan = within_time(plan)
-    source, settings = plan.source, plan.settings
+
+def convert_checkpoint(job: ConvertJob) -> Conversion:
+    started, source, settings = time.perf_counter(), job.source, job.settings
     if (
         not (settings.has_budget or settings.engine)
-        and (settings.calibrates or len(plan.recipe["stages"]) > 1)
-        and (route := find_route(plan.converted)).obstacle
+        and (settings.calibrates or len(job.recipe["stages"]) > 1)
+        and (route := find_route(job.converted)).obstacle
     ):
         say(f"The result will not export to a stock architecture. {route.obstacle}")
-    with plan.output.writing() as folder, ExitStack() as cleanup:
+    with job.output.writing() as folder:
         provenance.earlier_stages(source)  # refuses a later format before any work
-        planning, scratch = None, Path(cleanup.enter_context(TemporaryDirectory(dir=folder)))
-        if settings.has_budget:
-            plan, text, planning = _planned(plan, folder, scratch, text)
-        deadline = started + (settings.max_time or math.inf)
-        new_tensors, calibration = (
-            _fit(plan, scratch, text, deadline) if settings.calibrates else (None, None)
-        )
-        if calibration and calibration.ranking:
-            plan = replace(plan, shapes=plan.shapes.ranked([rank.layer for rank in calibration.ranking]))
-        reader, converted = TensorReader(source), plan.converted
-        plan.output.require_space(reader.total_bytes)
-        _write_weights(reader, folder, new_tensors or _streamed(reader, plan))
-        cleanup.close()  # only now, since tuned tensors may have been kept there
-        write_side_files(source, converted, folder)
-        ends = {
-            "before": asdict(_cache_shape(source.architecture, settings)),
-            "after": asdict(_cache_shape(converted, settings)),
-        }
-        details: dict[str, Any] = {
-            "cache": ends | {"dtype": converted.dtype, "context": context_of(converted, settings)}
-        }
-        details |= {"calibration": asdict(replace(calibration, warnings=[]))} if calibration else {}
-        details |= {"plan": asdict(planning)} if planning else {}
-        details["serve"] = serve_commands(converted, "MODEL", context_of(converted, settings))
-        details |= {"inputs": plan.inputs()} if plan.inputs else {}
-        stage = provenance.describe_stage("convert", source, settings.recorded(), **details)
-        provenance.write_record(folder, source, stage, plan.recipe, unwritten=[CONFIG])
-        # Last, so that nothing loads what a killed run leaves.
-        write_json(folder / CONFIG, converted.config)
-    return _describe(plan, time.perf_counter() - started, calibration=calibration, planning=planning)
+        with TemporaryDirectory(
+            dir=folder
+        ) as scratch:  # tuned tensors may be kept there until they are written
+            new_tensors = calibration = planning = None
+            if settings.calibrates:  # pooling never waits for transformers to be imported
+                from surgery.conversion.estimation import require_disk, within_time
+                from surgery.conversion.fitting import fit
+
+                require_disk(job := within_time(job))
+                request, new_tensors, calibration, planning = fit(
+                    job, Path(scratch), started + (settings.max_time or math.inf)
+                )
+                job = replace(job, request=request)
+            reader = TensorReader(source)
+            job.output.require_space(reader.total_bytes)
+            _write_weights(reader, folder, new_tensors or _streamed(reader, job))
+        write_side_files(source, job.converted, folder)
+        result = replace(_describe(job, calibration), plan=planning)
+        _write_provenance(job, result, folder)
+        write_json(
+            folder / CONFIG, job.converted.config
+        )  # last, so that nothing loads what a killed run leaves
+    return replace(result, seconds=time.perf_counter() - started)
 
 
-def estimate_conversion(plan: Plan) -> Conversion:
+def estimate_conversion(job: ConvertJob) -> Conversion:
     from surgery.conversion.estimation import estimate, within_time
 
-    started, plan = time.perf_counter(), within_time(plan)
-    costs = estimate(plan)
-    return _describe(plan, time.perf_counter() - started, estimate=costs)
+    started, job = time.perf_counter(), within_time(job)
+    return replace(_describe(job, None), estimate=estimate(job), seconds=time.perf_counter() - started)
 
 
-def _describe(
-    plan: Plan,
-    seconds: float,
-    calibration: Calibration | None = None,
-    estimate: Estimate | None = None,
-    planning: Planning | None = None,
-) -> Conversion:
-    source, settings, converted = plan.source, plan.settings, plan.converted
-    method = settings.method or "widen"
-    before, after = (_cache_shape(model, settings) for model in (source.architecture, converted))
-    warnings: list[str | None] = [*source.warnings, *(calibration.warnings if calibration else [])]
-    if settings.engine:
-        warnings.append(untested_warning(converted, settings.engine))
-    if calibration:
-        warnings.append(_too_much(calibration, exact_search=not settings.changes_weights))
-    if planning or (calibration and calibration.curve):
-        warnings.append(_short_search(source.architecture, settings))
-    if settings.groups:
-        warnings += [
-            parallel_warning(source.architecture, after.kv_heads),
-            None if method == "fit" else RUINED,
-            None if method == "fit" or converted.family.encoder_decoder else TRY_FIT,
-        ]
-    if settings.data and not settings.calibrates:
-        warnings.append(
-            f"{'Widening' if settings.widens else f'--method {method}'} reads no text, so --data is unused."
-        )
-    was, now = (model.cache_size(converted.dtype) for model in (source.architecture, converted))
-    if now.state_bytes > was.state_bytes and now.at(converted.positions) >= was.at(converted.positions):
-        warnings.append(
-            f"The state outweighs the cache that it replaces at every length up to the model's "
-            f"{converted.positions:,} positions. Lower --value-heads, --key-dim or --value-dim."
-        )
+def _describe(job: ConvertJob, calibration: Calibration | None) -> Conversion:
+    model, converted = job.source.architecture, job.converted
     return Conversion(
-        model=source.name,
-        output=str(plan.output.path),
-        method=method,
-        groups=after.kv_heads,
+        model=job.source.name,
+        output=str(job.output.path),
+        method=job.settings.method or "widen",
         dtype=converted.dtype,
-        before=before,
-        after=after,
-        break_even_tokens=now.break_even(was),
-        parameters_saved=source.architecture.attention_parameters - converted.attention_parameters,
+        before=_cache_shape(model, job.request),
+        after=_cache_shape(converted, job.request),
+        break_even_tokens=converted.cache_size(converted.dtype).break_even(model.cache_size(converted.dtype)),
+        parameters_saved=model.attention_parameters - converted.attention_parameters,
         trust_remote_code=converted.bundled,
         export=find_route(converted) if converted.bundled else None,
-        seconds=seconds,
         calibration=calibration,
-        estimate=estimate,
-        plan=planning,
-        context=context_of(converted, settings),
-        serve=serve_commands(converted, str(plan.output.path), context_of(converted, settings)),
-        chosen_layers=plan.shapes.chosen_layers,
-        warnings=[warning for warning in warnings if warning],
+        context=job.request.context,
+        serve=serve_commands(converted, str(job.output.path), job.request.context),
+        chosen_layers=job.request.chosen_layers or None,
+        warnings=list(filter(None, conversion_warnings(job, calibration))),
     )
 
 
-def _too_much(found: Calibration, exact_search: bool) -> str | None:
-    """A warning, if the held-out figures or the search's own miss the verdict's default limits.
-
-    Unless the search ran the layers as they are written, its figures count only for lack of others.
-    """
-
-    def bearable(point: SearchPoint) -> bool:
-        return point.kl <= DEFAULT_MAX_KL and point.recalled >= DEFAULT_MIN_RECALL * found.curve[0].recalled
-
-    faults = [
-        f"KL {kl:.2f} on {name}"
-        for name, kl in found.kl_by_kind.items()
-        if kl > DEFAULT_MAX_KL and name != "recall"
-    ]
-    if found.recalled < DEFAULT_MIN_RECALL * found.source_recalled - 1:
-        faults.append(f"{found.recalled} facts recalled where the source recalls {found.source_recalled}")
-    if not faults and found.curve and (exact_search or not found.kl_by_kind):
-        first, last = found.curve[0], found.curve[-1]
-        if not bearable(last):
-            faults.append(
-                f"in the search, KL {last.kl:.2f} and {last.recalled:.0%} of the facts "
-                f"where the source recalls {first.recalled:.0%}"
-            )
-    if not faults:
-        return None
-    most = max((len(point.layers) for point in found.curve[:-1] if bearable(point)), default=0)
-    advice = f"The search stayed within the limits at {most} layers." if most else "Keep more of the cache."
-    return f"This may be more than the model can bear: {', '.join(faults)}. {advice}"
-
-
-def _short_search(model: Architecture, settings: ConvertSettings) -> str | None:
-    searched, context = search_length(model, settings), context_of(model, settings)
-    if searched >= context:
-        return None
-    return (
-        f"The layers were chosen on {searched:,} tokens, and may lose more at {context:,}. "
-        f"Check recall with `surgery eval --context {context}`."
+def _cache_shape(model: Architecture, request: Request) -> CacheShape:
+    engine = request.settings.engine
+    return CacheShape(
+        attention=model.largest_shape.label,
+        kv_heads=model.largest_shape.cached_heads,
+        cache_bytes_per_token=model.cache_bytes(1, model.dtype),
+        state_bytes=model.state_bytes(model.dtype),
+        layers=list_layers(model),
+        kv_heads_by_layer=[shape.cached_heads for shape in model.shapes],
+        description=describe_layers(model),
+        cache_bytes=model.cache_size(model.dtype).at(request.context),
+        windows=model.sliding_windows,
+        engine_cache_bytes=ENGINES[engine].cache_bytes(model.shapes, request.context) if engine else None,
     )
 
 
-def _planned(
-    plan: Plan, folder: Path, scratch: Path, text: "CalibrationText | None"
-) -> tuple[Plan, "CalibrationText", Planning]:
-    from surgery.conversion.budget import with_planned_shapes, write_recipe
-    from surgery.conversion.estimation import require_disk
-
-    require_disk(plan)
-    plan, text, planning = with_planned_shapes(plan, scratch, text)
-    write_recipe(plan, planning, folder)
-    return plan, text, planning
-
-
-def _fit(
-    plan: Plan, scratch: Path, text: "CalibrationText | None", deadline: float
-) -> tuple["NewTensors", Calibration]:
-    # Here, so that pooling never waits for transformers to be imported.
-    from surgery.calibration.driver import calibrate
-    from surgery.conversion.estimation import require_disk
-
-    require_disk(plan)
-    return calibrate(plan.source, plan.shapes, plan.output.unfinished, plan.resume, scratch, text, deadline)
+def _write_provenance(job: ConvertJob, result: Conversion, folder: Path) -> None:
+    cache = {"before": asdict(result.before), "after": asdict(result.after), "dtype": result.dtype}
+    stage: dict[str, Any] = {
+        "settings": job.settings.recorded(),
+        "cache": cache | {"context": result.context},
+    }
+    stage["serve"] = serve_commands(job.converted, "MODEL", job.request.context)
+    if result.calibration:
+        stage["calibration"] = asdict(replace(result.calibration, warnings=[]))
+    if result.plan:
+        stage["plan"] = asdict(result.plan)
+        recipe = yaml.safe_dump(_plan_recipe(job, result.plan), sort_keys=False, allow_unicode=True)
+        (folder / PLAN_RECIPE).write_text(recipe, encoding="utf-8")
+    if job.inputs:
+        stage["inputs"] = job.inputs()
+    write_card(folder, provenance.write_record(folder, job.source, "convert", stage, job.recipe))
 
 
-def _streamed(reader: TensorReader, plan: Plan) -> "NewTensors":
+def _plan_recipe(job: ConvertJob, planning: Planning) -> dict[str, Any]:
+    """It makes the same model with no planning."""
+    unneeded, context = {*PLAN_KEYS, "method", "device", "dtype", "max_time"}, job.request.context
+    converting = job.settings.model_dump(exclude_defaults=True, exclude=unneeded)
+    scoring = {"quick": True} | job.settings.model_dump(include={"cache_dtype"}, exclude_none=True)
+    return {
+        "format_version": RECIPE_FORMAT,
+        "description": f"A plan with {planning.cache_share:.1%} of the cache at {context:,} tokens.",
+        "model": provenance.describe_source(job.source)["model"],
+        "stages": [
+            {"convert": {"layers": plan_groups(planning.entries), **converting, "context": context}},
+            {"eval": scoring},
+        ],
+    }
+
+
+def _streamed(reader: TensorReader, job: ConvertJob) -> "NewTensors":
     """For a conversion that reads no text: each layer is converted as it is written."""
-    model, generator = reader.architecture, torch.Generator().manual_seed(plan.settings.seed)
+    model, generator = reader.architecture, torch.Generator().manual_seed(job.settings.seed)
 
     def new_tensors(index: int | None) -> dict[str, torch.Tensor]:
         if index is None:
             return {}
         layer = Layer(model, index, reader.read_all(model.attention_tensors(index)), generator)
-        return layer.to_store(plan.shapes.replace(layer), plan.converted)
+        return layer.to_store(
+            convert_attention(layer, job.converted.shapes[index], job.settings.method), job.converted
+        )
 
     return new_tensors
 
@@ -248,21 +184,3 @@ def _write_weights(reader: TensorReader, folder: Path, new_tensors: "NewTensors"
             for name in reader.names(layer):
                 if name not in replaced:
                     writer.add(name, reader.read(name))
-
-
-def _cache_shape(model: Architecture, settings: ConvertSettings) -> CacheShape:
-    return CacheShape(
-        attention=model.largest_shape.label,
-        kv_heads=model.largest_shape.cached_heads,
-        cache_bytes_per_token=model.cache_bytes(1, model.dtype),
-        state_bytes=model.state_bytes(model.dtype),
-        linear_layers=linear_shapes(model),
-        latent=latent_shape(model),
-        kv_heads_by_layer=[shape.cached_heads for shape in model.shapes],
-        description=describe_layers(model),
-        cache_bytes=model.cache_size(model.dtype).at(context_of(model, settings)),
-        windows=model.sliding_windows,
-        engine_cache_bytes=allocated_bytes(model.shapes, settings.engine, context_of(model, settings))
-        if settings.engine
-        else None,
-    )

@@ -25,14 +25,13 @@ from surgery.data.files import (
     without_nulls,
 )
 from surgery.data.folders import data_files, files_of_split
-from surgery.data.rows import Document, Fields, Item, Omissions, normalise
+from surgery.data.rows import PAIRS_NEEDED, Document, Fields, Item, Omissions, normalise
 from surgery.data.sampling import LEAST_SCAN_BYTES, spread_runs
 from surgery.errors import SurgeryError, first_line
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.fields import MIXTURE_SEPARATOR, weighted_sources
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.uptrain import UptrainSettings
-from surgery.text.spec import PAIRS_NEEDED
 
 ROWS_SEARCHED_FOR_TEXT = 10_000
 HUB_ROWS_DIGESTED = 1000
@@ -50,12 +49,6 @@ class HubSplit(Shard):
         self._default_split = default_split
 
     def rows(self, seed: int | None = None) -> Iterator[Row]:
-        for number, row in enumerate(self.unchanged_rows(seed), start=1):
-            yield Row(
-                dict.fromkeys(row) | without_nulls(row), partial("{}, row {:,}".format, self.name, number), 0
-            )
-
-    def unchanged_rows(self, seed: int | None = None) -> Iterator[dict[str, Any]]:
         from datasets import load_dataset
 
         name, config, split = [*self.name.split(":", 2), "", ""][:3]
@@ -64,7 +57,10 @@ class HubSplit(Shard):
             split = split or (next(iter(splits)) if len(splits) == 1 else self._default_split)
             if split not in splits:
                 raise ValueError(f"it has no split {split!r}, only {', '.join(splits)}")
-            yield from splits[split] if seed is None else splits[split].shuffle(seed=seed, buffer_size=1)
+            rows = splits[split] if seed is None else splits[split].shuffle(seed=seed, buffer_size=1)
+            for number, row in enumerate(rows, start=1):
+                where = partial("{}, row {:,}".format, self.name, number)
+                yield Row(dict.fromkeys(row) | without_nulls(row), where, 0)
         except Exception as error:  # datasets lets its HTTP client's and its parsers' own errors through
             raise SurgeryError(
                 f"There is no file {self.name}, and it could not be read as a Hub data set: "

@@ -3,14 +3,11 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from typing import Self
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from surgery.checkpoint.loading import load_tokenizer
-from surgery.checkpoint.source import Source
 from surgery.data.rows import Conversation, Document, Item, Omissions, Pair
 from surgery.data.templates import count_dropped, render
 from surgery.errors import SurgeryError
@@ -26,10 +23,6 @@ class Encoder:
         self.tokenizer, self._embedding_rows = tokenizer, embedding_rows
         bos = tokenizer.bos_token_id
         self.bos = bos if bos is not None and tokenizer("a").input_ids[:1] == [bos] else None
-
-    @classmethod
-    def of(cls, source: Source) -> Self:
-        return cls(load_tokenizer(source), source.vocabulary_size)
 
     @property
     def vocabulary(self) -> int:

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ KINDS = DATA, GENERATED, CHAT, *TEXT_KINDS, LONG_CONTEXT, RECALL
 # How much a prediction counts beside a plain one: of a fact, and of a run last seen this far back.
 RECALL_WEIGHT, REPEAT_WEIGHT = 8.0, 3.0
 FAR_BACK, REPEAT_RUN = 256, 3
+
+Role = Literal["fit", "prefix", "held_out"]
 
 
 @dataclass(frozen=True)

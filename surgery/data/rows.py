@@ -27,6 +27,11 @@ KNOWN_FIELDS = {
     *("input_ids", "attention_mask", "labels", "completion_mask", "assistant_masks"),
 }
 
+PAIRS_NEEDED = (
+    "An encoder-decoder needs --data with rows that have a `source` and a `target`, "
+    "or the fields that --text-field and --target-field name."
+)
+
 Where = Callable[[], str]  # names a row's place. A call, since a line's number may have to be counted
 Message = dict[str, Any]
 

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import math
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor
 from surgery.architecture.cache_size import ROUNDED_SHARES, CacheSize
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
-from surgery.common.versions import versions
 from surgery.data.corpus import Corpus, name_of
 from surgery.data.encoding import Encoder, digest
 from surgery.data.rows import Omissions
@@ -27,9 +26,9 @@ from surgery.evaluation.tasks import Tasks
 from surgery.evaluation.verdict import judged
 from surgery.inference.decoding import greedy, measure_size, stop_tokens
 from surgery.inference.quality import FinalStates, TokenScores, token_scores
-from surgery.inference.rounded_cache import caching_modules, rounded_cache
+from surgery.inference.rounded_cache import rounded_cache
 from surgery.inference.stored import stored
-from surgery.provenance import record as provenance
+from surgery.reporting.card import record_evaluation
 from surgery.results.evaluation import Evaluation
 from surgery.settings.measuring import EvalSettings
 
@@ -78,27 +77,16 @@ class Evaluator:
         """`baseline`, from `run_baseline`, saves running it again."""
         baseline, settings = baseline or self.run_baseline(), self.settings
         outputs = self._outputs(subject, baseline, settings.cache_bits)
-        compared = [
-            *([baseline.outputs.states] if baseline else []),
-            outputs.states,
-            *outputs.rounded.values(),
-        ]
+        compared = [outputs.states, *outputs.rounded.values()]
+        if baseline:
+            compared.insert(0, baseline.outputs.states)
         scores = [by_group(outputs.sequences, each) for each in self._score(outputs.sequences, compared)]
         theirs = scores.pop(0) if baseline else None
         kinds = {group for each in self.texts for group, _ in each.spans}
         ours = ScoredModel(outputs, scores[0], kinds, dict(zip(outputs.rounded, scores[1:], strict=True)))
-        timed = [
-            each.architecture
-            for each in (subject, self.baseline)
-            if self.timed and each and each.architecture
-        ]
+        known = [each.architecture for each in (subject, self.baseline) if each and each.architecture]
         result = Evaluation(
             model=ours.measurements(),
-            baseline=None,
-            kl=None,
-            worst_window_kl=None,
-            top1_agreement=None,
-            break_even_tokens=None,
             data=name_of(self.corpora) or SHIPPED,
             seq_len=self.seq_len,
             windows=len(self.texts),
@@ -106,10 +94,9 @@ class Evaluator:
             prompt=settings.prompt,
             device=str(self.runtime.device),
             dtype=self.runtime.dtype_name,
-            fp8_cache=settings.cache_bits == 8,
             cache_bits=settings.cache_bits,
             task_limit=settings.task_limit,
-            warnings=self.omitted.warnings() + speed_warnings(timed, self.runtime),
+            warnings=self.omitted.warnings() + speed_warnings(known if self.timed else [], self.runtime),
             machine=self.runtime.described(),
             context=self.context,
             quick=settings.quick,
@@ -117,11 +104,9 @@ class Evaluator:
         if baseline and theirs:
             result = beside(result, ours, ScoredModel(baseline.outputs, theirs, kinds, baseline.rivals))
             result = judged(result, settings)
-        if settings.record and not settings.fp8_cache:
+        if settings.record:
             try:
-                provenance.add_evaluation(
-                    subject.files, self.baseline.files if self.baseline else None, asdict(result)
-                )
+                record_evaluation(subject.files, self.baseline.files if self.baseline else None, result)
             except (OSError, UnicodeError, SurgeryError) as error:  # the figures are still worth having
                 say(f"Warning: the result was not added to the card of {subject.name}: {error}")
         return result
@@ -134,21 +119,13 @@ class Evaluator:
             return None
         model, rivals = self._load(subject), {}
         stops = stop_tokens(model, self.encoder.tokenizer)
-        identity = (
-            STORED_FORMAT,
-            subject.files.digest,
-            self.runtime.device.type,
-            self.runtime.dtype_name,
-            versions(),
-        )
+        identity = STORED_FORMAT, subject.files.digest, self.runtime.label
 
         def replies_to(probe: ChatProbe) -> Replies:
-            causes = identity, probe.prompts, probe.room, stops
-            rows = stored(
-                "baselines",
-                causes,
-                lambda: list(map(torch.tensor, probe.replies(model, subject.name).tokens)),
-            )
+            def generate() -> list[Tensor]:
+                return list(map(torch.tensor, probe.replies(model, subject.name).tokens))
+
+            rows = stored("baselines", (identity, probe.prompts, probe.room, stops), generate)
             return Replies(probe, [row.tolist() for row in rows], stops)
 
         replies = list(map(replies_to, self.chats))
@@ -158,11 +135,11 @@ class Evaluator:
         outputs = self._gathered(subject, model, None, replies, sequences, hidden, {})
 
         def rival_scores() -> list[Tensor]:
-            rounded = self._rounded_states(model, sequences, subject.name)
+            rounded = self._rounded_states(subject, model, sequences)
             states = [outputs.states, *(replace(outputs.states, hidden=each) for each in rounded.values())]
             return [tensor for each in self._score(sequences, states)[1:] for tensor in vars(each).values()]
 
-        if self.rival_bits and caching_modules(model):
+        if self.rival_bits and subject.caching_modules(model):
             flat = iter(stored("baselines", (causes, self.rival_bits), rival_scores))
             for bits in self.rival_bits:
                 rivals[bits] = by_group(sequences, TokenScores(*(next(flat) for _ in fields(TokenScores))))
@@ -172,12 +149,12 @@ class Evaluator:
     @memory_advice(ADVICE)
     def _outputs(self, subject: Subject, baseline: Baseline | None, bits: int | None) -> ModelOutputs:
         model = self._load(subject)
-        with rounded_cache(model, bits):
+        with rounded_cache(subject.caching_modules(model), bits):
             replies = [probe.replies(model, subject.name) for probe in self.chats]
             sequences = baseline.outputs.sequences if baseline else self._with_replies([])
             hidden = self._states(model, sequences, subject.name)
             itself = self.baseline is not None and self.baseline.files.folder == subject.files.folder
-            rounded = {} if bits or itself else self._rounded_states(model, sequences, subject.name)
+            rounded = {} if bits or itself else self._rounded_states(subject, model, sequences)
             return self._gathered(subject, model, bits, replies, sequences, hidden, rounded)
 
     def _gathered(
@@ -211,21 +188,20 @@ class Evaluator:
         return subject.load(self.runtime)
 
     def _with_replies(self, replies: list[Replies]) -> list[Scored]:
-        return [
-            *self.texts,
-            *(turn for each in replies for turn in each.scored()),
-            *self.full_contexts,
-            *self.other_probes,
-        ]
+        turns = [turn for each in replies for turn in each.scored()]
+        return self.texts + turns + self.full_contexts + self.other_probes
 
     def inputs_digest(self, sequences: list[Scored]) -> Any:
         return [(digest(each.tokens), digest(each.places)) for each in sequences]
 
-    def _rounded_states(self, model: Any, sequences: list[Scored], name: str) -> dict[int, list[Tensor]]:
+    def _rounded_states(
+        self, subject: Subject, model: Any, sequences: list[Scored]
+    ) -> dict[int, list[Tensor]]:
         found, shared = {}, sequences[: len(sequences) - len(self.other_probes)]
-        for bits in self.rival_bits if caching_modules(model) else []:
-            with rounded_cache(model, bits):
-                found[bits] = self._states(model, shared, f"{name} with its cache in {bits} bits")
+        modules = subject.caching_modules(model)
+        for bits in self.rival_bits if modules else []:
+            with rounded_cache(modules, bits):
+                found[bits] = self._states(model, shared, f"{subject.name} with its cache in {bits} bits")
         return found
 
     @memory_advice(ADVICE)

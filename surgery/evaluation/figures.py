@@ -71,7 +71,6 @@ def beside(result: Evaluation, ours: ScoredModel, theirs: ScoredModel) -> Evalua
         worst_window_kl=max(mean(each.kl) for each in ours.on_text),
         top1_agreement=mean(on_text.agrees),
         break_even_tokens=ours.outputs.size.break_even(theirs.outputs.size),
-        reply_kl=intervals[CHAT].value if CHAT in intervals else None,
         cache_share=ours.outputs.served.at(result.context) / whole,
         kl_by_kind={name: each.value for name, each in intervals.items()},
         kl_intervals=intervals,

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from surgery.architecture.cache_size import CacheSize
 from surgery.architecture.model import Architecture
 from surgery.common.runtime import Runtime, is_out_of_memory
 from surgery.evaluation.speed import measure_speed
 from surgery.inference.decoding import advance
-from surgery.inference.reserved_cache import reserving
+from surgery.inference.reserved_cache import reserved_cache
 from surgery.results.evaluation import Load
 
 
@@ -28,18 +27,15 @@ class LoadTimer:
 
     def empty_cache(self, context: int) -> Any:
         """Its full layers are written in place, like an engine's."""
-        return reserving(DynamicCache(config=self.model.config), context)
+        return reserved_cache(self.model.config, context, windows_too=False)
 
     def load(self, context: int, batch_size: int) -> Load:
         def step(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
             return advance(self.model, tokens, self.empty_cache(context) if cache is None else cache)
 
         self._release()
-        # A CPU would swap or be killed rather than raise.
-        if (
-            self.runtime.device.type != "cuda"
-            and batch_size * self.size.at(context) > self.runtime.free_memory()
-        ):
+        # The host would swap or be killed rather than raise, and it builds a GPU's batch too.
+        if batch_size * self.size.at(context) > self.runtime.free_memory_of_all():
             return Load(context, batch_size, out_of_memory=True)
         for device in self._gpus:
             torch.cuda.reset_peak_memory_stats(device)

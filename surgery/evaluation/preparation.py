@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from surgery.architecture.cache_size import DEFAULT_CONTEXT
-from surgery.checkpoint.loading import load_tokenizer, same_vocabulary
+from surgery.checkpoint.tokenizer import load_tokenizer, same_vocabulary
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, name_of
 from surgery.data.encoding import Encoder

@@ -41,7 +41,6 @@ class Seq2SeqEvaluator(Evaluator):
             "contexts",
             "batch_sizes",
             "largest_batch",
-            "fp8_cache",
             "cache_dtype",
             "min_recall",
         ):

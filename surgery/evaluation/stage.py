@@ -4,14 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from surgery.architecture.cache_size import ROUNDED_SHARES, SERVED_IN, CacheSize
+from surgery.checkpoint.files import Checkpoint
 from surgery.checkpoint.output import Output
-from surgery.checkpoint.source import Checkpoint
 from surgery.evaluation.costs import plan_evaluation
 from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.preparation import prepare_evaluator
 from surgery.evaluation.subject import Subject
+from surgery.plans.wording import other_kind
 from surgery.provenance import record as provenance
-from surgery.reporting.entries import Entry, Report, series_of
+from surgery.reporting.entries import Entry, Report
 from surgery.results.evaluation import Evaluation, Measurements, PlannedEvaluation
 from surgery.settings.measuring import EvalSettings
 
@@ -44,12 +45,14 @@ def _report(result: Evaluation, subject: Subject, evaluator: Evaluator) -> Repor
         return CacheSize([(growth * 2 / itemsize, None)], measured.state_bytes)
 
     errors, itemsize = provenance.layer_errors(subject.files), evaluator.runtime.dtype.itemsize
-    name = "model" + {None: "", 8: " + FP8", 4: " + q4_0"}[result.rounding]
-    series = series_of(subject.architecture, "fit" if errors else None) if subject.architecture else "model"
-    ours = size(subject, result.model, 2 * ROUNDED_SHARES[result.rounding] if result.rounding else itemsize)
-    entries, title = [Entry(name, series, ours, result.model, result, errors)], subject.name
+    name = "model" + {None: "", 8: " + FP8", 4: " + q4_0"}[result.cache_bits]
+    series = (subject.architecture and other_kind(subject.architecture)) or ("fit" if errors else "model")
+    ours = size(
+        subject, result.model, 2 * ROUNDED_SHARES[result.cache_bits] if result.cache_bits else itemsize
+    )
+    entries, title = [Entry(name, result.model, result, series, ours, errors)], subject.name
     if evaluator.baseline and result.baseline:
         theirs = size(evaluator.baseline, result.baseline, itemsize)
-        entries.insert(0, Entry("baseline", "source", theirs, result.baseline, None))
+        entries.insert(0, Entry("baseline", result.baseline, None, "source", theirs))
         title += f", beside {evaluator.baseline.name}"
     return Report(title, result, entries, evaluator.context, result.verdict)

@@ -1,5 +1,6 @@
 """A model under evaluation: one of a supported family, or any other causal model that transformers loads."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,14 +16,19 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from surgery.architecture.cache_size import SERVED_IN, CacheSize
 from surgery.architecture.model import Architecture, fit_length, scaled_positions
 from surgery.architecture.supported import NOT_GENERATIVE, family_of
-from surgery.checkpoint.loading import any_config, count_parameters, load_checked, load_model, placement
-from surgery.checkpoint.source import Checkpoint, Source
+from surgery.checkpoint.files import Checkpoint
+from surgery.checkpoint.loading import load_checked, load_model, placement
+from surgery.checkpoint.source import Source
+from surgery.checkpoint.tokenizer import any_config
 from surgery.common.runtime import Runtime
 from surgery.errors import SurgeryError, first_line
+from surgery.inference.costs import ModelSize
 from surgery.inference.head import Head
+from surgery.inference.model_heads import head_of
 from surgery.modeling.family import BUNDLED_PREFIX
 
 UNLIMITED = 2**30  # the positions of a model that states none
+ATTENTION_CLASS = re.compile(r"(?!.*Linear).*(Attention|MLA)")  # in a family that has no row
 
 
 @dataclass(frozen=True)
@@ -87,22 +93,31 @@ class Subject:
     def fit_length(self, requested: int | None, default: int, flag: str) -> int:
         return fit_length(self.name, self.positions, requested, default, flag)
 
-    def parameters(self) -> int:
+    def size(self) -> ModelSize:
         """From the config alone."""
         if self.architecture:
-            return sum(count_parameters(self.architecture))
+            return ModelSize.of(self.architecture)
         with torch.device("meta"):
-            return self._loader.from_config(self._config, **self._trust).num_parameters()
+            count = self._loader.from_config(self._config, **self._trust).num_parameters()
+        return ModelSize(count, count, 0, self.text_config.num_hidden_layers * self.text_config.hidden_size)
 
     def load(self, runtime: Runtime) -> PreTrainedModel:
         if isinstance(self.files, Source):
             return load_model(self.files, runtime, spread=True)
         self.files.weight_files()
-        where = {"dtype": runtime.dtype, "device_map": placement(self.parameters, runtime)}
+        where = {"dtype": runtime.dtype, "device_map": placement(lambda: self.size().parameters, runtime)}
         try:
             return load_checked(self._loader, self.files, config=self._config, **where, **self._trust)
         except (ImportError, ValueError, OSError) as error:  # as from a quantised model without its library
             raise SurgeryError(f"transformers cannot load {self.name}: {first_line(error)}") from error
+
+    def caching_modules(self, model: Any) -> list[nn.Module]:
+        """The attention modules that cache keys and values, and not a fixed state."""
+        if known := self.architecture:
+            layers = (layer for layer, shape in enumerate(known.shapes) if shape.cached_numbers)
+            return [model.get_submodule(known.attention_prefix(layer).rstrip(".")) for layer in layers]
+        indexed = (module for module in model.modules() if hasattr(module, "layer_idx"))
+        return [module for module in indexed if ATTENTION_CLASS.fullmatch(type(module).__name__)]
 
     def served_size(self, measured: CacheSize, runtime: Runtime) -> CacheSize:
         """In 16 bits. `measured` is in the runtime's dtype."""
@@ -114,7 +129,7 @@ class Subject:
     def head(self, model: Any) -> Head:
         """Another family's scale is found from its logits, since each has its own key for it."""
         if self.architecture:
-            return Head.of(model, self.architecture)
+            return head_of(model, self.architecture)
         tokens, module = torch.arange(1, 3, device=model.device)[None], model.get_output_embeddings()
         hidden, logits = head_inputs(model, tokens)[0], model(tokens, use_cache=False).logits[0].double()
         with align_module_device(module):

@@ -30,13 +30,11 @@ def judged(result: Evaluation, limits: Limits) -> Evaluation:
     """With its verdict, if it had a baseline."""
     if result.kl is None:
         return result
-    result = replace(result, max_kl=limits.max_kl, min_recall=limits.min_recall)
-    findings = [*_recall(result), *_kl(result), *_replies(result), *_rivals(result), *_coverage(result)]
+    worst_kl = max(each.value for each in result.kl_intervals.values())
+    result = replace(result, max_kl=limits.max_kl, min_recall=limits.min_recall, worst_kl=worst_kl)
+    findings = [*_recall(result), *_kl(result), *_replies(result), *_rivals(result)]
     findings.sort(key=lambda finding: GRAVITY.index(finding[0]))
-    verdict = Verdict(findings[0][0], [reason for _, reason in findings])
-    return replace(
-        result, verdict=verdict, worst_kl=max(each.value for each in _kl_intervals(result).values())
-    )
+    return replace(result, verdict=Verdict(findings[0][0], [reason for _, reason in findings]))
 
 
 def _within(figure: Interval, most: float, given: bool) -> Decision:
@@ -45,16 +43,10 @@ def _within(figure: Interval, most: float, given: bool) -> Decision:
     return BORDERLINE if figure.high > most else SHIP
 
 
-def _kl_intervals(result: Evaluation) -> dict[str, Interval]:
-    """A sweep's point from the first release has no kinds and no error bars."""
-    plain = {"the text": result.kl, CHAT: result.reply_kl}
-    return result.kl_intervals or {name: Interval(kl, kl, kl) for name, kl in plain.items() if kl is not None}
-
-
 def _kl(result: Evaluation) -> Iterator[Finding]:
     limit = DEFAULT_MAX_KL if result.max_kl is None else result.max_kl
     by_decision = defaultdict(list)
-    for name, kl in sorted(_kl_intervals(result).items(), key=lambda pair: -pair[1].value):
+    for name, kl in sorted(result.kl_intervals.items(), key=lambda pair: -pair[1].value):
         where = {
             LONG_CONTEXT: f"at the end of a long context of {result.context or 0:,} tokens",
             CHAT: "on chat replies",
@@ -76,6 +68,8 @@ def _kl(result: Evaluation) -> Iterator[Finding]:
 def _recall(result: Evaluation) -> Iterator[Finding]:
     given = result.min_recall is not None
     limit = DEFAULT_MIN_RECALL if result.min_recall is None else result.min_recall
+    if not result.recall_kept and not result.model.cache_bytes_per_source_token:
+        yield SHIP, "The probes of facts and copying were not run."
     for kept in result.recall_kept:
         length = f"{kept.length:,} tokens"
         where = f"over the long context of {length}" if kept.length == result.context else f"at {length}"
@@ -87,13 +81,9 @@ def _recall(result: Evaluation) -> Iterator[Finding]:
             continue
         decision = _within(Interval(-share.value, -share.high, -share.low), -limit, given)
         side = {DO_NOT_SHIP: "under", BORDERLINE: "within its error bars of", SHIP: "over"}[decision]
-        yield (
-            decision,
-            (
-                f"The model's recall {'by copying ' * (kept.probe == 'copying')}{where} is "
-                f"{share.value:.0%} of the baseline's, {side} the limit of {limit:.0%}."
-            ),
-        )
+        recall = "recall by copying" if kept.probe == "copying" else "recall"
+        figure = f"{share.value:.0%} of the baseline's"
+        yield decision, f"The model's {recall} {where} is {figure}, {side} the limit of {limit:.0%}."
 
 
 def _replies(result: Evaluation) -> Iterator[Finding]:
@@ -106,38 +96,21 @@ def _replies(result: Evaluation) -> Iterator[Finding]:
             if more > REPLY_TOLERANCE:
                 replies = "chat replies" if name == CHAT else name
                 noise = "" if least > 0 else ", which is within the error bars"
-                yield (
-                    DO_NOT_SHIP if least > 0 else BORDERLINE,
-                    (f"Beyond the baseline's, {more:.0%} of its {replies} {fault}{noise}."),
-                )
+                decision = DO_NOT_SHIP if least > 0 else BORDERLINE
+                yield decision, f"Beyond the baseline's, {more:.0%} of its {replies} {fault}{noise}."
 
 
 def _rivals(result: Evaluation) -> Iterator[Finding]:
-    kl = max(each.value for each in _kl_intervals(result).values())
+    kl = result.worst_kl or 0
     better = [
         rival
         for rival in result.rivals
         if rival.of == "baseline" and rival.cache_share <= (result.cache_share or 0) and rival.worst_kl < kl
     ]
     if rival := min(better, key=lambda each: each.worst_kl, default=None):
-        yield (
-            SHIP,
-            (
-                f"With no conversion, the baseline's {rival.bits}-bit cache is no larger and loses "
-                f"less: worst KL {rival.worst_kl:.3f} at {rival.cache_share:.0%} of the cache, against "
-                f"{kl:.3f} at {result.cache_share:.0%}."
-            ),
+        reason = (
+            f"With no conversion, the baseline's {rival.bits}-bit cache is no larger and loses less: worst "
+            f"KL {rival.worst_kl:.3f} at {rival.cache_share:.0%} of the cache, against {kl:.3f} at "
+            f"{result.cache_share:.0%}."
         )
-
-
-def _coverage(result: Evaluation) -> Iterator[Finding]:
-    if result.context is None:
-        yield (
-            BORDERLINE,
-            (
-                f"It was scored by an earlier version, only up to {result.seq_len:,} tokens. Add "
-                "--overwrite to score it again."
-            ),
-        )
-    elif not result.recall_kept and not result.model.cache_bytes_per_source_token:
-        yield SHIP, "The probes of facts and copying were not run."
+        yield SHIP, reason

@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from surgery.architecture.model import Architecture
-from surgery.checkpoint.loading import count_parameters, load_model, load_tokenizer, placement
+from surgery.checkpoint.configs import count_parameters
+from surgery.checkpoint.loading import load_model, placement
 from surgery.checkpoint.source import Source
+from surgery.checkpoint.tokenizer import load_tokenizer
 from surgery.checkpoint.trust import TRUSTED
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
@@ -46,12 +48,8 @@ def compare(source: Source, exported: Path, saved: torch.dtype, runtime: Runtime
     pairs = []
     for each in runtimes:
         say(f"Comparing logits in {each.dtype_name}...")
-        pairs.append(
-            (
-                logits_of(load_model(source, each, spread=True), tokens),
-                logits_of(_load_stock(exported, source, each), tokens),
-            )
-        )
+        ours = logits_of(load_model(source, each, spread=True), tokens)
+        pairs.append((ours, logits_of(_load_stock(exported, source, each), tokens)))
     noise = max(KL_FLOOR, NOISE_MULTIPLE * _kl(pairs[0][0], pairs[-1][0]))
     allowances = [min(noise, KL_CEILING), noise][: len(runtimes)]
     gaps = [

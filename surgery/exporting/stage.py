@@ -1,26 +1,29 @@
 """The export stage. It refuses what it can from the config, before it reads any weights."""
 
-import shutil
 import time
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from surgery.architecture.cache_size import DEFAULT_CONTEXT
+from surgery.checkpoint.files import CONFIG, LICENCES
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import copy_side_files
-from surgery.checkpoint.source import CONFIG, LICENCES, Source
+from surgery.checkpoint.source import Source
 from surgery.common.json_yaml import read_json, write_json
 from surgery.common.runtime import Runtime
+from surgery.engines.llama_cpp import UNQUANTISED, LlamaCpp, server_command
+from surgery.engines.registry import serve_commands
+from surgery.engines.stock_forms import find_route
 from surgery.errors import SurgeryError
-from surgery.exporting.engines import llama_server_command, require_engine, serve_commands
-from surgery.exporting.gguf import UNQUANTISED, LlamaCpp
+from surgery.exporting.check import checked_length
+from surgery.exporting.gguf import LlamaCppTools
+from surgery.exporting.stock import write_stock
 from surgery.exporting.targets.base import ExportTarget
-from surgery.exporting.targets.registry import TARGETS, find_route
+from surgery.exporting.targets.registry import TARGETS
+from surgery.inference.costs import ModelSize, Work
 from surgery.provenance import record as provenance
+from surgery.reporting.card import write_card
 from surgery.results.export import Export
 from surgery.settings.publishing import ExportSettings
 
@@ -32,85 +35,58 @@ def export_checkpoint(
     route, quant = find_route(model), (settings.quant or UNQUANTISED[model.dtype]).upper()
     if route.model_type is None:
         raise SurgeryError(f"{source.name} has no stock architecture. {route.obstacle}")
-    if settings.gguf:
-        route = replace(route, model_type=require_engine(model, "llama.cpp"))
-    elif not model.bundled:
+    if not (settings.gguf or model.bundled):
         raise SurgeryError(f"{source.name} is stock {model.family.title} already. For llama.cpp, add --gguf.")
-    assert route.model_type is not None
-    llama_cpp = LlamaCpp.find(settings.llama_cpp, quant) if settings.gguf else None
-    path = path or default_output(source.folder, f"{name}-{'gguf' if llama_cpp else 'stock'}")
-    output = Output.choose(path, source.folder, overwrite)
-    gguf = f"{name}-{quant}.gguf" if llama_cpp else None
-
-    file = str(output.path / gguf) if gguf else None
-
-    from surgery.exporting.costs import estimate_export
-    from surgery.exporting.stock import write_stock
-
-    runtime = Runtime.choose(settings.device)
-    copies = 2 + model.bundled if gguf else 1
+    form = LlamaCpp().require(model) if settings.gguf else route.model_type
+    tools = LlamaCppTools.find(settings.llama_cpp, quant) if settings.gguf else None
+    path = path or default_output(source.folder, f"{name}-{'gguf' if tools else 'stock'}")
+    output, runtime = Output.choose(path, source.folder, overwrite), Runtime.choose(settings.device)
+    gguf = f"{name}-{quant}.gguf" if tools else None
+    result = Export(source.name, str(output.path), form, gguf and str(output.path / gguf), [], 0)
+    # On disk at the fullest moment: any stock form, and a GGUF file before and after it is corrected.
+    copies = (1 if model.bundled else 0) + (2 if gguf else 0)
     if dry_run:
-        cost = estimate_export(source, copies, runtime)
-        return Export(
-            source.name, str(output.path), route.model_type, file, [], time.perf_counter() - started, cost
+        return replace(
+            result, estimate=_work(source, copies).estimate(runtime), seconds=time.perf_counter() - started
         )
     output.require_space(TensorReader(source).total_bytes * copies)
-    with output.writing() as folder, TemporaryDirectory(dir=folder) as scratch:
-        stock = Path(scratch) if gguf else folder
-        gaps = write_stock(source, route.model_type, stock, runtime) if model.bundled else []
-        if llama_cpp and gguf:
-            target = TARGETS[route.model_type] if model.bundled else ExportTarget
-            if model.bundled:
-                write_json(stock / CONFIG, target.for_converter(read_json(stock / CONFIG)))
-            corrected = partial(target.corrected_gguf, model)
-            llama_cpp.convert(
-                stock if gaps else source.folder,
-                model.dtype,
-                corrected,
-                target.converter_flags,
-                quant,
-                folder / gguf,
-                stock,
-            )
-            _check_gguf(llama_cpp, folder / gguf, source)
-            copy_side_files(source, folder, LICENCES)
-        shutil.rmtree(scratch)
-        details: dict[str, Any] = {
-            "model_type": route.model_type,
+    with output.writing() as folder:
+        with TemporaryDirectory(dir=folder) as scratch:
+            stock = Path(scratch) if gguf else folder
+            gaps = write_stock(source, form, stock, runtime) if model.bundled else []
+            if tools and gguf:
+                target = TARGETS[form] if model.bundled else ExportTarget
+                if model.bundled:
+                    write_json(stock / CONFIG, target.for_converter(read_json(stock / CONFIG)))
+                tools.convert(stock if model.bundled else source.folder, source, target, quant, folder / gguf)
+                copy_side_files(source, folder, LICENCES)
+        stage = {
+            "settings": settings.model_dump(include={"gguf", "quant"}, exclude_defaults=True),
+            "model_type": form,
             "gguf": gguf,
             "gaps": list(map(asdict, gaps)),
+            "serve": _serve(source, "MODEL", gguf),
         }
-        details["serve"] = _serve(source, "MODEL", gguf)
-        recorded = settings.model_dump(include={"gguf", "quant"}, exclude_defaults=True)
-        stage = provenance.describe_stage("export", source, recorded, **details)
-        provenance.write_record(folder, source, stage, None, unwritten=[])
-    return Export(
-        source.name,
-        str(output.path),
-        route.model_type,
-        file,
-        gaps,
-        time.perf_counter() - started,
-        serve=_serve(source, str(output.path), file),
-    )
+        write_card(folder, provenance.write_record(folder, source, "export", stage))
+    serve = _serve(source, result.output, result.gguf)
+    return replace(result, gaps=gaps, serve=serve, seconds=time.perf_counter() - started)
+
+
+def _work(source: Source, copies: int) -> Work:
+    size = ModelSize.of(source.architecture)
+    work = Work(source.download_bytes(), copies * size.stored_bytes, disk_traffic=copies * size.stored_bytes)
+    if source.architecture.bundled:  # the check runs both models, in two dtypes, one at a time
+        work.device_memory = 4 * size.parameters
+        work.disk_traffic += 4 * work.device_memory
+        work.float32_flops = 4 * size.flops(checked_length(source.architecture))
+    return work
 
 
 def _serve(source: Source, folder: str, gguf: str | None) -> dict[str, list[str]]:
     recorded = (
-        stage.get("cache", {}).get("context") for stage in reversed(provenance.earlier_stages(source))
+        each["cache"]["context"] for each in reversed(provenance.earlier_stages(source)) if "cache" in each
     )
-    context = next(filter(None, recorded), min(DEFAULT_CONTEXT, source.architecture.positions))
+    context = next(filter(None, recorded), source.architecture.context(None))
     if gguf:
-        return {"llama.cpp": [llama_server_command(gguf, context)]}
+        return {LlamaCpp.name: [server_command(gguf, context)]}
     return serve_commands(source.architecture, folder, context, exported=True)
-
-
-def _check_gguf(llama_cpp: LlamaCpp, gguf: Path, source: Source) -> None:
-    from surgery.checkpoint.loading import load_tokenizer
-    from surgery.exporting.check import AWKWARD_TEXT
-
-    tokenizer, texts = load_tokenizer(source), [AWKWARD_TEXT]
-    if tokenizer.chat_template:
-        turn = [{"role": "user", "content": "Hello, is anyone there?"}]
-        texts.append(tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
-    llama_cpp.check(gguf, tokenizer, texts)

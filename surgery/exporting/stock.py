@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from surgery.checkpoint.loading import load_tokenizer
+from surgery.checkpoint.files import CONFIG, TOKENIZER_CONFIG
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import copy_side_files
-from surgery.checkpoint.source import CONFIG, TOKENIZER_CONFIG, Source
+from surgery.checkpoint.source import Source
+from surgery.checkpoint.tokenizer import load_tokenizer
 from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.common.json_yaml import read_json, write_json
 from surgery.common.progress import track

@@ -19,7 +19,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import validate_repo_id
 
-from surgery.checkpoint.source import RECORD
+from surgery.checkpoint.files import RECORD
 from surgery.common.progress import say
 from surgery.errors import SurgeryError, first_line
 from surgery.hub.upload_files import UploadFiles, pack, shadowing

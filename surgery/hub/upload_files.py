@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from surgery.checkpoint.source import (
+from surgery.checkpoint.files import (
     CARD,
     CONFIG,
     INDEX,
@@ -31,7 +31,7 @@ def pack(folder: Path) -> UploadFiles:
     if "stages" not in record:
         raise SurgeryError(f"{folder} has no {RECORD} of a model. Give a local model that surgery wrote.")
     if record.get("evaluations"):
-        record = provenance.measured_on(record, Checkpoint.locate(folder).digest)
+        record = provenance.measured_on(record, Checkpoint.locate(folder).sha256)
     text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).exists() else card.render_card(record)
     text = card.with_evaluations(text, record)
 

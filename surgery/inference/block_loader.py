@@ -1,6 +1,6 @@
 """Build one block of a model at a time, from tensors that the caller has read."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -10,9 +10,8 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from surgery.architecture.model import Architecture
+from surgery.checkpoint.configs import model_class, model_config
 from surgery.checkpoint.experts import stacked
-from surgery.checkpoint.loading import model_class, model_config
-from surgery.checkpoint.reader import TensorReader
 from surgery.common.runtime import Runtime
 from surgery.data.marked import Positions
 from surgery.errors import SurgeryError
@@ -20,6 +19,8 @@ from surgery.inference.blocks import Arguments, Block, swapped
 
 # Attention whose output moves by more than this in the runtime's dtype runs in fp32 instead.
 ROUNDING_TOLERANCE = 0.03
+
+Read = Callable[[str], Tensor]  # a checkpoint's tensor, by its full name
 
 
 class _Recorder(nn.Module):
@@ -37,7 +38,7 @@ class BlockLoader:
         self._blocks = getattr(self._base, architecture.family.blocks)
         self._arguments: list[dict[Positions, Arguments]] = [{} for _ in self._blocks]
 
-    def embed(self, reader: TensorReader, batches: Iterable[tuple[Tensor, Positions]]) -> Iterator[Tensor]:
+    def embed(self, read: Read, batches: Iterable[tuple[Tensor, Positions]]) -> Iterator[Tensor]:
         """Yield the first block's input for each batch, and record each block's mask and positions."""
         family, recorders = self.architecture.family, nn.ModuleList(_Recorder() for _ in self._blocks)
         with (
@@ -45,7 +46,7 @@ class BlockLoader:
             swapped(self._base, family.final_norm, nn.Identity()),
         ):
             shell = deepcopy(self._base)
-        shell.load_state_dict(self._read(reader, shell, f"{family.base}."), assign=True)
+        shell.load_state_dict(_state_of(shell, f"{family.base}.", read), assign=True)
         shell.to(self._runtime.device, torch.float32)
         for tokens, positions in batches:
             tokens = tokens.to(self._runtime.device)
@@ -104,23 +105,15 @@ class BlockLoader:
         )
         return not (rough - exact).norm() <= ROUNDING_TOLERANCE * exact.norm()
 
-    def finite(self, hidden: Tensor, layer: int) -> Tensor:
-        if not hidden.sum().isfinite():
-            raise SurgeryError(
-                f"Layer {layer} of {self.architecture.name} gives non-finite activations in "
-                f"{self._runtime.dtype_name}. If they stay with --dtype float32, its weights are broken."
-            )
-        return hidden
-
     def _set_autocast(self, enabled: bool) -> None:
         torch.set_autocast_enabled(self._runtime.device.type, enabled)
 
-    def final_norm(self, reader: TensorReader) -> nn.Module:
+    def final_norm(self, read: Read) -> nn.Module:
         family = self.architecture.family
         norm = deepcopy(getattr(self._base, family.final_norm))
-        norm.load_state_dict(self._read(reader, norm, f"{family.base}.{family.final_norm}."), assign=True)
+        norm.load_state_dict(_state_of(norm, f"{family.base}.{family.final_norm}.", read), assign=True)
         return norm.to(self._runtime.device, torch.float32)
 
-    @staticmethod
-    def _read(reader: TensorReader, module: nn.Module, prefix: str) -> dict[str, Tensor]:
-        return {name: reader.read(prefix + name) for name in module.state_dict()}
+
+def _state_of(module: nn.Module, prefix: str, read: Read) -> dict[str, Tensor]:
+    return {name: read(prefix + name) for name in module.state_dict()}

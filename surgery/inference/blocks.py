@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from surgery.architecture.model import Architecture
-from surgery.checkpoint.qkv_layout import pairs_as_halves, rotary_order
+from surgery.architecture.weights import pairs_as_halves
 from surgery.common.runtime import Runtime
 from surgery.data.marked import Positions
 from surgery.inference.call import Attend, AttentionCall, Heads, frequencies_of
@@ -20,8 +20,7 @@ from surgery.modeling.window_kernel import Reach
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what a block is called with, after its hidden states
 INTERCEPT = "surgery_intercept"
-# Past this, an eager kernel or a masked window is too costly, and attention runs a block of queries at a
-# time.
+# Past this, an eager kernel or a masked window is too costly, and attention runs in blocks of queries.
 LONGEST_DENSE = 2048
 
 
@@ -30,9 +29,8 @@ class _Reached(Exception):
 
 
 def _intercept(module: Any, *tensors: Any, scaling: float, **options: Any) -> tuple[Tensor, None]:
-    return module.intercepted(
-        *tensors[:3], scaling, options.get("softcap"), getattr(module, SINK_LOGITS, None)
-    ), None
+    sinks = getattr(module, SINK_LOGITS, None)
+    return module.intercepted(*tensors[:3], scaling, options.get("softcap"), sinks), None
 
 
 AttentionInterface.register(INTERCEPT, _intercept)
@@ -69,7 +67,7 @@ def _tapped(module: nn.Module, stop: bool = False) -> Iterator[list[Tensor]]:
         if stop:
             raise _Reached
 
-    with module.register_forward_hook(record), suppress(*[_Reached] * stop):
+    with module.register_forward_hook(record), suppress(_Reached) if stop else nullcontext():
         yield seen
 
 
@@ -100,6 +98,7 @@ class Block:
         self._dense = not shape.own_masks and (window or architecture.attention_kernel == "eager")
         self._architecture, self._layer = architecture, layer
         self._attention: Any = module.get_submodule(architecture.attention_module(layer))
+        self._cached = [self._attention] if shape.cached_numbers else []
         self._attention_output = self._attention.get_submodule(architecture.output_module(layer))
 
     def at(self, positions: Positions) -> "Block":
@@ -123,13 +122,13 @@ class Block:
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The attended states, and the block's output."""
         with _tapped(self._attention_output) as seen:
-            result = self._run(hidden)
+            result = self.output(hidden)
         return self.bypass(hidden) + seen[1], result
 
     def attend(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The heads' outputs side by side, and the attended states."""
         with _tapped(self._attention_output, stop=True) as seen:
-            self._run(hidden)
+            self.output(hidden)
         return seen[0], self.bypass(hidden) + seen[1]
 
     def bypass(self, hidden: Tensor) -> Tensor:
@@ -145,14 +144,14 @@ class Block:
             swapped(self._module, self._family.attention, _Replay(attended - self.bypass(hidden))),
             _tapped(self._module.get_submodule(self._family.mlp_output or "")) as seen,
         ):
-            result = self._run(hidden)
+            result = self.output(hidden)
         return seen[0].view(*hidden.shape[:2], -1), result
 
     def gradients(self, hidden: Tensor, by_result: Tensor, weights: list[str]) -> tuple[Tensor, ...]:
         """From the gradient by the block's result: those by `hidden` and by each named weight."""
         inputs = [hidden.detach(), *map(self._module.get_parameter, weights)]
         inputs = [tensor.requires_grad_() for tensor in inputs]
-        return torch.autograd.grad(self._run(inputs[0]), inputs, by_result)
+        return torch.autograd.grad(self.output(inputs[0]), inputs, by_result)
 
     def attention_inputs(self, hidden: Tensor) -> Tensor:
         norm = self._family.attention_norm
@@ -170,7 +169,8 @@ class Block:
             if scaling != module.scaling:  # OPT has scaled its queries already
                 query = query * (scaling / module.scaling)
             if self._family.interleaved_rotary:
-                query, key = (each[..., rotary_order(self._architecture)] for each in (query, key))
+                order = pairs_as_halves(self._architecture.head_dim, self._architecture.rotated_dim)
+                query, key = query[..., order], key[..., order]
             return attend(Heads(query, key, value, module.scaling, cap, self._reach, tables, sinks))
 
         module.intercepted = intercepted
@@ -214,7 +214,7 @@ class Block:
 
         return as_halves(tables[0]), as_halves(tables[1])
 
-    def _run(self, hidden: Tensor) -> Tensor:
+    def output(self, hidden: Tensor) -> Tensor:
         if self._kernel:
             return self.with_attention(hidden, self._kernel)
         if self._dense and hidden.shape[1] > LONGEST_DENSE and hasattr(self._attention, "config"):
@@ -223,5 +223,5 @@ class Block:
 
     def _forward(self, hidden: Tensor) -> Tensor:
         args, kwargs = self._arguments[self._positions or Positions(hidden.shape[1])]
-        with self._runtime.autocast(), rounded_cache(self._module, self._bits):
+        with self._runtime.autocast(), rounded_cache(self._cached, self._bits):
             return self._module(hidden, *args, **kwargs)

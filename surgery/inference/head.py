@@ -4,12 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from torch import Tensor
 from torch.nn import functional as F
-
-from surgery.architecture.model import Architecture
-from surgery.checkpoint.reader import TensorReader
 
 
 @dataclass(frozen=True)
@@ -18,25 +14,6 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None  # logits approach this, by a tanh
-
-    @classmethod
-    def of(cls, model: Any, architecture: Architecture) -> "Head":
-        module = model.get_output_embeddings()
-        with align_module_device(module):  # it may be offloaded
-            head = cls._around(module.weight, module.bias, architecture)
-        scaled = architecture.family.encoder_decoder and model.config.scale_decoder_outputs
-        return replace(head, scale=architecture.hidden**-0.5) if scaled else head
-
-    @classmethod
-    def read(cls, reader: TensorReader) -> "Head":
-        family = reader.architecture.family
-        bias = reader.read(f"{family.head}.bias") if family.head_bias else None
-        return cls._around(reader.read(reader.head_weight), bias, reader.architecture)
-
-    @classmethod
-    def _around(cls, weight: Tensor, bias: Tensor | None, architecture: Architecture) -> "Head":
-        scale, cap = map(architecture.feature, ("logit_scale", "final_logit_softcapping"))
-        return cls(weight, bias, (scale or 1.0) / (architecture.feature("logits_scaling") or 1.0), cap)
 
     def to(self, *where: Any, **options: Any) -> "Head":
         """Detached."""

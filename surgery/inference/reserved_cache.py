@@ -34,18 +34,10 @@ class _ReservedLayer(DynamicLayer):
             self.keys, self.values = (slots[:, :, :end] for slots in self._slots)
 
 
-def reserved_cache(config: Any, length: int) -> Cache:
-    """Sliding-window layers keep every token too; their masks still hide the old ones."""
+def reserved_cache(config: Any, length: int, windows_too: bool = True) -> Cache:
+    """With `windows_too`, sliding-window layers keep every token, and their masks hide the old ones."""
     cache = DynamicCache(config=config)
-    cache.layers = [
-        _ReservedLayer(length) if isinstance(layer, DynamicLayer) else layer for layer in cache.layers
-    ]
-    return cache
-
-
-def reserving(cache: Cache, length: int) -> Cache:
-    """An empty `cache`, with only its plain layers replaced."""
-    cache.layers = [
-        _ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers
-    ]
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is DynamicLayer or (windows_too and isinstance(layer, DynamicLayer)):
+            cache.layers[index] = _ReservedLayer(length)
     return cache

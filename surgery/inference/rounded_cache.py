@@ -1,8 +1,7 @@
 """Simulate an 8-bit or a 4-bit cache on any hardware: entries are rounded, and kept in the model's dtype."""
 
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -70,29 +69,19 @@ class _RoundingCache:
         return rounded + (cached - cached.detach()) if cached.requires_grad else rounded
 
 
-def caching_modules(model: nn.Module) -> list[nn.Module]:
-    """The attention modules that cache keys and values, and not a fixed state."""
-    return [
-        module
-        for module in model.modules()
-        if hasattr(module, "layer_idx")
-        and re.fullmatch(r"(?!.*Linear).*(Attention|MLA)", type(module).__name__)
-    ]
-
-
 @contextmanager
-def rounded_cache(model: nn.Module, bits: int | None) -> Iterator[None]:
-    """Applies to calls with or without a cache. With no `bits`, nothing is rounded."""
+def rounded_cache(modules: Iterable[nn.Module], bits: int | None) -> Iterator[None]:
+    """Rounds what those attention modules cache, or would cache. With no `bits`, nothing is rounded."""
 
-    def wrap(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def wrap(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         assert bits is not None
         if not (names := kwargs.keys() & CACHE_NAMES):
             raise SurgeryError(
-                f"{type(model).__name__} passes its cache in a way that cannot be rounded. Add --no-rivals."
+                f"{type(module).__name__} passes its cache in a way that cannot be rounded. Add --no-rivals."
             )
         return args, kwargs | {name: _RoundingCache(kwargs[name], ROUNDINGS[bits]) for name in names}
 
     with ExitStack() as hooks:
-        for module in caching_modules(model) if bits else []:
+        for module in modules if bits else []:
             hooks.enter_context(module.register_forward_pre_hook(wrap, with_kwargs=True))
         yield

@@ -9,11 +9,12 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from surgery.checkpoint.output import sync
 from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.writer import save_tensors
 from surgery.common.digests import fingerprint
+from surgery.common.disk import replacing
 from surgery.common.progress import say
+from surgery.common.versions import versions
 
 
 def cache_folder() -> Path:
@@ -21,29 +22,22 @@ def cache_folder() -> Path:
     return Path(root).expanduser()
 
 
-def read_stored(path: Path) -> dict[str, Tensor] | None:
-    """None if it is missing or damaged."""
+def stored(
+    folder: str,
+    causes: Any,
+    make: Callable[[], list[Tensor]],
+    is_whole: Callable[[list[Tensor]], bool] = lambda _: True,
+) -> list[Tensor]:
+    """What `make` gives, or gave in an earlier run. A result that was cut short is not kept."""
+    path = cache_folder() / folder / f"{fingerprint(causes, versions())}.safetensors"
     with suppress(SafetensorError, OSError):
-        return load_tensors(path)
-    return None
-
-
-def store(tensors: dict[str, Tensor], path: Path) -> None:
-    draft = path.with_suffix(f".{os.getpid()}")
+        found = load_tensors(path)
+        return [found[str(place)] for place in range(len(found))]
+    made = [tensor.clone() for tensor in make()]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_tensors(tensors, draft)
-        sync(draft)
-        draft.replace(path)
+        if is_whole(made):
+            with replacing(path) as draft:
+                save_tensors({str(place): tensor for place, tensor in enumerate(made)}, draft)
     except OSError as error:
         say(f"Warning: a result could not be kept for reuse ({error}). Set SURGERY_CACHE to another folder.")
-        with suppress(OSError):
-            draft.unlink()
-
-
-def stored(folder: str, causes: Any, make: Callable[[], list[Tensor]]) -> list[Tensor]:
-    path = cache_folder() / folder / f"{fingerprint(causes)}.safetensors"
-    if (tensors := read_stored(path)) is None:
-        tensors = {str(place): tensor.clone() for place, tensor in enumerate(make())}
-        store(tensors, path)
-    return [tensors[str(place)] for place in range(len(tensors))]
+    return made

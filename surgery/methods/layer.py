@@ -13,12 +13,12 @@ from surgery.architecture.weights import AttentionWeights
 from surgery.checkpoint.qkv_layout import pack, unpack
 from surgery.checkpoint.writer import rounded
 from surgery.common.runtime import Runtime
+from surgery.data.marked import Role
+from surgery.inference.call import Attend, AttentionCall, Heads
 from surgery.results.calibration import Step
 
 if TYPE_CHECKING:
-    from surgery.inference.call import AttentionCall
     from surgery.methods.statistics import AttentionStatistics
-    from surgery.text.batches import CalibrationText, Role
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,17 @@ class Example:
 class Examples:
     """One for each batch of the text, made when it is asked for."""
 
-    text: "CalibrationText"
+    batches: list[tuple[Role, int]]  # each one's role, and its count of tokens
     make: Callable[[int], Example]
 
-    def of(self, *roles: "Role") -> Iterator[Example]:
-        return map(self.make, self.text.indices(*roles))
+    def indices(self, *roles: Role) -> list[int]:
+        return [index for index, (role, _) in enumerate(self.batches) if role in roles]
+
+    def tokens(self, index: int) -> int:
+        return self.batches[index][1]
+
+    def of(self, *roles: Role) -> Iterator[Example]:
+        return map(self.make, self.indices(*roles))
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Observations:
     gather: Callable[[AttentionWeights], "AttentionStatistics"]  # costs a pass, so it runs on demand
     examples: Examples
     runtime: Runtime
-    calls: Callable[[], Iterator["AttentionCall"]]  # of a few sequences
+    calls: Callable[[], Iterator[AttentionCall]]  # of a few sequences
 
 
 @dataclass(frozen=True)
@@ -92,12 +98,9 @@ class Layer:
         weights = unpack(self.stored, self.model, self.index)
         return weights.to(self.observed.runtime.device, torch.float32) if self.observations else weights
 
+    @cached_property
     def for_solving(self) -> tuple[AttentionWeights, "AttentionStatistics"]:
         """Both in float64."""
-        return self._exact
-
-    @cached_property
-    def _exact(self) -> tuple[AttentionWeights, "AttentionStatistics"]:
         solver = self.observed.runtime.solver
         return self.weights.to(solver).to(torch.float64), self.observed.gather(self.weights).exact(solver)
 
@@ -112,12 +115,12 @@ class Layer:
         return {name: rounded(name, tensor, own.dtype).to(own.device) for name, tensor in tensors.items()}
 
 
-Replace = Callable[[Layer], Replacement]
-
-
 class RoughFits(Protocol):
     """One method's quick, closed-form fits of a layer, by their shapes."""
 
     def fit(self, shape: Any) -> AttentionWeights | dict[str, Tensor]: ...
     def error(self, shape: Any) -> float:
         """The mean squared error of the attention's output."""
+
+
+StandIn = Callable[[Heads], Attend]  # from a layer's heads on one whole sequence

@@ -66,10 +66,24 @@ class Regression:
         for damping in dampings:
             gram.diagonal().copy_(undamped + damping * penalty)
             weight = _solve_or_zero(gram, cross)
-            yield Correction(weight.T, (residual_mean - feature_mean @ weight) * with_bias, damping)
+            bias = residual_mean - feature_mean @ weight if with_bias else torch.zeros_like(residual_mean)
+            yield Correction(weight.T, bias, damping)
 
 
 def _solve_or_zero(gram: Tensor, cross: Tensor) -> Tensor:
     where = torch.device("cpu") if gram.is_mps else gram.device  # torch 2.11 has no cholesky_solve there
     factor, failed = torch.linalg.cholesky_ex(gram.to(where))
     return torch.zeros_like(cross) if failed else torch.cholesky_solve(cross.to(where), factor).to(cross)
+
+
+def error_scale(ours: Tensor, theirs: Tensor) -> Tensor:
+    """1 / RMS for each token, since the next norm divides by it.
+
+    The larger of the two counts. Otherwise a token that has wrongly become a sink would outweigh all others.
+    """
+    lengths = torch.maximum(*(torch.linalg.vector_norm(t, dim=-1) for t in (ours, theirs)))
+    return ours.shape[-1] ** 0.5 / lengths.clamp(min=1e-6)
+
+
+def rms(squared_errors: Tensor) -> float:
+    return squared_errors.mean().sqrt().item()

@@ -85,7 +85,30 @@ class Moments:
         return cls(origin + offset, products / count - offset.outer(offset))
 
 
-class Observer:
+def observe(
+    weights: AttentionWeights,
+    later: Iterable[Tensor],
+    first: Iterable[Tensor],
+    calls: Iterable[tuple[AttentionCall, Tensor, Tensor]],
+    frequencies: Tensor,
+    span: int,
+    generator: torch.Generator,
+) -> AttentionStatistics:
+    """`later` and `first` are [sequences, tokens, hidden] inputs: their later, and their first, tokens count.
+
+    Each call comes with its tokens' error scales, and their odds of being sampled.
+    """
+    moments = (
+        Moments.of(each[:, 1:].flatten(0, 1) for each in later),
+        Moments.of(each[:, 0] for each in first),
+    )
+    observer = _Observer(weights, *moments, frequencies, span)
+    for call, scale, importance in calls:
+        observer.add(call, scale, importance, generator)
+    return observer.statistics()
+
+
+class _Observer:
     """Accumulates a layer's AttentionStatistics from a sample of each sequence's queries."""
 
     def __init__(
@@ -100,7 +123,6 @@ class Observer:
     def add(
         self, observed: AttentionCall, scale: Tensor, importance: Tensor, generator: torch.Generator
     ) -> None:
-        """Both are [tokens]: the factor by which each token's error counts, and its odds of being sampled."""
         weights, device, call = self._weights, observed.inputs.device, observed.heads
         _, heads, length, _ = call.query.shape
         if (importance == 1).all():
@@ -238,5 +260,7 @@ class Observer:
 
 def _damped(covariance: Tensor) -> Tensor:
     """Directions that the text never excites keep a little variance, so that every solve is well posed."""
-    floor = 1e-4 * covariance.diagonal().mean() + 1e-8
+    # In a wide model, the rounding of the sums could otherwise outweigh it, and leave a negative variance.
+    share = max(1e-4, len(covariance) * torch.finfo(covariance.dtype).eps)
+    floor = share * covariance.diagonal().mean() + 1e-8
     return covariance + floor * torch.eye(len(covariance), device=covariance.device)

@@ -70,7 +70,8 @@ def mixed_candidates(menu: Menu, costs: Costs) -> list[Candidate]:
             entries = {
                 n: entry for n, entry in sorted((first.entries | last.entries).items()) if entry != UNCHANGED
             }
-            found += [Candidate(entries, size, first.cost + last.cost, count)] * bool(entries)
+            if entries:
+                found.append(Candidate(entries, size, first.cost + last.cost, count))
     return found
 
 

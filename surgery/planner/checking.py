@@ -1,6 +1,5 @@
 """Run whole plans, with rough layers, for their real KL and recall. One pass carries them all."""
 
-import itertools
 from dataclasses import astuple
 from typing import Any
 
@@ -8,11 +7,12 @@ from torch import Tensor
 
 from surgery.inference.blocks import Block
 from surgery.inference.call import Heads
+from surgery.inference.runner import Visit
 from surgery.planner.menu import Entries, Menu, Option
 from surgery.planner.rounds import Loss
 from surgery.planner.trials import LayerFits, Trials
+from surgery.plans.entries import read_entry
 from surgery.settings.layer_specs import UNCHANGED
-from surgery.transforms.registry import PLANNED
 
 Rounded = tuple[Entries, int | None]  # a plan, and the bits of its cache
 
@@ -27,30 +27,26 @@ def run_plans(trials: Trials, runs: list[Rounded]) -> list[Loss]:
 
 
 def _losses(trials: Trials, runs: list[Rounded]) -> list[Loss]:
-    rounds, menu, streams = trials.rounds, trials.menu, trials.rounds.activations
-    source, batches = list(rounds.embedded), range(len(rounds.batches))
-    for place, index in itertools.product(range(len(runs)), batches):
-        streams[f"plan-{place}", index] = source[index]
+    rounds, menu, source = trials.rounds, trials.menu, trials.rounds.stream("hidden")
+    streams = [rounds.stream(f"plan-{place}") for place in range(len(runs))]
     parts = [{layer: _parts(menu, entry) for layer, entry in entries.items()} for entries, _ in runs]
     fitted = (layer for each in parts for layer, (narrow, _) in each.items() if narrow)
     last_fit = menu.model.layers - 1 if menu.settings.cache_bits else max(fitted, default=0)
-    for visit in rounds.visits(f"Running {len(runs)} plans", source):
-        fits = LayerFits(trials, visit, source, menu.settings.cache_bits)
-        for place, (entries, bits) in enumerate(runs):
-            narrow, local = parts[place].get(visit.layer, (None, None))
-            hidden = [streams[f"plan-{place}", index] for index in batches]
+
+    def step(visit: Visit) -> None:
+        fits = LayerFits(trials, visit, list(source), menu.settings.cache_bits)
+        for stream, by_layer, (entries, bits) in zip(streams, parts, runs, strict=True):
+            narrow, local = by_layer.get(visit.layer, (None, None))
             block = fits.unchanged if entries else visit.block  # a rounded cache alone converts nothing
-            outputs = _outputs(trials, block, fits.block(narrow) if narrow else None, local, hidden, bits)
-            for index, result in enumerate(outputs):
-                streams[f"plan-{place}", index] = rounds.loader.finite(result, visit.layer)
+            outputs = _outputs(
+                trials, block, fits.block(narrow) if narrow else None, local, list(stream), bits
+            )
+            stream.fill(map(visit.finite, outputs))
         if visit.layer < last_fit:
-            source[:] = _outputs(trials, visit.block, None, None, source, None)
-    return rounds.losses(
-        [
-            rounds.ends([streams.pop((f"plan-{place}", index)) for index in batches])
-            for place in range(len(runs))
-        ]
-    )
+            visit.advance(source, visit.block.attending(Heads.attended))
+
+    rounds.runner.run(source, step, f"Running {len(runs)} plans")
+    return rounds.losses([rounds.ends(stream.drain()) for stream in streams])
 
 
 def _outputs(
@@ -81,4 +77,4 @@ def _parts(menu: Menu, entry: str) -> tuple[Option | None, Option | None]:
     narrow = next((each for each in options if f" {entry}".endswith(f" {each.entry}")), None)
     if entry == UNCHANGED or (narrow and narrow.entry == entry):
         return narrow, None
-    return narrow, Option(entry, *PLANNED.entry(menu.model, entry))
+    return narrow, Option(entry, read_entry(menu.model, entry))

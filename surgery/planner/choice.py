@@ -57,20 +57,22 @@ def choose_plan(rounds: Rounds, settings: ConvertSettings) -> Planning:
             tried += _local_alone(trials, all_steps, tried)
         _, plan, loss = _best(tried)
 
-    def layer(index: int) -> PlannedLayer:
-        entry, own = plan.entries.get(index, UNCHANGED), menu.layer_bytes(index, UNCHANGED)
-        return PlannedLayer(
-            index, entry, menu.layer_bytes(index, entry) / own, measured[-1].of({index: entry}).total
-        )
-
     rows = [
         TriedPlan(name, each.bytes / menu.whole, found.kl, found.recall_kl, found.recalled, each is plan)
         for name, each, found in (*tried, *others)
     ]
-    layers, seconds = list(map(layer, range(menu.model.layers))), rounds.runtime.clock() - started
-    return Planning(
-        layers, plan.bytes, plan.bytes / menu.whole, rows, _notes(settings, loss, others), seconds
-    )
+    losses = {n: measured[-1].of({n: plan.entries.get(n, UNCHANGED)}).total for n in range(menu.model.layers)}
+    seconds, notes = rounds.runtime.clock() - started, _notes(settings, loss, others)
+    return replace(describe_plan(menu, plan.entries, losses), tried=rows, notes=notes, seconds=seconds)
+
+
+def describe_plan(menu: Menu, entries: Entries, losses: dict[int, float]) -> Planning:
+    layers = []
+    for index in range(menu.model.layers):
+        entry = entries.get(index, UNCHANGED)
+        share = menu.layer_bytes(index, entry) / menu.layer_bytes(index, UNCHANGED)
+        layers.append(PlannedLayer(index, entry, share, losses.get(index)))
+    return Planning(layers, menu.bytes(entries), menu.bytes(entries) / menu.whole, [], [], 0)
 
 
 def _recorded(steps: Iterable[Costs], measured: list[Costs]) -> Iterator[Costs]:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery.inference.runner import Visit
 from surgery.planner.menu import Entries, Menu, Option, most_local
-from surgery.planner.rounds import OPENING_SHARE, Loss, Rounds, Visit
+from surgery.planner.rounds import OPENING_SHARE, Loss, Rounds
 from surgery.planner.trials import LayerFits, Trials
 
 GROWTH = 0.3, 0.45, 0.55, 0.65, 0.75, 0.82, 1.0  # the shares of the layers at which the local set is run
@@ -176,7 +177,7 @@ def _grow(rounds: Rounds, menu: Menu) -> Iterator[tuple[dict[int, Cost], int]]:
     for size in sorted({min(most, math.ceil(share * len(candidates))) for share in GROWTH}):
         extra |= {layer: other.total - loss.total for layer, other in tried.items()}
         new, rest = cheapest()[: size - len(added)], cheapest()[size - len(added) :]
-        before, (loss, tried) = loss, run({*added, *new}, rest[: MOST_TRIALS * (size < most)])
+        before, (loss, tried) = loss, run({*added, *new}, rest[:MOST_TRIALS] if size < most else [])
         step = Cost(max(Cost.of(loss).total - Cost.of(before).total, LEAST_LOSS), max(loss.kl - before.kl, 0))
         least = max(loss.total - before.total, LEAST_LOSS) / (4 * len(new))
         weights = [max(extra[layer], least) for layer in new]  # a trial is noisy, and can even find a gain

@@ -4,9 +4,10 @@ Beside a set of changed layers run trials, each of which changes one more. A tri
 states at its layer, and runs only the last tokens, which read the set's own keys and values for the rest.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,24 +17,20 @@ from surgery.calibration.held_out import whole_answers
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
 from surgery.common.digests import fingerprint
-from surgery.common.progress import track
 from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS, RECALL
-from surgery.inference.activations import Activations
-from surgery.inference.block_loader import BlockLoader
-from surgery.inference.blocks import Block
 from surgery.inference.call import Attend, Heads
-from surgery.inference.head import Head
+from surgery.inference.model_heads import read_head
 from surgery.inference.quality import FinalStates, TokenScores, mean, token_scores
+from surgery.inference.runner import BlockRunner, Stream, Visit
 from surgery.inference.stored import stored
+from surgery.methods.layer import StandIn
 from surgery.text.batches import Batch
 
 SHORTEST_TRIAL, LONGEST_TRIAL = 512, 1024
 TRIAL_CONTEXTS = 5.5  # a trial runs this many contexts' worth of tokens, divided by the layers
 RECALL_SHARE, OPENING_SHARE = 0.3, 0.5  # how much their KL counts, beside that at the end of a context
 STORED_FORMAT = 2  # raise it when the same inputs would give other measurements
-
-StandIn = Callable[[Heads], Attend]  # from a layer's heads on one whole sequence
 
 
 @dataclass(frozen=True)
@@ -48,16 +45,6 @@ class Loss:
         return self.kl + RECALL_SHARE * self.recall_kl + OPENING_SHARE * self.opening_kl
 
 
-@dataclass(frozen=True)
-class Visit:
-    """A block of the source, as a pass reaches it."""
-
-    layer: int
-    tensors: dict[str, Tensor]
-    block: Block
-    precise: bool  # whether its attention runs in fp32
-
-
 # For each batch, the block's output with some change. It is given each batch's input.
 Altered = Callable[[Visit, list[Tensor]], list[Tensor]]
 
@@ -69,23 +56,25 @@ def trial_tokens(length: int, layers: int) -> int:
 class Rounds:
     """Results are stored by content, so a resumed run, or one with another budget, does not repeat them."""
 
-    def __init__(
-        self, source: Source, batches: list[Batch], activations: Activations, runtime: Runtime
-    ) -> None:
-        self.reader, self.batches, self.activations = TensorReader(source), batches, activations
-        self.runtime, self.loader = runtime, BlockLoader(source.architecture, runtime)
+    def __init__(self, source: Source, batches: list[Batch], scratch: Path, runtime: Runtime) -> None:
+        self.reader, self.batches, self.runtime = TensorReader(source), batches, runtime
+        self.runner = BlockRunner.of(self.reader, scratch, runtime)
         texts = [(batch.tokens.tolist(), batch.gaps) for batch in batches]
         self._identity = fingerprint(STORED_FORMAT, source.digest, texts)
         self._tails = [trial_tokens(batch.tokens.shape[1], source.architecture.layers) for batch in batches]
-        wholes = [(batch.tokens, batch.positions) for batch in batches]
         ends = [
-            (tokens[:, -tail:], at.last(tail)) for (tokens, at), tail in zip(wholes, self._tails, strict=True)
+            Batch(batch.tokens[:, -tail:], batch.role, gaps=batch.positions.last(tail).gaps)
+            for batch, tail in zip(batches, self._tails, strict=True)
         ]
-        self.embedded = list(self.loader.embed(self.reader, wholes + ends))[: len(batches)]
-        self._norm = self.loader.final_norm(self.reader)
-        self._head = Head.read(self.reader).to(runtime.device, runtime.dtype)
-        self._precise: dict[int, bool] = {}
+        self.runner.embed("ends", ends).clear()  # so that blocks can run at a trial's positions
+        self._embedded = self.runner.embed("embedded", batches)
+        self._norm = self.runner.loader.final_norm(self.reader.read)
+        self._head = read_head(self.reader).to(runtime.device, runtime.dtype)
         self._source: list[Tensor] = []
+
+    def stream(self, name: str) -> Stream:
+        """A new one, at the first block."""
+        return self._embedded.beside(name).fill(self._embedded)
 
     def remembered(self, question: Any, measure: Callable[[], list[Any]]) -> list[Any]:
         """`measure` gives numbers, or lists of them."""
@@ -101,7 +90,7 @@ class Rounds:
         """The loss with the stand-in of that name in `layers`, and with each of `trials` added or removed."""
 
         def measure() -> list[Any]:
-            description = f"Running {len(layers)} converted layers, and {len(trials)} changes to them"
+            description = f"Scoring the model with {len(layers)} layers converted, and {len(trials)} variants"
             return list(map(astuple, self._pass(description, layers, trials, stand_in, None)))
 
         loss, *tried = (Loss(*each) for each in self.remembered((name, sorted(layers), trials), measure))
@@ -111,19 +100,6 @@ class Rounds:
         """The loss with each of those layers altered in turn. It is not stored."""
         return self._pass(description, set(), trials, None, altered)[1:]
 
-    def visits(
-        self, description: str, hidden: list[Tensor], work: Callable[[int], float] = lambda _: 1
-    ) -> Iterator[Visit]:
-        """The caller keeps `hidden`, each batch's input to the next block, up to date."""
-        for layer in track(range(self.reader.architecture.layers), description, work):
-            tensors = self.reader.read_all(self.reader.names(layer), self.runtime.device)
-            if layer not in self._precise:
-                first = self.batches[0].positions
-                self._precise[layer] = self.loader.needs_fp32(layer, tensors, hidden[0], first)
-            yield Visit(
-                layer, tensors, self.loader.block(layer, tensors, self._precise[layer]), self._precise[layer]
-            )
-
     def _pass(
         self,
         description: str,
@@ -132,30 +108,36 @@ class Rounds:
         stand_in: StandIn | None,
         altered: Altered | None,
     ) -> list[Loss]:
-        hidden, own_work = list(self.embedded), 30 if altered else 4  # in runs of a trial
-        for visit in self.visits(description, hidden, lambda n: own_work + sum(t <= n for t in trials)):
+        hidden, own_work = self.stream("hidden"), 30 if altered else 4  # in runs of a trial
+        tried = {trial: hidden.beside(f"trial-{trial}") for trial in trials}
+
+        def step(visit: Visit) -> None:
             layer = visit.layer
             attend: Attend = Heads.attended
             if stand_in and (layer in layers or layer in trials):
-                attend = stand_in(
-                    visit.block.at(self.batches[0].positions).attention_call(hidden[0][0]).heads
-                )
+                attend = stand_in(visit.block.at(hidden.positions[0]).attention_call(hidden[0][0]).heads)
             if altered and layer in trials:
-                for index, result in enumerate(self.ends(altered(visit, hidden))):
-                    self.activations[f"trial-{layer}", index] = result.clone()
-            running = [trial for trial in trials if trial < layer + (altered is None)]
+                tried[layer].fill(each.clone() for each in self.ends(altered(visit, list(hidden))))
+            running = {n: each for n, each in tried.items() if n < layer or (n == layer and not altered)}
             for index, states in enumerate(hidden):
-                result = self._advance(visit, index, states, attend, layer in layers, running)
-                hidden[index] = self.loader.finite(result, layer)
+                hidden[index] = visit.finite(
+                    self._advance(visit, index, states, attend, layer in layers, running)
+                )
+
+        self.runner.run(hidden, step, description, work=lambda n: own_work + sum(t <= n for t in trials))
+        ends = [self.ends(each.drain()) for each in (hidden, *tried.values())]
         if not layers:
-            self._source = self._source or self._source_ends(lambda: self.ends(hidden))
-        tried = [
-            [self.activations.pop((f"trial-{t}", index)) for index in range(len(hidden))] for t in trials
-        ]
-        return self.losses([self.ends(hidden), *tried])
+            self._source = self._source or self._source_ends(lambda: ends[0])
+        return self.losses(ends)
 
     def _advance(
-        self, visit: Visit, index: int, hidden: Tensor, stand_in: Attend, converted: bool, trials: list[int]
+        self,
+        visit: Visit,
+        index: int,
+        hidden: Tensor,
+        stand_in: Attend,
+        converted: bool,
+        trials: dict[int, Stream],
     ) -> Tensor:
         """Moves one batch, and each trial of it, through the block."""
         positions, tail, seen = self.batches[index].positions, self._tails[index], list[Heads]()
@@ -170,10 +152,10 @@ class Rounds:
             return stand_in(heads) if converted else heads.attended()
 
         result = visit.block.at(positions).with_attention(hidden, partial(attend, converted))
-        for trial in trials:
-            key, toggled = (f"trial-{trial}", index), partial(attend, converted != (trial == visit.layer))
-            states = hidden[:, -tail:] if trial == visit.layer else self.activations[key]
-            self.activations[key] = visit.block.at(positions.last(tail)).with_attention(states, toggled)
+        for trial, stream in trials.items():
+            toggled = partial(attend, converted != (trial == visit.layer))
+            states = hidden[:, -tail:] if trial == visit.layer else stream[index]
+            stream[index] = visit.block.at(positions.last(tail)).with_attention(states, toggled)
         return result
 
     def ends(self, hidden: list[Tensor]) -> list[Tensor]:
@@ -188,11 +170,9 @@ class Rounds:
         ]
 
     def _run_source(self) -> list[Tensor]:
-        hidden = list(self.embedded)
-        for visit in self.visits("Running the source", hidden):
-            for index, batch in enumerate(self.batches):
-                hidden[index] = visit.block.at(batch.positions).with_attention(hidden[index], Heads.attended)
-        return self.ends(hidden)
+        stream = self.stream("source")
+        self.runner.forward(stream, lambda visit: visit.block.attending(Heads.attended), "Running the source")
+        return self.ends(stream.drain())
 
     def losses(self, ends: list[list[Tensor]]) -> list[Loss]:
         """Of each model's `ends`, after the last block.

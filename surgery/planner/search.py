@@ -6,9 +6,14 @@ Fitting layers to find out would multiply the run, so the transform gives a chea
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from surgery.planner.rounds import Loss, Rounds, StandIn
+from surgery.engines.registry import ENGINES
+from surgery.methods.layer import StandIn
+from surgery.planner.rounds import Loss, Rounds
+from surgery.plans.request import Request
 from surgery.results.calibration import LayerRank, SearchPoint
+from surgery.transforms.registry import TRANSFORMS
 
 # The set grows to these shares of its size, since layers that are cheap alone may not be together.
 GROWTH = 0.45, 0.75, 1.0
@@ -23,6 +28,13 @@ class Choice:
     stand_in: StandIn
     count: int
     savings: dict[int, float]  # for each layer that may be chosen: the share of the cache that it frees
+
+    @classmethod
+    def of(cls, request: Request) -> "Choice":
+        held = partial(ENGINES[None].cache_bytes, context=request.context)
+        shape, own = next(iter(request.candidates.values())), request.source.shapes
+        savings = {layer: (held([own[layer]]) - held([shape])) / held(own) for layer in request.candidates}
+        return cls(repr(shape), TRANSFORMS[type(shape)].stand_in(shape), len(request.chosen_layers), savings)
 
 
 def search_layers(rounds: Rounds, choice: Choice) -> tuple[list[LayerRank], list[SearchPoint]]:

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.refit import error_scale
 from surgery.inference.block_loader import BlockLoader
 from surgery.inference.blocks import Block
 from surgery.inference.call import AttentionCall
+from surgery.inference.runner import Visit
 from surgery.methods.balancing import balanced
 from surgery.methods.layer import Examples, Layer, Observations, Replacement, RoughFits
-from surgery.methods.statistics import AttentionStatistics, Moments, Observer
+from surgery.methods.regression import error_scale
+from surgery.methods.statistics import AttentionStatistics, observe
 from surgery.modeling.layer_shape import LayerShape
 from surgery.planner.menu import Menu, Option
-from surgery.planner.rounds import Rounds, Visit
+from surgery.planner.rounds import Rounds
+from surgery.plans.entries import read_plan
 from surgery.settings.layer_specs import UNCHANGED
-from surgery.text.batches import CalibrationText
 from surgery.transforms.base import Transform
-from surgery.transforms.registry import PLANNED
 
 # The share of a closed-form fit's error that is left once the layers are refitted and distilled. But a rough
 # fit is scored on its own text, which flatters it: all of its error counts at this few tokens a dimension.
@@ -56,23 +56,19 @@ class Trials:
     def block(self, visit: Visit, entry: str, new: Replacement) -> Block:
         model = self.menu.model
         if entry not in self._loaders:
-            shapes = PLANNED.shapes(model, dict.fromkeys(self.menu.shrunk_by(entry), entry))
-            self._loaders[entry] = self.rounds.loader.converted(model.with_shapes(shapes))
-        loader, old = self._loaders[entry], model.attention_tensors(visit.layer)
-        tensors = {name: tensor for name, tensor in visit.tensors.items() if name not in old}
-        tensors |= Layer(model, visit.layer, visit.tensors, torch.Generator()).to_store(
-            new, loader.architecture
+            shapes = read_plan(model, dict.fromkeys(self.menu.shrunk_by(entry), entry))
+            self._loaders[entry] = self.rounds.runner.loader.converted(model.with_shapes(shapes))
+        loader, layer = self._loaders[entry], Layer(model, visit.layer, visit.tensors, torch.Generator())
+        return loader.block(
+            visit.layer, visit.tensors_with(layer.to_store(new, loader.architecture)), visit.precise
         )
-        return loader.block(visit.layer, tensors, visit.precise)
 
     def local_errors(self, visit: Visit, hidden: list[Tensor]) -> list[float]:
         """Of the heads' outputs with each local option, at the end of the first context."""
         heads = visit.block.at(self.rounds.batches[0].positions).attention_call(hidden[0][0]).heads
         last = replace(heads, query=heads.query[:, :, -COMPARED_QUERIES:])
-        exact, attends = (
-            last.attended().float(),
-            (o.transform.stand_in(o.shape)(heads) for o in self.menu.unrestricted.local),
-        )
+        exact = last.attended().float()
+        attends = (each.transform.stand_in(each.shape)(heads) for each in self.menu.unrestricted.local)
         return [(attend(last) - exact).square().mean().item() for attend in attends]
 
     def layer(self, visit: Visit, hidden: list[Tensor], cache_bits: int | None) -> Layer:
@@ -89,18 +85,15 @@ class Trials:
 
         def gather(weights: AttentionWeights) -> AttentionStatistics:
             inputs = list(map(block.attention_inputs, hidden))
-            later = Moments.of(each[:, 1:].flatten(0, 1) for each in inputs)
-            first, span = (
-                Moments.of(each[:, 0] for each in inputs),
-                max(batch.positions.span for batch in batches),
+            # The input's size stands for the output's, which would take a run of attention.
+            weighted = (
+                (call, error_scale(states, states)[0], batch.weights[0])
+                for (batch, states), call in zip(fitted, calls(), strict=True)
             )
-            observer = Observer(weights, later, first, block.rotary_frequencies(), span)
-            for (batch, states), call in zip(fitted, calls(), strict=True):
-                # The input's size stands for the output's, which would take a run of attention.
-                observer.add(call, error_scale(states, states)[0], batch.weights[0], generator)
-            return observer.statistics()
+            span = max(batch.positions.span for batch in batches)
+            return observe(weights, inputs, inputs, weighted, block.rotary_frequencies(), span, generator)
 
-        observed = Observations(gather, Examples(CalibrationText("", []), _no_example), runtime, calls)
+        observed = Observations(gather, Examples([], _no_example), runtime, calls)
         return Layer(self.menu.model, visit.layer, visit.tensors, generator, observed, cache_bits)
 
 

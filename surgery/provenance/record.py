@@ -1,17 +1,18 @@
-"""surgery.json and the card: what made a checkpoint. Loading needs neither. No torch."""
+"""surgery.json: what made a checkpoint. Loading never needs it. No torch."""
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from surgery.checkpoint.files import CARD, CONFIG, RECORD, Checkpoint
 from surgery.checkpoint.output import list_files
-from surgery.checkpoint.source import CARD, RECORD, Checkpoint, Source
-from surgery.common.json_yaml import json_text, read_json, write_json
+from surgery.checkpoint.source import Source
+from surgery.common.disk import replacing
+from surgery.common.json_yaml import read_json, write_json
 from surgery.common.versions import versions
 from surgery.errors import SurgeryError
-from surgery.reporting import card
+from surgery.provenance import migrations
 from surgery.settings.fields import weighted_sources
 
 FORMAT_VERSION = 1
@@ -22,7 +23,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = read_json(folder / RECORD) if (folder / RECORD).is_file() else {}
     if record.get("format_version", 1) > FORMAT_VERSION:
         raise SurgeryError(f"{folder} has a {RECORD} from a later version. Upgrade surgery.")
-    return record
+    return migrations.record(record)
 
 
 def earlier_stages(source: Checkpoint) -> list[dict[str, Any]]:
@@ -56,23 +57,15 @@ def describe_source(source: Checkpoint) -> dict[str, str | None]:
     return {"model": source.name if source.revision else str(source.folder), "revision": source.revision}
 
 
-def describe_stage(verb: str, source: Source, settings: dict[str, Any], **details: Any) -> dict[str, Any]:
-    return {
-        "verb": verb,
-        "source": describe_source(source),
-        "settings": settings,
-        **details,
-        "versions": versions(),
-    }
-
-
 def write_record(
-    folder: Path, source: Source, stage: dict[str, Any], recipe: dict[str, Any] | None, unwritten: list[str]
-) -> None:
-    """`files` is what --overwrite may delete: those in the folder, and those about to be."""
+    folder: Path, source: Source, verb: str, stage: dict[str, Any], recipe: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Adds a stage to the source's record. Its `files` are what --overwrite may delete."""
+    stage = {"verb": verb, "source": describe_source(source), **stage, "versions": versions()}
     stages, earlier = [*earlier_stages(source), stage], read_record(source.folder)
     origins = stage["source"], stage.get("teacher")
     models = [origin["model"] for origin in origins if origin and origin["revision"]]
+    unwritten = [CARD] if stage.get("gguf") else [CARD, CONFIG]
     record = {
         "format_version": FORMAT_VERSION,
         "recipe": recipe or earlier.get("recipe"),
@@ -80,10 +73,10 @@ def write_record(
         "licence": source.licence(),
         "loader": source.architecture.auto_class,
         "hub_ids": sorted({*earlier.get("hub_ids", []), *models, *_hub_data(stage["settings"].get("data"))}),
-        "files": sorted([*list_files(folder), CARD, *unwritten]),
+        "files": sorted({*list_files(folder), *unwritten}),
     }
     write_json(folder / RECORD, record)
-    (folder / CARD).write_text(card.render_card(record), encoding="utf-8")
+    return record
 
 
 def measured_on(record: dict[str, Any], digest: str) -> dict[str, Any]:
@@ -93,30 +86,30 @@ def measured_on(record: dict[str, Any], digest: str) -> dict[str, Any]:
     }
 
 
-def add_evaluation(source: Checkpoint, baseline: Checkpoint | None, result: dict[str, Any]) -> None:
+def add_evaluation(
+    source: Checkpoint, baseline: Checkpoint | None, result: dict[str, Any]
+) -> dict[str, Any] | None:
     """To a local output of ours. It replaces an earlier one on the same text, context and baseline."""
     if source.revision or not (record := read_record(source.folder)) or (source.folder / RECORD).is_symlink():
-        return
-    conditions = {key: result[key] for key in ("data", "seq_len", "windows", "dtype", "context")}
+        return None
+    conditions = {
+        key: result[key] for key in ("data", "seq_len", "windows", "dtype", "context", "cache_bits")
+    }
     conditions["baseline"] = baseline and describe_source(baseline)["model"]
-    conditions["cache_bits"] = result.get("cache_bits")
     kept = "verdict", "task_limit", "kl", "kl_by_kind", "worst_kl", "cache_share", "rivals"
     figures = {key: result[key] for key in kept}
     figures |= {
         "measured": _measured(result["model"]),
         "baseline_measured": result["baseline"] and _measured(result["baseline"]),
     }
-    others = [
-        e
-        for e in measured_on(record, source.digest)["evaluations"]
-        if any(e.get(key) != conditions[key] for key in conditions)
-    ]
-    record["evaluations"] = [*others, conditions | figures | {"weights_sha256": source.digest}]
+    earlier = measured_on(record, source.sha256)["evaluations"]
+    others = [each for each in earlier if not conditions.items() <= each.items()]
+    record["evaluations"] = [*others, conditions | figures | {"weights_sha256": source.sha256}]
     models = [baseline.name] if baseline and baseline.revision else []
     record["hub_ids"] = sorted({*record.get("hub_ids", []), *models, *_hub_data(conditions["data"])})
-    _replace(source.folder / RECORD, json_text(record))
-    if (path := source.folder / CARD).is_file():
-        _replace(path, card.with_evaluations(path.read_text("utf-8"), record))
+    with replacing(source.folder / RECORD) as draft:
+        write_json(draft, record)
+    return record
 
 
 def _measured(model: dict[str, Any]) -> dict[str, Any]:
@@ -127,16 +120,6 @@ def _measured(model: dict[str, Any]) -> dict[str, Any]:
             outcome: model[key][outcome] for outcome in ("turns", "ended", "looped")
         }
     return figures
-
-
-def _replace(path: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _hub_data(data: str | list[str] | None) -> Iterator[str]:

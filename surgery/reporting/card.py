@@ -3,21 +3,41 @@
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import TypeAdapter
 
+from surgery.checkpoint.files import CARD, Checkpoint
 from surgery.common import markdown
+from surgery.common.disk import replacing
 from surgery.common.markdown import code
 from surgery.common.units import format_bytes
+from surgery.plans.wording import describe_conversion
+from surgery.provenance import record as provenance
 from surgery.provenance.public import without_paths
 from surgery.reporting.commands import commands
+from surgery.reporting.tables import side_by_side
+from surgery.results.evaluation import Evaluation, Verdict
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.registry import asked_for
 
 PLOT = "training.png"
 # Only the text between these lines is rewritten, so a user's own additions are kept.
 OPENING, CLOSING = "<!-- surgery: evaluation -->", "<!-- surgery: end of evaluation -->"
+
+
+def write_card(folder: Path, record: dict[str, Any]) -> None:
+    (folder / CARD).write_text(render_card(record), encoding="utf-8")
+
+
+def record_evaluation(model: Checkpoint, baseline: Checkpoint | None, result: Evaluation) -> None:
+    """In the record and the card of a local output of ours."""
+    record = provenance.add_evaluation(model, baseline, asdict(result))
+    if record and (path := model.folder / CARD).is_file():
+        with replacing(path) as draft:
+            draft.write_text(with_evaluations(path.read_text("utf-8"), record), encoding="utf-8")
 
 
 def render_card(record: dict[str, Any]) -> str:
@@ -33,7 +53,7 @@ def render_card(record: dict[str, Any]) -> str:
         *_cache(stages),
         *(_plan(stage["plan"]) for stage in stages if "plan" in stage),
         "\n".join(f"{number}. {_stage(stage)}" for number, stage in enumerate(stages, start=1)),
-        *[f"![Loss and gradients in training]({PLOT})"] * (PLOT in record["files"]),
+        *([f"![Loss and gradients in training]({PLOT})"] if PLOT in record["files"] else []),
         "## Loading it",
         *_loading(record),
         "## Making it again",
@@ -62,25 +82,19 @@ def _cache(stages: list[dict[str, Any]]) -> Iterator[str]:
             ["Attention", *(end["attention"] for end in ends)],
             ["Cache a token", *(format_bytes(end["cache_bytes_per_token"]) for end in ends)],
         ]
-        if (context := conversions[-1].get("context")) and context == conversions[0].get("context"):
-            rows.append(
-                [f"Cache at {context:,} tokens", *(format_bytes(end.get("cache_bytes", 0)) for end in ends)]
-            )
+        if (context := conversions[-1]["context"]) and context == conversions[0]["context"]:
+            rows.append([f"Cache at {context:,} tokens", *(format_bytes(end["cache_bytes"]) for end in ends)])
         if ends[1]["state_bytes"]:
             rows.append(["Fixed state a sequence", *(format_bytes(end["state_bytes"]) for end in ends)])
         yield markdown.table([f"In {conversions[-1]['dtype']}", "Before", "After"], rows)
-        yield from map(markdown.text, ends[1].get("description", []))
+        yield from map(markdown.text, ends[1]["description"])
 
 
 def _plan(plan: dict[str, Any]) -> str:
-    rows = [
-        [
-            str(each["layer"]),
-            code(each["shape"]),
-            f"{'█' * round(20 * each['cache_share'])} {each['cache_share']:.0%}",
-        ]
-        for each in plan["layers"]
-    ]
+    rows = []
+    for each in plan["layers"]:
+        share = each["cache_share"]
+        rows.append([str(each["layer"]), code(each["shape"]), f"{'█' * round(20 * share)} {share:.0%}"])
     return markdown.table(["Layer", "Shape", "Its cache, of the source's"], rows)
 
 
@@ -93,72 +107,37 @@ def _stage(stage: dict[str, Any]) -> str:
     if training := stage.get("training"):
         aim = "match its teacher" if settings["objective"] == "distill" else "predict text"
         return f"It was trained to {aim}, on {training['tokens']:,} tokens of {code(training['data'])}."
-    text = (
-        f"Calibration read {each['tokens']:,} tokens of {code(each['data'])}."
-        if (each := stage.get("calibration"))
-        else ""
-    )
-    asked = ConvertSettings.model_construct(**settings)
-    return " ".join([*(transform.describe(asked) for transform in asked_for(asked)), text]).strip()
+    sentences = list(describe_conversion(ConvertSettings.model_construct(**settings)))
+    if calibration := stage.get("calibration"):
+        sentences.append(f"Calibration read {calibration['tokens']:,} tokens of {code(calibration['data'])}.")
+    return " ".join(sentences)
 
 
 def _evaluations(record: dict[str, Any]) -> str:
-    parts = [
-        part for evaluation in reversed(record.get("evaluations", [])) for part in _evaluation(evaluation)
-    ]
-    stages = record["stages"]
-    if not any("training" in s for s in stages) and any(
-        s["settings"].get("method", "fit") != "fit" for s in stages
-    ):
-        warning = ["**Its heads were shared with no fitting or training, so expect nonsense from it.**"]
-    else:
-        warning = []
-    return "\n\n".join([OPENING, *warning, *(parts or ["These weights are not evaluated."]), CLOSING])
+    parts = [part for each in reversed(record.get("evaluations", [])) for part in _evaluation(each)]
+    parts = parts or ["These weights are not evaluated."]
+    is_pooled = any(stage["settings"].get("method", "fit") != "fit" for stage in record["stages"])
+    if is_pooled and not any("training" in stage for stage in record["stages"]):
+        parts.insert(0, "**Its heads were shared with no fitting or training, so expect nonsense from it.**")
+    return "\n\n".join([OPENING, *parts, CLOSING])
 
 
-def verdict_markdown(verdict: dict[str, Any]) -> Iterator[str]:
-    yield f"**Verdict: {markdown.text(verdict['decision'])}.**"
-    yield "\n".join(f"- {markdown.text(reason)}" for reason in verdict["reasons"])
+def verdict_markdown(verdict: Verdict) -> Iterator[str]:
+    yield f"**Verdict: {markdown.text(verdict.decision)}.**"
+    yield "\n".join(f"- {markdown.text(reason)}" for reason in verdict.reasons)
 
 
-def _evaluation(result: dict[str, Any]) -> Iterator[str]:
-    """A record from the first release lacks the keys that are read with `get`."""
-    yield from verdict_markdown(result["verdict"]) if result.get("verdict") else []
-    models = [each for each in (result["measured"], result["baseline_measured"]) if each]
-    beside = f", beside {code(result['baseline'])}" if result["baseline"] else ""
-    beside += f", with this model's cache in {result['cache_bits']} bits" if result.get("cache_bits") else ""
-    yield (
-        f"On {result['windows']} sequences of up to {result['seq_len']:,} tokens of {code(result['data'])}, "
-        f"in {result['dtype']}{beside}:"
-    )
-    rows = [["Perplexity", *(f"{each['perplexity']:,.2f}" for each in models)]]
-    if result["baseline"]:
-        rows.append(["KL, nats a token", f"{result['kl']:.4f}", ""])
-    for name, kl in result.get("kl_by_kind", {}).items():
-        rows.append([markdown.text(f"KL, {name}"), f"{kl:.3f}", ""])
-    if context := result.get("context"):
-        rows.append([f"Cache at {context:,} tokens", *(format_bytes(each["cache_bytes"]) for each in models)])
-    for key, replies in (("chat", "Chat replies"), ("long_replies", "Long replies")):
-        for outcome in ("ended", "looped") if models[0].get(key) else ():
-            rows.append([f"{replies} that {outcome}", *(f"{each[key][outcome]:.0%}" for each in models)])
-    for probed in zip(*(each["recall"] or [] for each in models), strict=True):
-        for probe in ("passkey", "copy"):
-            if probed[0][probe] is not None:
-                label = f"{probe.title()} at {probed[0]['length']:,} tokens"
-                rows.append([label, *(f"{each[probe]:.0%}" for each in probed)])
-    for task, scores in (models[0].get("tasks") or {}).items():
-        for metric in scores:
-            label = markdown.text(f"{task}, {metric}") + (
-                f", first {n:,}" if (n := result["task_limit"]) else ""
-            )
-            rows.append([label, *(f"{each['tasks'][task][metric]:.3f}" for each in models)])
-    yield markdown.table(["", *["This model", "Baseline"][: len(models)]], rows)
-    if rivals := result.get("rivals"):
-        rows = [["This model", f"{result['cache_share']:.0%}", f"{result['worst_kl']:.3f}"]]
-        for rival in rivals:
-            name = f"The {rival['of']}, with its cache in {rival['bits']} bits"
-            rows.append([name, f"{rival['cache_share']:.0%}", f"{rival['worst_kl']:.3f}"])
-        yield markdown.table(["", "Share of a 16-bit cache", "Worst KL"], rows)
+def _evaluation(saved: dict[str, Any]) -> Iterator[str]:
+    theirs = saved["baseline_measured"] and {"name": saved["baseline"], **saved["baseline_measured"]}
+    models = {"model": {"name": "", **saved["measured"]}, "baseline": theirs}
+    result = TypeAdapter(Evaluation).validate_python(saved | models)
+    yield from verdict_markdown(result.verdict) if result.verdict else []
+    beside = f", beside {code(result.baseline.name)}" if result.baseline else ""
+    beside += f", with this model's cache in {result.cache_bits} bits" if result.cache_bits else ""
+    text = f"{result.windows} sequences of up to {result.seq_len:,} tokens of {code(result.data)}"
+    yield f"On {text}, in {result.dtype}{beside}:"
+    for headers, rows in side_by_side(result):
+        yield markdown.table(headers, [list(map(markdown.text, row)) for row in rows])
 
 
 def _loading(record: dict[str, Any]) -> Iterator[str]:
@@ -172,8 +151,8 @@ def _loading(record: dict[str, Any]) -> Iterator[str]:
 def _in_transformers(record: dict[str, Any]) -> str:
     if gguf := record["stages"][-1].get("gguf"):
         return markdown.block("sh", [shlex.join(["llama-server", "-m", gguf])])
-    auto = record.get("loader", "AutoModelForCausalLM")
-    trust = ", trust_remote_code=True" * any(name.endswith(".py") for name in record["files"])
+    auto = record["loader"]
+    trust = ", trust_remote_code=True" if any(name.endswith(".py") for name in record["files"]) else ""
     lines = [
         f"from transformers import {auto}, AutoTokenizer",
         "",

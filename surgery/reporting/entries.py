@@ -3,28 +3,26 @@
 from dataclasses import dataclass, field
 
 from surgery.architecture.cache_size import CacheSize
-from surgery.architecture.model import Architecture
 from surgery.results.evaluation import Evaluation, Measurements, Rival, Verdict
 from surgery.results.sweep import FP8_SUFFIX
-from surgery.transforms.registry import other_kind
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str  # in our own words
-    series: str  # entries of one series share a colour
-    size: CacheSize  # in 16 bits
     measured: Measurements
     compared: Evaluation | None  # with the baseline, unless this is it
+    series: str = ""  # entries of one series share a colour
+    size: CacheSize = field(default_factory=lambda: CacheSize([], 0))  # in 16 bits. Only a report knows it
     layer_errors: list[float] = field(default_factory=list)
     command: str | None = None
 
     @property
     def fp8_cache(self) -> bool:
-        return bool(self.compared and self.compared.fp8_cache)
+        return bool(self.compared and self.compared.cache_bits == 8)
 
     def bytes_at(self, context: int) -> int:
-        return self.size.rounded(self.compared.rounding if self.compared else None).at(context)
+        return self.size.rounded(self.compared.cache_bits if self.compared else None).at(context)
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,9 @@ class Report:
     failures: dict[str, str] = field(default_factory=dict)
 
     def cache_share(self, entry: Entry) -> float:
-        return entry.bytes_at(self.context) / self.entries[0].bytes_at(self.context)
+        if whole := self.entries[0].bytes_at(self.context):
+            return entry.bytes_at(self.context) / whole
+        return (entry.compared and entry.compared.cache_share) or 1.0
 
     @property
     def rivals(self) -> dict[str, Rival]:
@@ -62,7 +62,3 @@ class Report:
             f"hold 95% of a paired bootstrap. Cache is one sequence's at {self.context:,} tokens, with any "
             "fixed state, in 16 bits unless it is rounded. Rounding is simulated."
         )
-
-
-def series_of(model: Architecture, method: str | None) -> str:
-    return other_kind(model) or method or "model"

@@ -3,15 +3,14 @@
 import csv
 from base64 import b64encode
 from collections.abc import Iterator
-from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from surgery.checkpoint.files import RECORD
 from surgery.checkpoint.output import list_files
-from surgery.checkpoint.source import RECORD
 from surgery.common import markdown
 from surgery.common.json_yaml import as_json, write_json
 from surgery.provenance import record as provenance
@@ -68,7 +67,7 @@ def _markdown(report: Report, pictures: list[Plot], figures: list[Table]) -> Ite
     text = markdown.text
     yield f"# {text(report.title)}"
     yield from [text(report.choice)] if report.choice else []
-    yield from verdict_markdown(asdict(report.verdict)) if report.verdict else []
+    yield from verdict_markdown(report.verdict) if report.verdict else []
     yield from [markdown.block("sh", [report.command])] if report.command else []
     yield text(report.method)
     yield from (f"**{text(name)} failed.** {text(error)}" for name, error in report.failures.items())

@@ -86,7 +86,7 @@ def _quality(axes: Any, report: Report) -> None:
                 [rival.cache_share for rival in alike],
                 [max(rival.worst_kl, LEAST_KL) for rival in alike],
             )
-            axes.plot(*places, mark, color=COLOURS["source"], markersize=8, label=alike[0].name)
+            axes.plot(*places, mark, color=COLOURS["source"], markersize=8, label=f"{of} + {bits}-bit cache")
     if len(axes.lines) < 2:
         axes.clear()
         return

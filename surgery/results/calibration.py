@@ -1,7 +1,6 @@
 """What a calibration pass measured on its held-out text. No torch."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,6 @@ class LayerReport:
     steps: list[Step]
     head_groups: list[list[int]]
     attention_in_fp32: bool
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "LayerReport":
-        return replace(cls(**saved), steps=[Step(**step) for step in saved["steps"]])
 
 
 @dataclass(frozen=True)

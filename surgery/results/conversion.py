@@ -1,9 +1,8 @@
 """What `convert` returns."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from surgery.modeling.latent_shape import LatentShape
-from surgery.modeling.linear_shape import LinearShape
 from surgery.results.calibration import Calibration
 from surgery.results.estimate import Estimate
 from surgery.results.evaluation import Evaluation
@@ -17,8 +16,7 @@ class CacheShape:
     kv_heads: int
     cache_bytes_per_token: int
     state_bytes: int
-    linear_layers: dict[int, LinearShape]
-    latent: LatentShape | None
+    layers: list[dict[str, Any]]  # each one's kind and sizes
     kv_heads_by_layer: list[int]  # `kv_heads` is the largest
     description: list[str]  # of the layers that are not ordinary attention
     cache_bytes: int | None = None  # of one sequence at the conversion's context, with the fixed state
@@ -31,7 +29,6 @@ class Conversion:
     model: str
     output: str
     method: str
-    groups: int
     dtype: str  # of the cache figures
     before: CacheShape
     after: CacheShape
@@ -39,10 +36,10 @@ class Conversion:
     parameters_saved: int  # linear layers add some
     trust_remote_code: bool  # whether loading the output with transformers needs it
     export: Route | None  # if it does: the stock architecture that it exports to, or why there is none
-    seconds: float
     calibration: Calibration | None  # of a method that reads text
-    estimate: Estimate | None  # of a dry run, which writes nothing
     warnings: list[str]
+    seconds: float = 0
+    estimate: Estimate | None = None  # of a dry run, which writes nothing
     chosen_layers: list[int] | None = None  # by measurement. In a dry run, evenly spaced stand-ins
     context: int | None = None
     serve: dict[str, list[str]] = field(default_factory=dict)  # commands, by engine

@@ -61,10 +61,6 @@ class Rival:
     kl_by_kind: dict[str, float]
     recall: Recall | None  # at the context
 
-    @property
-    def name(self) -> str:
-        return f"{self.of} + {self.bits}-bit cache"
-
 
 @dataclass(frozen=True)
 class Load:
@@ -83,8 +79,8 @@ class Chat:
     turns: int
     ended: float  # the share of replies that stop by themselves
     looped: float  # the share that end in a loop
-    prompt: str  # the first, and its reply
-    reply: str
+    prompt: str = ""  # the first, and its reply. A card leaves them out
+    reply: str = ""
     longest: int | None = None  # in tokens
 
 
@@ -92,9 +88,9 @@ class Chat:
 class Measurements:
     name: str
     perplexity: float
-    parameters: int
-    cache_bytes_per_token: int
-    state_bytes: int
+    parameters: int = 0
+    cache_bytes_per_token: int = 0
+    state_bytes: int = 0
     cache_bytes_per_source_token: int | None = None  # of an encoder-decoder
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
@@ -112,20 +108,18 @@ class Measurements:
 class Evaluation:
     verdict: Verdict | None = field(default=None, kw_only=True)  # it needs a baseline
     model: Measurements
-    baseline: Measurements | None
-    kl: float | None
-    worst_window_kl: float | None
-    top1_agreement: float | None
-    break_even_tokens: int | None  # the context past which the model's larger state saves memory
     data: str
     seq_len: int
     windows: int
-    batch_size: int
-    prompt: str | None
-    device: str
     dtype: str
-    reply_kl: float | None = None  # on the baseline's replies, of a chat model
-    fp8_cache: bool = False  # the model's, and never the baseline's
+    device: str = ""
+    batch_size: int = 1
+    prompt: str | None = None
+    baseline: Measurements | None = None
+    kl: float | None = None
+    worst_window_kl: float | None = None
+    top1_agreement: float | None = None
+    break_even_tokens: int | None = None  # the context past which the model's larger state saves memory
     task_limit: int | None = None
     machine: dict[str, str] = field(default_factory=dict)
     report: str | None = None  # the page's path
@@ -144,11 +138,6 @@ class Evaluation:
     max_kl: float | None = None  # the limits, if they were given
     min_recall: float | None = None
     cache_bits: int | None = None  # of the model's cache, if it was rounded
-
-    @property
-    def rounding(self) -> int | None:
-        """A released result has only `fp8_cache`."""
-        return 8 if self.fp8_cache else self.cache_bits
 
     @property
     def misses_limits(self) -> bool:

@@ -1,9 +1,7 @@
 """What `inspect` returns."""
 
 from dataclasses import dataclass, field
-
-from surgery.modeling.latent_shape import LatentShape
-from surgery.modeling.linear_shape import LinearShape
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -33,14 +31,13 @@ class Inspection:
     context: int
     batch_size: int
     tensor_parallel: int
-    valid_groups: list[int]
     current: GroupOption
-    options: list[GroupOption]
-    linear_layers: dict[int, LinearShape]
-    latent: LatentShape | None
-    state_bytes: int  # of one sequence, beside its cache
-    kv_heads_by_layer: list[int]  # `kv_heads` is the largest
-    description: list[str]  # of the layers that are not ordinary attention
+    valid_groups: list[int] = field(default_factory=list)
+    options: list[GroupOption] = field(default_factory=list)
+    shapes: list[dict[str, Any]] = field(default_factory=list)  # each layer's kind and sizes
+    state_bytes: int = 0  # of one sequence, beside its cache
+    kv_heads_by_layer: list[int] = field(default_factory=list)  # `kv_heads` is the largest
+    description: list[str] = field(default_factory=list)  # of the layers that are not ordinary attention
     rivals: dict[str, int] = field(default_factory=dict)  # `current.cache_bytes`, were the cache rounded
     advice: list[str] = field(default_factory=list)  # what can be done for it
     convertible: bool = True

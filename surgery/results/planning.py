@@ -8,7 +8,7 @@ class PlannedLayer:
     layer: int
     shape: str  # as --layers writes it
     cache_share: float  # of this layer's own in the source
-    cost: float  # its estimated part of the loss
+    cost: float | None  # its estimated part of the loss, if that was saved
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ class Sweep:
     model: str
     output: str
     context: int
-    baseline: Measurements | None  # a dry run has none
     points: list[Point]
-    best: Point | None  # within the budget, if there is one
-    verdict: str | None
-    report: str | None  # the page's path
-    seconds: float
+    baseline: Measurements | None = None  # a dry run has none
+    best: Point | None = None  # within the budget, if there is one
+    verdict: str | None = None
+    report: str | None = None  # the page's path
+    seconds: float = 0

@@ -6,15 +6,18 @@ from pathlib import Path
 
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
-from surgery.conversion.planning import Plan, plan_conversion, plan_for_engine
-from surgery.provenance.inputs import Inputs, model_inputs, other_inputs
+from surgery.common.digests import fingerprint
+from surgery.conversion.planning import ConvertJob, checked_request, plan_conversion
+from surgery.provenance.inputs import Inputs, inputs_of
+from surgery.settings.convert import ConvertSettings
 from surgery.settings.recipe import Recipe
-from surgery.training.plan import TrainingPlan, find_teacher, plan_training
+from surgery.settings.uptrain import UptrainSettings
+from surgery.training.plan import TrainingJob, find_teacher, plan_training
 
-StagePlan = Plan | TrainingPlan
+StageJob = ConvertJob | TrainingJob
 
 
-def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingPlan:
+def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingJob:
     """Of a recipe's first stage."""
     model, settings = Source.locate(recipe.model or "."), recipe.stages[0].uptrain
     assert settings is not None
@@ -23,12 +26,12 @@ def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingPl
     return plan_training(model, find_teacher(model, settings), settings, output, recipe.recorded(), resume)
 
 
-def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, StagePlan]:
+def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, StageJob]:
     """Those that write a model, by their index. A later stage's model is a placeholder with the right shapes.
 
     With `resume`, an output that is already there is left for the caller to check.
     """
-    first: StagePlan
+    first: StageJob
     if recipe.stages[0].convert:
         first = plan_conversion(recipe, overwrite or resume, resume)
         model = replace(first.source, architecture=first.converted)
@@ -36,51 +39,62 @@ def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Stag
         first = plan_uptraining(recipe, overwrite or resume, resume)
         model = first.model
 
-    plans: dict[int, StagePlan] = {0: first}
+    jobs: dict[int, StageJob] = {0: first}
     for index, stage in enumerate(recipe.stages[1:], start=1):
         if settings := stage.uptrain:
-            teacher = find_teacher(model, settings) or (first.source if isinstance(first, Plan) else None)
-            plans[index] = plan_training(model, teacher, settings, first.output, first.recipe, resume)
+            teacher = find_teacher(model, settings) or (
+                first.source if isinstance(first, ConvertJob) else None
+            )
+            jobs[index] = plan_training(model, teacher, settings, first.output, first.recipe, resume)
         elif stage.convert:
-            plans[index] = widening = Plan(
-                model, plan_for_engine(model.architecture, stage.convert), first.output, first.recipe, resume
+            jobs[index] = widening = ConvertJob(
+                model, checked_request(model.architecture, stage.convert), first.output, first.recipe, resume
             )
             model = replace(model, architecture=widening.converted)
 
     # Intermediate models are kept with the last stage's unfinished work, and deleted with it.
-    for index in plans:
+    for index in jobs:
         output = Output(first.output.unfinished / f"stage-{index + 1}", True)
-        plans[index] = replace(
-            plans[index],
-            output=output
-            if index < max(plans)
-            else replace(first.output, overwrite=overwrite, is_locked=True),
-        )
-    return plans
+        if index == max(jobs):
+            output = replace(first.output, overwrite=overwrite, is_locked=True)
+        jobs[index] = replace(jobs[index], output=output)
+    return jobs
 
 
-def model_of(plan: StagePlan) -> Source:
-    return plan.source if isinstance(plan, Plan) else plan.model
+def model_of(job: StageJob) -> Source:
+    return job.source if isinstance(job, ConvertJob) else job.model
 
 
-def on_model(plan: StagePlan, model: Source) -> StagePlan:
+def on_model(job: StageJob, model: Source) -> StageJob:
     """The plan of a later stage, once the model that it reads is there."""
-    if isinstance(plan, TrainingPlan):
-        return replace(plan, model=model)
-    return replace(plan, source=model, shapes=plan_for_engine(model.architecture, plan.settings))
+    if isinstance(job, TrainingJob):
+        return replace(job, model=model)
+    return replace(job, source=model, request=checked_request(model.architecture, job.settings))
 
 
-def inputs_beside_model(plan: StagePlan) -> Inputs:
-    if isinstance(plan, Plan):
-        return other_inputs(plan.source, plan.settings, plan.settings.recorded())
-    return other_inputs(plan.model, plan.settings, plan.recorded(), plan.teacher)
+def stage_inputs(job: StageJob, with_model: bool = True) -> Inputs:
+    model = model_of(job)
+    text = data_digest(model, job.settings)
+    if isinstance(job, ConvertJob):
+        return inputs_of(model if with_model else None, job.settings.recorded(), text=text)
+    return inputs_of(model if with_model else None, job.recorded(), job.teacher, text)
 
 
-def recording_inputs(plan: StagePlan) -> StagePlan:
+def data_digest(model: Source, settings: ConvertSettings | UptrainSettings) -> str | None:
+    """Of every byte of --data, if the stage reads it."""
+    if not settings.data or (isinstance(settings, ConvertSettings) and not settings.calibrates):
+        return None
+    from surgery.text.sources import open_corpora  # imports transformers
+
+    corpora = open_corpora(model, settings)[1]
+    return fingerprint([(corpus.content_digest(), corpus.weight) for corpus in corpora])[:16]
+
+
+def recording_inputs(job: StageJob) -> StageJob:
     """The weights are hashed by another thread while the stage runs."""
-    others, model = inputs_beside_model(plan), model_of(plan)
+    others, model = stage_inputs(job, with_model=False), model_of(job)
     model.weight_files()  # downloads them
     hashing = ThreadPoolExecutor(1)
-    found = hashing.submit(model_inputs, model)
+    found = hashing.submit(inputs_of, model, {})
     hashing.shutdown(wait=False)
-    return replace(plan, inputs=lambda: found.result() | others)
+    return replace(job, inputs=lambda: found.result() | others)

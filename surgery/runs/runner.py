@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
-from surgery.conversion.planning import Plan
+from surgery.conversion.planning import ConvertJob
+from surgery.conversion.warnings import RUINED, TRY_FIT
 from surgery.errors import SurgeryError
 from surgery.results.recipes import Run
-from surgery.runs.planning import StagePlan, model_of, on_model, plan_stages, recording_inputs
+from surgery.runs.planning import StageJob, model_of, on_model, plan_stages, recording_inputs, stage_inputs
 from surgery.runs.reuse import drop_work, output_is_finished, stage_is_finished
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.recipe import Recipe
-from surgery.training.plan import TrainingPlan, launched_processes
+from surgery.training.plan import TrainingJob, launched_processes
 
 if TYPE_CHECKING:
     from surgery.evaluation.evaluator import Evaluator
@@ -24,10 +25,10 @@ if TYPE_CHECKING:
 def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> Run:
     if launched_processes() > 1:
         raise SurgeryError("A recipe runs in one process. Convert first, then launch `surgery uptrain`.")
-    plans = plan_stages(recipe, overwrite, resume)
-    output = plans[max(plans)].output
+    jobs = plan_stages(recipe, overwrite, resume)
+    output = jobs[max(jobs)].output
     with nullcontext() if dry_run else output.locked():
-        run = _as_one_output(_check_and_run(recipe, plans, resume, dry_run), str(output.path))
+        run = _as_one_output(_check_and_run(recipe, jobs, resume, dry_run), str(output.path))
         if (destination := recipe.stages[-1].push) is None or dry_run:
             return run
         if run.evaluations and run.evaluations[-1].misses_limits:
@@ -44,8 +45,8 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
             ) from error
 
 
-def _check_and_run(recipe: Recipe, plans: dict[int, StagePlan], resume: bool, dry_run: bool) -> Run:
-    started, first = time.perf_counter(), plans[0]
+def _check_and_run(recipe: Recipe, jobs: dict[int, StageJob], resume: bool, dry_run: bool) -> Run:
+    started, first = time.perf_counter(), jobs[0]
     if destination := recipe.stages[-1].push:
         from surgery.hub.push import check_repo
 
@@ -55,68 +56,65 @@ def _check_and_run(recipe: Recipe, plans: dict[int, StagePlan], resume: bool, dr
         index: _evaluator(first, stage.eval) for index, stage in enumerate(recipe.stages) if stage.eval
     }
     estimates = []
-    for plan in (plan for plan in plans.values() if isinstance(plan, TrainingPlan)):
+    for job in (job for job in jobs.values() if isinstance(job, TrainingJob)):
         from surgery.training.stage import estimate_uptraining
 
-        estimates.append(estimate_uptraining(plan, started))
+        estimates.append(estimate_uptraining(job, started))
     if dry_run:
         from surgery.conversion.stage import estimate_conversion
 
-        return Run(estimate_conversion(first) if isinstance(first, Plan) else None, estimates, [])
-    return _run_stages(plans, evaluators, resume)
+        return Run(estimate_conversion(first) if isinstance(first, ConvertJob) else None, estimates, [])
+    return _run_stages(jobs, evaluators, resume)
 
 
-def _evaluator(first: StagePlan, settings: EvalSettings) -> "Evaluator":
+def _evaluator(first: StageJob, settings: EvalSettings) -> "Evaluator":
     from surgery.evaluation.preparation import prepare_evaluator
     from surgery.evaluation.subject import Subject
 
-    origin = first.source if isinstance(first, Plan) else first.teacher or first.model
-    shapes = first.converted if isinstance(first, Plan) else first.model.architecture
+    origin = first.source if isinstance(first, ConvertJob) else first.teacher or first.model
+    shapes = first.converted if isinstance(first, ConvertJob) else first.model.architecture
     subject = Subject(replace(model_of(first), architecture=shapes))
     return prepare_evaluator(subject, settings.override(baseline=settings.baseline or origin.name))
 
 
-def _run_stages(plans: dict[int, StagePlan], evaluators: dict[int, "Evaluator"], resume: bool) -> Run:
+def _run_stages(jobs: dict[int, StageJob], evaluators: dict[int, "Evaluator"], resume: bool) -> Run:
     from surgery.conversion.stage import convert_checkpoint
 
-    run, model, indices = Run(None, [], []), model_of(plans[0]), sorted({*plans, *evaluators})
-    if resume and output_is_finished(list(plans.values())):
-        say(f"Stages 1 to {max(plans) + 1} had finished.")
-        model, indices = (
-            Source.locate(plans[max(plans)].output.path),
-            [each for each in indices if each > max(plans)],
-        )
+    run, model, indices = Run(None, [], []), model_of(jobs[0]), sorted({*jobs, *evaluators})
+    last, wanted = (
+        jobs[max(jobs)].output,
+        (stage_inputs(each, with_model=not at) for at, each in jobs.items()),
+    )
+    if resume and output_is_finished(last, wanted):
+        say(f"Stages 1 to {max(jobs) + 1} had finished.")
+        model, indices = Source.locate(last.path), [each for each in indices if each > max(jobs)]
     for index in indices:
         if index in evaluators:
             from surgery.evaluation.subject import Subject
 
             run.evaluations.append(evaluators[index].run(Subject(model)))
             continue
-        plan, later = (
-            on_model(plans[index], model) if index else plans[0],
-            [p for at, p in plans.items() if at > index],
-        )
-        if resume and later and stage_is_finished(plan):
+        job = on_model(jobs[index], model) if index else jobs[0]
+        later = [each.output for at, each in jobs.items() if at > index]
+        if resume and later and stage_is_finished(job.output, model, partial(stage_inputs, job)):
             say(f"Stage {index + 1} had finished.")
         else:
             if later:
-                plan = replace(plan, output=replace(plan.output, before_commit=partial(drop_work, later)))
-            if isinstance(plan := recording_inputs(plan), TrainingPlan):
+                job = replace(job, output=replace(job.output, before_commit=partial(drop_work, later)))
+            if isinstance(job := recording_inputs(job), TrainingJob):
                 from surgery.training.stage import uptrain_checkpoint
 
-                run.uptrainings.append(uptrain_checkpoint(plan, time.perf_counter()))
+                run.uptrainings.append(uptrain_checkpoint(job, time.perf_counter()))
             elif index:
-                run.widenings.append(convert_checkpoint(plan))
+                run.widenings.append(convert_checkpoint(job))
             else:
-                run = replace(run, conversion=convert_checkpoint(plan))
-        model = Source.locate(plan.output.path)
+                run = replace(run, conversion=convert_checkpoint(job))
+        model = Source.locate(job.output.path)
     return run
 
 
 def _as_one_output(run: Run, output: str) -> Run:
     """Name the final output throughout, and drop the advice to train if the recipe did."""
-    from surgery.conversion.stage import RUINED, TRY_FIT
-
     conversion = run.conversion
     if conversion and run.uptrainings:
         warnings = [warning for warning in conversion.warnings if warning not in (RUINED, TRY_FIT)]

@@ -1,7 +1,6 @@
 """The base of each stage's settings, which flags, keyword arguments and YAML files all build. No torch."""
 
 import difflib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -20,8 +19,6 @@ class Flag:
     default: str | None = None  # as --help words it, if the setting's own default does not say enough
     aliases: tuple[str, ...] = ()
     repeats: bool = False
-    # Saved work does not name a setting that is newer than its format, so it counts only when it is set.
-    added_later: bool = False
 
 
 def flag_name(key: str) -> str:
@@ -51,12 +48,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate({key: value for key, value in given.items() if value is not None})
         except ValidationError as error:
-            faults = [
-                ": ".join(
-                    filter(None, (".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")))
-                )
-                for e in error.errors()
-            ]
+            faults = [_fault(each["loc"], each["msg"]) for each in error.errors()]
             raise SurgeryError(f"{where}: " + "\n  ".join(faults[:5])) from error
 
     @classmethod
@@ -68,14 +60,13 @@ class Settings(BaseModel):
     def flag(cls, key: str) -> Flag:
         return next(each for each in cls.model_fields[key].metadata if isinstance(each, Flag))
 
-    def identity(self, exclude: Iterable[str] = ()) -> dict[str, Any]:
-        """The settings, as saved work is matched against them."""
-        fields = type(self).model_fields
-        unset = {key for key, value in self if self.flag(key).added_later and value == fields[key].default}
-        return self.model_dump(exclude={*unset, *exclude})
-
     def override(self, **changes: Any) -> Self:
         """Apply those of `changes` that are settings of this kind, and not None."""
         changes = {key: changes[key] for key in type(self).model_fields if changes.get(key) is not None}
         cleared = dict.fromkeys(key for keys in self.alternatives if keys & changes.keys() for key in keys)
         return self.build(dict(self) | cleared | changes)
+
+
+def _fault(place: tuple[int | str, ...], message: str) -> str:
+    message = message.removeprefix("Value error, ")
+    return f"{'.'.join(map(str, place))}: {message}" if place else message

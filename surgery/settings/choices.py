@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Engine = Literal["vllm", "llama.cpp"]
+EngineName = Literal["vllm", "llama.cpp"]
 Method = Literal["mean", "first", "random", "fit"]
 Sink = Literal["first", "constant", "logit", "none"]
 Mixer = Literal["gated-delta", "plain"]

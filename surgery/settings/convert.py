@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from surgery.settings.base import Flag, Settings
-from surgery.settings.choices import CACHE_BITS, CacheDtype, Dtype, Engine, Method, Mixer, Sink
+from surgery.settings.choices import CACHE_BITS, CacheDtype, Dtype, EngineName, Method, Mixer, Sink
 from surgery.settings.fields import (
     DTYPE_FLAG,
     Amount,
@@ -50,6 +50,13 @@ CALIBRATED_SHAPE_KEYS = (
 )
 WIDENING_KEYS = "value_heads", "value_ratio"
 SUMMARISED_SINKS = "first", "constant"
+FIRST_TOKENS = 4  # as in StreamingLLM
+SINK_WORDS = {
+    "first": f"the first {FIRST_TOKENS} tokens",
+    "constant": "a constant first token",
+    "logit": "a sink logit for each head",
+    "none": "no sink",
+}
 DEFAULT_WINDOW, DEFAULT_TEXT_SHARE = 256, 0.25
 HEAD_SIZE = "the source's head size"
 
@@ -62,24 +69,21 @@ class ConvertSettings(Settings):
         Flag(
             "Plan each layer's shape, for the least loss in this cache: 25%, or 64M a sequence.",
             "SIZE",
-            added_later=True,
         ),
     ] = None
     max_kl: Annotated[
         Annotated[Amount, Field(gt=0)] | None,
-        Flag("Or plan the smallest cache within this KL.", "KL", added_later=True),
+        Flag("Or plan the smallest cache within this KL.", "KL"),
     ] = None
     layers: Annotated[
         Annotated[
             str, BeforeValidator(lambda given: plan_text(given) if isinstance(given, Mapping) else given)
         ]
         | None,
-        Flag(
-            "Or give the plan, as '0-3,7: window 256; 4: latent 96+32; 5: heads 1'.", "PLAN", added_later=True
-        ),
+        Flag("Or give the plan, as '0-3,7: window 256; 4: latent 96+32; 5: heads 1'.", "PLAN"),
     ] = None
     cache_dtype: Annotated[
-        CacheDtype | None, Flag("Plan and tune for a cache that the engine rounds to this.", added_later=True)
+        CacheDtype | None, Flag("Plan and tune for a cache that the engine rounds to this.")
     ] = None
     groups: Annotated[int | None, Field(strict=True), Flag("K/V heads to keep; 1 is MQA.", "G")] = None
     keep: Annotated[
@@ -118,7 +122,7 @@ class ConvertSettings(Settings):
         Sink | None, Flag("What stands in for earlier tokens.", default="first, or what --for's engine holds")
     ] = None
     context: Context = None
-    engine: Annotated[Engine | None, Flag("Permit only shapes that this engine loads.")] = None
+    engine: Annotated[EngineName | None, Flag("Permit only shapes that this engine loads.")] = None
     seed: Seed = 0
     data: Annotated[Data | None, data_flag("fit on", "the model's own text, with built-in documents")] = None
     default_text: Annotated[
@@ -127,13 +131,12 @@ class ConvertSettings(Settings):
             "The share of the default text beside --data.",
             "SHARE",
             f"{DEFAULT_TEXT_SHARE:.0%}",
-            added_later=True,
         ),
     ] = None
     text_field: TextField = "text"
-    max_time: Annotated[
-        Seconds | None, Flag("Choose --tokens to take about this long, as 45m.", "TIME", added_later=True)
-    ] = None
+    max_time: Annotated[Seconds | None, Flag("Choose --tokens to take about this long, as 45m.", "TIME")] = (
+        None
+    )
     tokens: Annotated[Tokens | None, Flag("Tokens to fit on, as 32768 or 32k.", "N", "64k")] = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 1024, or 2048 of --data")] = None
     tune: Annotated[bool, Flag("End a fit by distilling from the source.")] = True
@@ -153,12 +156,8 @@ class ConvertSettings(Settings):
     @property
     def changes_weights(self) -> bool:
         """Windows with a summary leave the source's weights as they are."""
-        return self.sink not in SUMMARISED_SINKS or not self.shape_settings().keys() <= {
-            "window_layers",
-            "window",
-            "sink",
-            "method",
-        }
+        only_windows = self.shape_settings().keys() <= {"window_layers", "window", "sink", "method"}
+        return not (only_windows and self.sink in SUMMARISED_SINKS)
 
     @property
     def has_budget(self) -> bool:
@@ -176,15 +175,18 @@ class ConvertSettings(Settings):
     def widens(self) -> bool:
         return self.default_method is None
 
+    @classmethod
+    def shape_keys(cls) -> set[str]:
+        """The settings that say what the layers become."""
+        return cls.model_fields.keys() - {"engine", "seed", "context", *CALIBRATION_KEYS}
+
     def shape_settings(self) -> dict[str, Any]:
-        """Those that were given, and say what the layers become."""
-        others = {"engine", "seed", "context", *CALIBRATION_KEYS}
-        return {key: value for key, value in self.identity(others).items() if value is not None}
+        return self.model_dump(include=self.shape_keys(), exclude_none=True)
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide the result."""
         unused = {"keep"} if self.calibrates else {"keep", *CALIBRATION_KEYS}
-        return {key: value for key, value in self.identity(unused).items() if value is not None}
+        return self.model_dump(exclude=unused, exclude_none=True)
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:

@@ -51,7 +51,7 @@ Counts = Annotated[list[Tokens], BeforeValidator(split_commas)]
 
 
 def _as_sources(given: Any) -> Any:
-    """One source stays a string, as released formats store it."""
+    """One source is a string, and several are a list."""
     if isinstance(given, Mapping):
         given = [{source: weight} for source, weight in given.items()]
     if isinstance(given, list | tuple):
@@ -101,9 +101,7 @@ def seq_len_flag(default: str) -> Flag:
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share)]
 Context = Annotated[
     Annotated[Tokens, Field(gt=1)] | None,
-    Flag(
-        "The length that you serve, as 8192 or 32k.", "L", "8192, or the model's positions", added_later=True
-    ),
+    Flag("The length that you serve, as 8192 or 32k.", "L", "8192, or the model's positions"),
 ]
 MIXTURE_SEPARATOR = " + "
 

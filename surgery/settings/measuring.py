@@ -30,10 +30,8 @@ DEFAULT_MAX_KL, DEFAULT_MIN_RECALL = 0.1, 0.8
 
 
 class InspectSettings(Settings):
-    context: Annotated[
-        Tokens | None, Flag("The length that you serve.", "L", "up to 8192", ("--seq-len",))
-    ] = None
-    batch_size: Annotated[Count, Flag("Sequences served at once.", "B", aliases=("--batch",))] = 1
+    context: Annotated[Tokens | None, Flag("The length that you serve.", "L", "up to 8192")] = None
+    batch_size: Annotated[Count, Flag("Sequences served at once.", "B")] = 1
     tensor_parallel: Annotated[Count, Flag("Show the cache on each of N GPUs, and what loads.", "N")] = 1
     gpu_memory: Annotated[
         Bytes | None, Flag("Show how many sequences fit in GPUs of this size, as 80G.", "SIZE")
@@ -46,7 +44,7 @@ class Limits(Settings):
 
     max_kl: Annotated[
         Amount | None,
-        Flag("The most KL on the worst kind of text.", "KL", str(DEFAULT_MAX_KL), added_later=True),
+        Flag("The most KL on the worst kind of text.", "KL", str(DEFAULT_MAX_KL)),
     ] = None
     min_recall: Annotated[
         Share | None,
@@ -54,7 +52,6 @@ class Limits(Settings):
             "The least recall, as a share of the baseline's.",
             "SHARE",
             f"{DEFAULT_MIN_RECALL:.0%}",
-            added_later=True,
         ),
     ] = None
 
@@ -66,10 +63,8 @@ class Limits(Settings):
 class EvalSettings(Limits):
     baseline: Annotated[str | None, Flag("The model to compare with, usually the source.", "MODEL")] = None
     context: Context = None
-    quick: Annotated[bool, Flag("Less text, and no long replies, rivals or timing.", added_later=True)] = (
-        False
-    )
-    rivals: Annotated[bool, Flag("Score 8-bit and 4-bit caches too.", added_later=True)] = True
+    quick: Annotated[bool, Flag("Less text, and no long replies, rivals or timing.")] = False
+    rivals: Annotated[bool, Flag("Score 8-bit and 4-bit caches too.")] = True
     data: Annotated[Data | None, data_flag("score", "built-in prose, technical text and code")] = None
     text_field: TextField = "text"
     target_field: TargetField = None
@@ -94,10 +89,9 @@ class EvalSettings(Limits):
         Flag("Of lm-evaluation-harness, by name or YAML file.", "TASK,TASK"),
     ] = None
     task_limit: Annotated[Count | None, Flag("Examples of each task.", "N", "all")] = None
-    fp8_cache: Annotated[bool, Flag("Round the model's cache to FP8, and not the baseline's.")] = False
     cache_dtype: Annotated[
         CacheDtype | None,
-        Flag("The same, for either rounded cache, and recorded in the card.", added_later=True),
+        Flag("Round the model's cache, and not the baseline's."),
     ] = None
     prompt: Annotated[str | None, Flag("Also show how each model continues this text.")] = None
     record: Annotated[bool, Flag("Add the result to an output's model card.")] = True
@@ -106,7 +100,7 @@ class EvalSettings(Limits):
 
     @property
     def cache_bits(self) -> int | None:
-        return CACHE_BITS.get(self.cache_dtype or ("fp8" if self.fp8_cache else None))
+        return CACHE_BITS.get(self.cache_dtype)
 
     @model_validator(mode="after")
     def _nothing_unused(self) -> Self:

@@ -1,20 +1,31 @@
 """A recipe: the stages to run, as data. No torch."""
 
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from surgery.common.json_yaml import read_yaml
-from surgery.errors import SurgeryError
 from surgery.settings.base import Settings, flag_name
 from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
 from surgery.settings.fields import Count
-from surgery.settings.measuring import EvalSettings
+from surgery.settings.measuring import EvalSettings, SweepSettings
 from surgery.settings.publishing import PushSettings
 from surgery.settings.uptrain import UptrainSettings
 
 FORMAT_VERSION = 1
+STAGE_SETTINGS = ConvertSettings, UptrainSettings, EvalSettings, PushSettings
+_SWEEP_FITS = "engine", "data", "text_field", "tokens", "seq_len", "tune", "seed", "device", "dtype"
+_SWEEP_SCORES = (
+    key for key in EvalSettings.model_fields if key not in ("baseline", "batch_size", "cache_dtype", "record")
+)
+# The settings that `run` and `sweep` pass on to their stages.
+PASSED_SETTINGS = {
+    "run": [*dict.fromkeys(key for kind in STAGE_SETTINGS for key in kind.model_fields), "eval_data"],
+    "sweep": [
+        *dict.fromkeys([*SweepSettings.model_fields, *_SWEEP_FITS, *_SWEEP_SCORES]),
+        "eval_data",
+        "uptrain_tokens",
+    ],
+}
 
 
 class Stage(Settings):
@@ -113,43 +124,13 @@ class Recipe(Versioned):
         """The first stage's context holds for each later one that names none."""
         context = getattr(self.stages[0].settings, "context", None)
         stages = [
-            stage
-            if getattr(stage.settings, "context", None)
-            else {stage.verb: stage.settings.override(context=context)}
+            {stage.verb: stage.settings.override(context=getattr(stage.settings, "context", None) or context)}
             for stage in self.stages
         ]
         return self.override(stages=stages)
 
     def unused(self, flags: dict[str, Any]) -> list[str]:
         """The flags that were given for a kind of stage that this recipe lacks."""
-        known = {
-            key for kind in (ConvertSettings, UptrainSettings, EvalSettings) for key in kind.model_fields
-        }
+        known = {key for kind in STAGE_SETTINGS for key in kind.model_fields}
         used = {key for stage in self.stages for key in type(stage.settings).model_fields}
         return [flag_name(key) for key, value in flags.items() if value is not None and key in known - used]
-
-
-def shipped_recipes() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    # A wheel holds them inside the package; a checkout, beside it.
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-    return dict(sorted((path.stem, path) for path in folder.glob("*.yaml")))
-
-
-def load_recipe(name: str | Path) -> Recipe:
-    shipped = shipped_recipes()
-    path = Path(name).expanduser()
-    if not path.is_file():
-        if str(name) not in shipped:
-            raise SurgeryError(
-                f"There is no recipe {name}. Give a YAML file, or one of: {', '.join(shipped)}."
-            )
-        path = shipped[str(name)]
-    content = read_yaml(path)
-    if not isinstance(content, dict):
-        raise SurgeryError(
-            f"Recipe {name} must be a YAML mapping with a `stages` list. See `surgery recipes`."
-        )
-    if content.keys() & {"points", "grid"}:
-        raise SurgeryError(f"{name} is a sweep's recipe. Run it with `surgery sweep --recipe`.")
-    return Recipe.build(content, where=f"Recipe {name}")

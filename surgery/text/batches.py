@@ -1,22 +1,18 @@
 """Calibration text in batches: some sequences to fit on, some held out, and many short prefixes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from surgery.checkpoint.unfinished import TEXT_FORMAT
 from surgery.data.encoding import Encoder, digest
-from surgery.data.marked import Marked, Positions, prediction_weights
+from surgery.data.marked import Marked, Positions, Role, prediction_weights
+from surgery.text.spec import HELD_OUT_SHARE
 
-HELD_OUT_SHARE = 1 / 16
 # A sequence's first token becomes the attention sink, and long sequences hold too few of them to fit on.
 PREFIX_SHARES = {1: 1 / 16, 4: 1 / 32}  # of the tokens, by length
 BATCH_TOKENS = 2048
-
-Role = Literal["fit", "prefix", "held_out"]
 
 
 def held_out_count(sequences: int) -> int:
@@ -75,8 +71,6 @@ def _prefixes(fitted: list[Tensor], tokens: int, encoder: Encoder, seed: int) ->
 class CalibrationText:
     name: str
     batches: list[Batch]
-    warnings: list[str] = field(default_factory=list)  # of what was left out of the data
-    text_format: int = TEXT_FORMAT
 
     @classmethod
     def arrange(cls, name: str, sequences: Tensor, encoder: Encoder, seed: int) -> "CalibrationText":
@@ -92,14 +86,11 @@ class CalibrationText:
     ) -> "CalibrationText":
         tokens = sum(len(each.tokens) for each in (*fitted, *held_out))
         prefixes = _prefixes([each.tokens for each in fitted], tokens, encoder, seed)
-        return cls(
-            name,
-            [
-                *(Batch.of(each, "fit") for each in fitted),
-                *prefixes,
-                *(Batch.of(each, "held_out") for each in held_out),
-            ],
+        fitting, scored = (
+            [Batch.of(each, "fit") for each in fitted],
+            [Batch.of(each, "held_out") for each in held_out],
         )
+        return cls(name, fitting + prefixes + scored)
 
     def indices(self, *roles: Role) -> list[int]:
         return [index for index, batch in enumerate(self.batches) if batch.role in roles]

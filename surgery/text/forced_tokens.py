@@ -59,13 +59,12 @@ class ForcedTokens:
     article_leads: list[list[int]] = field(default_factory=list)  # without them, there are no articles
 
     @classmethod
-    def read(cls, source: Source, encoder: Encoder, stops: set[int]) -> "ForcedTokens":
+    def read(cls, source: Source, encoder: Encoder) -> "ForcedTokens":
         tokenizer, vocabulary = encoder.tokenizer, encoder.vocabulary
         added = set(tokenizer.added_tokens_decoder)
         starters = torch.tensor([token for token in range(vocabulary) if token not in added])
-        genre_prefixes = tokenizer(
-            [f"\n{lead}" for lead in GENRE_PREFIXES], add_special_tokens=False
-        ).input_ids
+        leads = [f"\n{lead}" for lead in GENRE_PREFIXES]
+        genre_prefixes = tokenizer(leads, add_special_tokens=False).input_ids
         if not tokenizer.chat_template:
             return cls(vocabulary, starters, genre_prefixes, set(), [], [], [])
         turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
@@ -78,7 +77,11 @@ class ForcedTokens:
                 f"The chat template of {source.name} cannot render a conversation ({first_line(error)}). "
                 "Give --data."
             ) from error
-        turn_ends = {tokenizer.eos_token_id, *stops, *added.intersection(answer[:1] + question[:1])}
+        turn_ends = {
+            tokenizer.eos_token_id,
+            *source.stop_tokens(),
+            *added.intersection(answer[:1] + question[:1]),
+        }
         return cls(vocabulary, starters, genre_prefixes, turn_ends, first, answer, question)
 
     def samples(self, count: int, generator: torch.Generator, pieces: int = 1) -> list["Sample"]:
@@ -108,7 +111,7 @@ class Sample:
         self, tokens: ForcedTokens, prefix: list[int], conversation: bool, asking: bool = True
     ) -> None:
         self._tokens, self.conversation = tokens, conversation
-        self._forced = deque([*tokens.before_first_question * conversation, *prefix])
+        self._forced = deque(tokens.before_first_question + prefix if conversation else prefix)
         self._asking, self._turn_length = asking, 0
         self.templated: list[bool] = []  # for each token so far, whether it is a conversation's framing
 

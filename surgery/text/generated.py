@@ -1,125 +1,97 @@
 """Generate calibration text with the source model, and cache it."""
 
-import hashlib
 import math
 import random
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from surgery.architecture.model import DTYPE_BYTES, Architecture
-from surgery.checkpoint.loading import count_parameters, load_model
-from surgery.checkpoint.shards import load_tensors
+from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
-from surgery.checkpoint.unfinished import TEXT_FORMAT
-from surgery.common.progress import say, track
+from surgery.common.progress import track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_bytes
 from surgery.data.encoding import Encoder
 from surgery.errors import SurgeryError
+from surgery.inference.costs import ModelSize
 from surgery.inference.decoding import advance
 from surgery.inference.reserved_cache import reserved_cache
-from surgery.inference.stored import cache_folder, store
-from surgery.settings.convert import ConvertSettings
+from surgery.inference.stored import stored
+from surgery.provenance.inputs import inputs_of
 from surgery.text.forced_tokens import ForcedTokens, Sample
 from surgery.text.prompts import ARTICLE_LEADS, PROMPTS
-from surgery.text.spec import text_shape
+from surgery.text.spec import TextSpec
 
 # Part of the cache key. Raise it when the same seed would write other text.
-FORMAT_VERSION = 1
+STORED_FORMAT = 1
+GIVE_DATA = "Give --data, and one layer at a time is enough."
 SAMPLE_LENGTH = 256
 MOST_SAMPLES_AT_ONCE = 128
 LEAST_CACHE_BYTES = 2**30
+SAMPLING_COST = 2  # in forward passes over the same tokens. Measured on CPUs
 QUOTE_EVERY, SHORTEST_QUOTE, LONGEST_QUOTE = 64, 4, 20
 
 
 @dataclass(frozen=True)
-class GenerationPlan:
+class Generation:
     """The batch depends on the model and not on free memory, so that a seed always gives the same text."""
 
     samples: int
     length: int
+    pieces: int  # the samples that make one sequence
     batch: int
     memory_bytes: int
-    shares_prefix: bool  # whether conversations run the chat template's opening only once
+    flops: float
 
     @classmethod
-    def of(
-        cls,
-        architecture: Architecture,
-        settings: ConvertSettings,
-        runtime: Runtime,
-        text_format: int = TEXT_FORMAT,
-    ) -> "GenerationPlan":
-        count, sequence = text_shape(architecture, settings)
-        pieces = math.ceil(sequence / SAMPLE_LENGTH)
-        samples, length = count * pieces, math.ceil(sequence / pieces)
-        weights = sum(count_parameters(architecture)) * DTYPE_BYTES[runtime.dtype_name]
+    def of(cls, source: Source, spec: TextSpec, runtime: Runtime) -> "Generation":
+        """Refuses a model that does not fit."""
+        pieces = math.ceil(spec.length / SAMPLE_LENGTH)
+        samples, length = spec.count * pieces, math.ceil(spec.length / pieces)
+        size = ModelSize.of(source.architecture)
+        weights = size.parameters * runtime.dtype.itemsize
         # The reserved cache keeps every token, even past a sliding window.
-        cache = length * architecture.cache_bytes(1, runtime.dtype_name)
+        cache = length * source.architecture.cache_bytes(1, runtime.dtype_name)
         batch = max(1, min(samples, MOST_SAMPLES_AT_ONCE, max(LEAST_CACHE_BYTES, weights // 2) // cache))
-        if text_format > 1:
-            # A step reads all the weights, so a last batch of a few samples would cost as much as a full one.
-            batch = math.ceil(samples / round(samples / batch))
-        return cls(samples, length, batch, weights + batch * cache, text_format > 1)
+        # A step reads all the weights, so a last batch of a few samples would cost as much as a full one.
+        batch = math.ceil(samples / round(samples / batch))
+        if (memory := weights + batch * cache) > (free := runtime.free_memory_of_all()):
+            raise SurgeryError(
+                f"With no --data, {source.name} generates its own text, which needs the whole model: "
+                f"{format_bytes(memory)}, where {runtime.device} has {format_bytes(free)} free. {GIVE_DATA}"
+            )
+        return cls(samples, length, pieces, batch, memory, SAMPLING_COST * size.flops(samples * length))
 
 
+@memory_advice(f"Generating text needs the whole model. {GIVE_DATA}")
 def generate_sequences(
     source: Source,
     encoder: Encoder,
-    settings: ConvertSettings,
+    spec: TextSpec,
     runtime: Runtime,
     deadline: float = math.inf,
-    text_format: int = TEXT_FORMAT,
     prompted: bool = False,
 ) -> Tensor:
-    """Stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
-    count, length = text_shape(source.architecture, settings)
-    work = GenerationPlan.of(source.architecture, settings, runtime, text_format)
-    tokenizer = encoder.tokenizer
-    stops = (
-        source.stop_tokens() - {tokenizer.eos_token_id}
-        if tokenizer.chat_template and text_format > 1
-        else set()
-    )
-    reading = source.tokenizer_digest if text_format > 1 else ""
-    prompts = (PROMPTS + ARTICLE_LEADS) * prompted
-    cached = partial(
-        _cache_path,
-        source,
-        f"{tokenizer.chat_template}{sorted(stops) or ''}{prompts or ''}{reading}",
-        settings,
-    )
-    if not source.download_bytes() and (path := cached()).is_file():
-        with suppress(SafetensorError):
-            sequences = load_tensors(path)["windows"]
-            say(f"Reusing the text in {path}.")
-            return sequences
-    require_room(source, work, runtime)
-    path, forced = cached(), ForcedTokens.read(source, encoder, stops)
-    if prompted:
-        leads = [encoder.ids(f"\n{lead}") for lead in ARTICLE_LEADS]
-        forced = replace(forced, prompts=list(map(encoder.ids, PROMPTS)), article_leads=leads)
-    pieces = work.samples // count
-    with memory_advice(
-        "Generating text needs the whole model. Give --data, and one layer at a time is enough."
-    ):
-        written = _write_samples(
-            load_model(source, runtime, spread=True), forced, work, settings.seed, deadline, pieces
-        )
-    whole = len(written[0]) // pieces
-    sequences, templated = (by_sample[: whole * pieces].view(whole, -1)[:, :length] for by_sample in written)
-    sequences = with_quotes(sequences, templated, settings.seed)
-    if whole == count:
-        store({"windows": sequences}, path)
-    return sequences
+    """[count, length]. It stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
+
+    def generate() -> list[Tensor]:
+        work, forced = Generation.of(source, spec, runtime), ForcedTokens.read(source, encoder)
+        if prompted:
+            leads = [encoder.ids(f"\n{lead}") for lead in ARTICLE_LEADS]
+            forced = replace(forced, prompts=list(map(encoder.ids, PROMPTS)), article_leads=leads)
+        written = _write_samples(load_model(source, runtime, spread=True), forced, work, spec.seed, deadline)
+        count = len(written[0]) // work.pieces
+        sequences, templated = (each[: count * work.pieces].view(count, -1) for each in written)
+        return [with_quotes(sequences[:, : spec.length], templated[:, : spec.length], spec.seed)]
+
+    if source.download_bytes():  # which hashing it would start
+        Generation.of(source, spec, runtime)
+    asked = spec.count, spec.length, spec.seed, PROMPTS + ARTICLE_LEADS if prompted else None
+    causes = STORED_FORMAT, inputs_of(source, {}), asked, runtime.label
+    return encoder.with_bos(stored("text", causes, generate, lambda made: len(made[0]) == spec.count)[0])
 
 
 def with_quotes(sequences: Tensor, protected: Tensor, seed: int) -> Tensor:
@@ -140,42 +112,21 @@ def with_quotes(sequences: Tensor, protected: Tensor, seed: int) -> Tensor:
     return sequences
 
 
-def require_room(source: Source, work: GenerationPlan, runtime: Runtime) -> None:
-    if work.memory_bytes > (free := runtime.free_memory_of_all()):
-        raise SurgeryError(
-            f"With no --data, {source.name} generates its own text, which needs the whole model: "
-            f"{format_bytes(work.memory_bytes)}, where {runtime.device} has {format_bytes(free)} free. "
-            "Give --data, and one layer at a time is enough."
-        )
-
-
-def _cache_path(source: Source, chat_format: str, settings: ConvertSettings) -> Path:
-    model = hashlib.sha256(f"{source.digest}{chat_format}".encode()).hexdigest()[:24]
-    count, length = text_shape(source.architecture, settings)
-    name = f"v{FORMAT_VERSION}-{model}-seed{settings.seed}-{count}x{length}.safetensors"
-    return cache_folder() / "text" / name
-
-
 def _write_samples(
-    model: PreTrainedModel,
-    forced: ForcedTokens,
-    work: GenerationPlan,
-    seed: int,
-    deadline: float,
-    pieces: int,
+    model: PreTrainedModel, forced: ForcedTokens, work: Generation, seed: int, deadline: float
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and which of them the chat template put there: both [samples, length]."""
     generator = torch.Generator().manual_seed(seed)
-    samples = forced.samples(work.samples, generator, pieces)
+    samples = forced.samples(work.samples, generator, work.pieces)
     written = torch.zeros(work.samples, work.length, dtype=torch.long)
-    shared = len(forced.before_first_question) * work.shares_prefix
+    shared = len(forced.before_first_question)
     steps = [
         (start, position) for start in range(0, work.samples, work.batch) for position in range(work.length)
     ]
     for start, position in track(steps, f"Generating {written.numel():,} tokens to learn from"):
         rows = slice(start, start + work.batch)
         if position == 0:
-            if start >= 2 * pieces and time.perf_counter() > deadline:
+            if start >= 2 * work.pieces and time.perf_counter() > deadline:
                 written, samples = written[:start], samples[:start]
                 break
             cache = reserved_cache(model.config, work.length)

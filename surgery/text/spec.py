@@ -1,26 +1,83 @@
-"""How much text a run needs, and in sequences of what length. No torch."""
+"""How much text a run learns from, and in what sequences. No torch."""
 
-from surgery.architecture.cache_size import DEFAULT_CONTEXT
+from dataclasses import dataclass, replace
+from typing import Self
+
 from surgery.architecture.model import Architecture
+from surgery.data.rows import PAIRS_NEEDED
 from surgery.errors import SurgeryError
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.uptrain import UptrainSettings
 
-DEFAULT_TOKENS = 65_536
-
-DEFAULT_SEQ_LEN = 2048
-
-# A default sequence shrinks, but not below SHORTEST_SEQUENCE, until the text makes this many.
-FEWEST_SEQUENCES = 16
-
-SHORTEST_SEQUENCE = 16
-
-LONGEST_LENGTH = 16_384  # of a document to fit or search on
-
-SHORTEST_SEARCH, SEARCHED_WINDOWS = 2048, 4
-
+DEFAULT_TOKENS, DEFAULT_SEQ_LEN = 65_536, 2048
 DEFAULT_PAIR_LEN = 512  # of each side
+# A default sequence shrinks, but not below SHORTEST_SEQUENCE, until the text makes this many.
+FEWEST_SEQUENCES, SHORTEST_SEQUENCE = 16, 16
+LONGEST_LENGTH = 16_384  # of a document to fit or search on
+SHORTEST_SEARCH, SEARCHED_WINDOWS = 2048, 4
+# The default text's sequences. With fewer or shorter ones, there is room only for the model's own samples.
+DEFAULT_LENGTH, FEWEST_WITH_DOCUMENTS, SHORTEST_WITH_DOCUMENTS = 1024, 12, 256
+GENERATED_SHARE = 9 / 16  # of the default text. The articles among them fill documents
+HELD_OUT_SHARE = 1 / 16
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    tokens: int
+    length: int  # of all but the long sequences
+    context: int
+    seed: int
+    skips: bool = False  # whether positions may skip ahead
+    generates: bool = True  # whether the model writes some of it
+
+    @classmethod
+    def for_fit(cls, model: Architecture, settings: ConvertSettings) -> Self:
+        tokens = settings.tokens or max(DEFAULT_TOKENS, 2 * (settings.seq_len or 0))
+        length = model.fit_length(settings.seq_len, default_sequence(tokens))
+        if tokens < 2 * length:
+            raise SurgeryError(
+                f"--tokens {tokens} is less than two sequences of {length:,}: one to fit on and one to hold "
+                "out. Raise --tokens or lower --seq-len."
+            )
+        return cls(tokens // length * length, length, model.context(settings.context), settings.seed)
+
+    @property
+    def count(self) -> int:
+        return self.tokens // self.length
+
+    @property
+    def has_documents(self) -> bool:
+        return self.length >= SHORTEST_WITH_DOCUMENTS and self.count >= FEWEST_WITH_DOCUMENTS
+
+    @property
+    def long_length(self) -> int:
+        return max(1, min(self.context, LONGEST_LENGTH, self.tokens // 4) // self.length) * self.length
+
+    @property
+    def held_out_length(self) -> int:
+        """Of the long document that is held out. Where it can skip ahead, it leaves its tokens to the fit."""
+        share = max(2, int(HELD_OUT_SHARE * self.tokens) // self.length) * self.length
+        return min(share, self.long_length) if self.skips else self.long_length
+
+    @property
+    def samples(self) -> Self:
+        """The part that the model writes."""
+        if not self.has_documents:
+            return self
+        count = round(GENERATED_SHARE * self.tokens / self.length) if self.generates else 0
+        return replace(self, tokens=count * self.length)
+
+
+def default_sequence(tokens: int) -> int:
+    return min(DEFAULT_SEQ_LEN, max(SHORTEST_SEQUENCE, tokens // FEWEST_SEQUENCES))
+
+
+def search_length(model: Architecture, settings: ConvertSettings) -> int:
+    """The context, unless the tokens are few. It must still reach well past the window."""
+    least = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * (settings.window or 0))
+    share = (settings.tokens or DEFAULT_TOKENS) // 4
+    return min(model.context(settings.context), LONGEST_LENGTH, max(least, share))
 
 
 def check_text(paired: dict[str, bool], settings: EvalSettings | UptrainSettings) -> None:
@@ -32,36 +89,3 @@ def check_text(paired: dict[str, bool], settings: EvalSettings | UptrainSettings
         raise SurgeryError(f"{name} reads no running text or conversations. {PAIRS_NEEDED}")
     if settings.target_field and not paired[name]:
         raise SurgeryError(f"--target-field is for encoder-decoders, and {name} is not one.")
-
-
-def default_sequence(tokens: int) -> int:
-    return min(DEFAULT_SEQ_LEN, max(SHORTEST_SEQUENCE, tokens // FEWEST_SEQUENCES))
-
-
-def text_shape(architecture: Architecture, settings: ConvertSettings) -> tuple[int, int]:
-    """How many sequences to calibrate on, and their length."""
-    tokens = settings.tokens or max(DEFAULT_TOKENS, 2 * (settings.seq_len or 0))
-    length = architecture.fit_length(settings.seq_len, default_sequence(tokens))
-    if tokens < 2 * length:
-        raise SurgeryError(
-            f"--tokens {tokens} is less than two sequences of {length:,}: one to fit on and one to hold out. "
-            "Raise --tokens or lower --seq-len."
-        )
-    return tokens // length, length
-
-
-PAIRS_NEEDED = (
-    "An encoder-decoder needs --data with rows that have a `source` and a `target`, "
-    "or the fields that --text-field and --target-field name."
-)
-
-
-def context_of(model: Architecture, settings: ConvertSettings | UptrainSettings) -> int:
-    return model.fit_length(settings.context, DEFAULT_CONTEXT, "--context")
-
-
-def search_length(model: Architecture, settings: ConvertSettings) -> int:
-    """The context, unless the tokens are few. It must still reach well past the window."""
-    least = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * (settings.window or 0))
-    share = (settings.tokens or DEFAULT_TOKENS) // 4
-    return min(context_of(model, settings), LONGEST_LENGTH, max(least, share))

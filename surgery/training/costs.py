@@ -1,17 +1,16 @@
-"""What a training run will cost, from configs and a moment's timing of the device. No weights are read."""
+"""What a training run will cost, from the configs alone. No weights are read."""
 
-from surgery.architecture.model import DTYPE_BYTES, Architecture
-from surgery.checkpoint.loading import count_parameters
+from surgery.architecture.model import DTYPE_BYTES
 from surgery.common.runtime import Runtime
-from surgery.conversion.estimation import WRITING_COST
-from surgery.data.format1 import open_corpora
+from surgery.inference.costs import ModelSize, Work
 from surgery.inference.loss import chunk_logits
-from surgery.results.estimate import INTERPRETER_BYTES, Estimate
-from surgery.text.generated import GenerationPlan, require_room
+from surgery.results.estimate import Estimate
+from surgery.text.generated import Generation
+from surgery.text.sources import open_corpora
 from surgery.training.distributed import sharding_wanted
 from surgery.training.parts import projections
-from surgery.training.plan import TrainingPlan, launched_processes
-from surgery.training.text import default_plan, generation_settings, open_mixture, require_shared_vocabulary
+from surgery.training.plan import TrainingJob, launched_processes
+from surgery.training.text import open_mixture, require_shared_vocabulary
 
 # A step's time over its arithmetic at the rate of a large matrix product. Measured on CPUs.
 STEP_COST = 1.6
@@ -20,49 +19,40 @@ LOGIT_CHUNKS_HELD = 4
 KEPT_HIDDEN, KEPT_MLP = 8, 3
 
 
-def estimate_training(plan: TrainingPlan, runtime: Runtime) -> Estimate:
-    require_shared_vocabulary(plan)
-    processes = launched_processes()
-    memory = _memory(plan, runtime, processes if sharding_wanted(runtime) else 1)
-    work = STEP_COST * plan.tokens * _flops_a_token(plan) / processes
-    if plan.settings.data is not None:
-        # A bad text is refused now.
-        open_mixture(plan, *open_corpora(plan.model, plan.settings, plan.text_format))
-    elif plan.teacher:
-        asked = default.generation_settings if (default := default_plan(plan)) else generation_settings(plan)
-        writing = GenerationPlan.of(plan.teacher.architecture, asked, runtime)
-        require_room(plan.teacher, writing, runtime)
-        memory = max(memory, writing.memory_bytes)
-        work += WRITING_COST * 2 * writing.samples * writing.length * _parameters(plan.teacher.architecture)
-    on_cpu = runtime.device.type == "cpu"
-    return Estimate(
-        download_bytes=sum(source.download_bytes() for source in (plan.model, plan.teacher) if source),
-        disk_bytes=_disk(plan),
-        # The checkpoint is mapped while it loads.
-        memory_bytes=INTERPRETER_BYTES + (memory if on_cpu else _stored_bytes(plan.model.architecture)),
-        device=str(runtime.device),
-        device_memory_bytes=None if on_cpu else memory,
-        seconds=work / runtime.flops_a_second(),
-    )
+def estimate_training(job: TrainingJob, runtime: Runtime) -> Estimate:
+    require_shared_vocabulary(job)
+    processes, student = launched_processes(), ModelSize.of(job.model.architecture)
+    download = sum(source.download_bytes() for source in (job.model, job.teacher) if source)
+    memory = _memory(job, runtime, processes if sharding_wanted(runtime) else 1)
+    work = Work(download, _disk(job), memory, student.stored_bytes)  # the checkpoint is mapped while it loads
+    flops = (3 if job.settings.gradient_checkpointing else 2) * student.flops(job.tokens, job.seq_len)
+    if job.teacher and job.distils:
+        flops += ModelSize.of(job.teacher.architecture).flops(job.tokens, job.seq_len)
+    work.flops = STEP_COST * (flops + 2 * job.tokens * _trained_parameters(job)) / processes
+    if job.settings.data is not None:
+        open_mixture(job, *open_corpora(job.model, job.settings))  # a bad text is refused now
+    elif job.teacher:
+        generation = Generation.of(job.teacher, job.written_text.samples, runtime)
+        work.flops += generation.flops
+        work.device_memory = max(memory, generation.memory_bytes)
+    return work.estimate(runtime)
 
 
-def require_disk(plan: TrainingPlan) -> None:
-    """Refuse now what would fill the disk hours later. An earlier save counts as free."""
-    saved = sum(path.stat().st_size for path in plan.output.unfinished.glob("step-*/*"))
-    plan.output.require_space(_disk(plan) - saved)
+def require_disk(job: TrainingJob) -> None:
+    job.output.require_space(_disk(job), saved="step-*/*")
 
 
-def _disk(plan: TrainingPlan) -> int:
+def _disk(job: TrainingJob) -> int:
     """A save is fp32 weights and two moments. One stays until the next, or the output, is complete."""
-    save = 12 * _trained_parameters(plan)
-    return save + max(save, _stored_bytes(plan.model.architecture))
+    save = 12 * _trained_parameters(job)
+    return save + max(save, ModelSize.of(job.model.architecture).stored_bytes)
 
 
-def _memory(plan: TrainingPlan, runtime: Runtime, shards: int) -> int:
-    architecture, settings, width = plan.model.architecture, plan.settings, DTYPE_BYTES[runtime.dtype_name]
-    trained = _trained_parameters(plan)
-    frozen = _parameters(architecture) - (0 if settings.train == "lora" else trained)
-    teacher = _parameters(plan.teacher.architecture) * width if plan.teacher and plan.distils else 0
+def _memory(job: TrainingJob, runtime: Runtime, shards: int) -> int:
+    architecture, settings, width = job.model.architecture, job.settings, DTYPE_BYTES[runtime.dtype_name]
+    trained = _trained_parameters(job)
+    frozen = ModelSize.of(architecture).parameters - (0 if settings.train == "lora" else trained)
+    teacher = ModelSize.of(job.teacher.architecture).parameters * width if job.teacher and job.distils else 0
     if shards > 1:
         weights = (4 * frozen + teacher + 16 * trained) // shards
     elif teacher:
@@ -74,31 +64,16 @@ def _memory(plan: TrainingPlan, runtime: Runtime, shards: int) -> int:
         weights = width * frozen + 16 * trained
     block = KEPT_HIDDEN * architecture.hidden + KEPT_MLP * architecture.mlp_width
     kept = block + architecture.layers * (architecture.hidden if settings.gradient_checkpointing else block)
-    activations = plan.micro_batch_size * plan.seq_len * kept * width
+    activations = job.micro_batch_size * job.seq_len * kept * width
     return weights + activations + 4 * LOGIT_CHUNKS_HELD * chunk_logits(runtime.device)
 
 
-def _flops_a_token(plan: TrainingPlan) -> int:
-    def forward(architecture: Architecture) -> int:
-        attention = architecture.layers * plan.seq_len * architecture.query_heads * architecture.head_dim
-        head = architecture.setting("vocab_size") * architecture.hidden
-        return 2 * (count_parameters(architecture)[0] + head + attention)
-
-    student = (2 + plan.settings.gradient_checkpointing) * forward(plan.model.architecture)
-    teacher = forward(plan.teacher.architecture) if plan.teacher and plan.distils else 0
-    return student + teacher + 2 * _trained_parameters(plan)
-
-
-def _trained_parameters(plan: TrainingPlan) -> int:
-    architecture = plan.model.architecture
-    if plan.settings.train == "lora":
-        return plan.settings.lora_rank * sum(map(sum, projections(architecture).values()))
-    return _parameters(architecture) if plan.settings.train == "all" else architecture.attention_parameters
-
-
-def _parameters(architecture: Architecture) -> int:
-    return sum(count_parameters(architecture))
-
-
-def _stored_bytes(architecture: Architecture) -> int:
-    return _parameters(architecture) * DTYPE_BYTES[architecture.dtype]
+def _trained_parameters(job: TrainingJob) -> int:
+    architecture = job.model.architecture
+    if job.settings.train == "lora":
+        return job.settings.lora_rank * sum(map(sum, projections(architecture).values()))
+    return (
+        ModelSize.of(architecture).parameters
+        if job.settings.train == "all"
+        else architecture.attention_parameters
+    )

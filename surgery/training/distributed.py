@@ -19,7 +19,7 @@ from surgery.common.progress import silence
 from surgery.common.runtime import Runtime
 from surgery.data.rows import Omissions
 from surgery.errors import SurgeryError
-from surgery.training.plan import TrainingPlan, launched_processes
+from surgery.training.plan import TrainingJob, launched_processes
 
 Value = TypeVar("Value")
 
@@ -37,14 +37,14 @@ class Distributed:
 
     @classmethod
     @contextmanager
-    def join(cls, plan: TrainingPlan) -> Iterator["Distributed"]:
-        runtime, several = Runtime.choose(plan.settings.device, plan.settings.dtype), launched_processes() > 1
+    def join(cls, job: TrainingJob) -> Iterator["Distributed"]:
+        runtime, several = Runtime.choose(job.settings.device, job.settings.dtype), launched_processes() > 1
         sharded = sharding_wanted(runtime)
         accelerator = Accelerator(
             cpu=several and runtime.device.type == "cpu",
             device_placement=False,
-            log_with=plan.settings.tracker,
-            project_dir=f"{plan.output.path}-logs" if plan.settings.tracker else None,
+            log_with=job.settings.tracker,
+            project_dir=f"{job.output.path}-logs" if job.settings.tracker else None,
             kwargs_handlers=[
                 InitProcessGroupKwargs(backend=None, timeout=PATIENCE),
                 DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),

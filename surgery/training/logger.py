@@ -12,7 +12,7 @@ from surgery.common.units import format_duration
 from surgery.reporting.card import PLOT
 from surgery.results.training import HeldOut
 from surgery.training.distributed import Distributed
-from surgery.training.plan import TrainingPlan
+from surgery.training.plan import TrainingJob
 
 LOG = "training.jsonl"
 SECONDS_BETWEEN_LINES = 10
@@ -21,14 +21,14 @@ SECONDS_BETWEEN_LINES = 10
 class Logger:
     """Only the first process writes."""
 
-    def __init__(self, plan: TrainingPlan, distributed: Distributed, fresh: bool) -> None:
-        self._plan, self._distributed, self._log = plan, distributed, plan.output.unfinished / LOG
+    def __init__(self, job: TrainingJob, distributed: Distributed, fresh: bool) -> None:
+        self._job, self._distributed, self._log = job, distributed, job.output.unfinished / LOG
         self._last_line = float("-inf")
         if distributed.is_main and fresh:
             self._log.parent.mkdir(exist_ok=True)
             self._log.write_bytes(b"")
-        if plan.settings.tracker:
-            described = {key: str(value) for key, value in plan.recorded().items()}
+        if job.settings.tracker:
+            described = {key: str(value) for key, value in job.recorded().items()}
             distributed.accelerator.init_trackers("surgery", described)
 
     def stepped(self, step: int, seconds_left: float, **figures: float) -> None:
@@ -41,7 +41,7 @@ class Logger:
                 if key.startswith("grad_norm_")
             )
             say(
-                f"Step {step:,}/{self._plan.steps:,}: loss {figures['loss']:.3f}, gradients {norms}, "
+                f"Step {step:,}/{self._job.steps:,}: loss {figures['loss']:.3f}, gradients {norms}, "
                 f"{figures['tokens_per_second']:,.0f} tokens/s, {format_duration(seconds_left)} left"
             )
 
@@ -54,15 +54,15 @@ class Logger:
 
     def _record(self, step: int, figures: dict[str, float]) -> None:
         if self._distributed.is_main:
-            tokens = step * self._plan.batch_size * self._plan.seq_len
+            tokens = step * self._job.batch_size * self._job.seq_len
             with self._log.open("a", encoding="utf-8") as log:
                 log.write(json.dumps({"step": step, "tokens": tokens, **figures}) + "\n")
             self._distributed.accelerator.log(figures, step=step)
 
 
-def publish_log(plan: TrainingPlan, folder: Path) -> None:
-    log = shutil.copyfile(plan.output.unfinished / LOG, folder / LOG)
-    _plot([json.loads(line) for line in log.read_bytes().splitlines()], folder / PLOT, plan.distils)
+def publish_log(job: TrainingJob, folder: Path) -> None:
+    log = shutil.copyfile(job.output.unfinished / LOG, folder / LOG)
+    _plot([json.loads(line) for line in log.read_bytes().splitlines()], folder / PLOT, job.distils)
 
 
 def _plot(rows: list[dict[str, Any]], path: Path, distils: bool) -> None:

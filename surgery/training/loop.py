@@ -21,7 +21,7 @@ from surgery.training.held_out import HeldOutText
 from surgery.training.logger import Logger
 from surgery.training.models import load_student, load_teacher
 from surgery.training.optimiser import Optimiser, rate_share
-from surgery.training.plan import TrainingPlan
+from surgery.training.plan import TrainingJob
 from surgery.training.schedule import Schedule
 from surgery.training.state import Saved, TrainingState
 from surgery.training.stream import Mixture
@@ -29,55 +29,55 @@ from surgery.training.value_heads import ValueDropout, penalise_overlap
 
 
 class Loop:
-    def __init__(self, plan: TrainingPlan, stream: Mixture, distributed: Distributed) -> None:
-        self._plan, self._stream, self._distributed = plan, stream, distributed
-        self._state = TrainingState(plan, stream, distributed)
+    def __init__(self, job: TrainingJob, stream: Mixture, distributed: Distributed) -> None:
+        self._job, self._stream, self._distributed = job, stream, distributed
+        self._state = TrainingState(job, stream, distributed)
         if resumed := self._state.latest:
             stream.seek(resumed.positions)
         started = time.perf_counter()
-        self._teacher = load_teacher(plan.teacher, distributed) if plan.teacher else None
+        self._teacher = load_teacher(job.teacher, distributed) if job.teacher else None
         self._held_out = HeldOutText(
-            stream.held_out, plan.micro_batch_size, self._teacher, distributed.runtime
+            stream.held_out, job.micro_batch_size, self._teacher, distributed.runtime
         )
-        if not plan.distils:
+        if not job.distils:
             self._teacher = None
             gc.collect()  # a model holds reference cycles
-        self._student = load_student(plan, self._teacher, distributed)
+        self._student = load_student(job, self._teacher, distributed)
         # The last measurement and writing the model take about as long as all that did.
         self._closing_seconds = time.perf_counter() - started
 
         self.tied_names = self._student.tied_names()
-        self._logger = Logger(plan, distributed, fresh=not resumed)
+        self._logger = Logger(job, distributed, fresh=not resumed)
         self._start = resumed or self._fresh_start()
         rates = part_rates(self._start.relative_rate, self._start.before.kl)
-        self.optimiser = Optimiser(self._student.trained(), plan, rates, distributed)
+        self.optimiser = Optimiser(self._student.trained(), job, rates, distributed)
         if resumed:
             self._state.restore(self.optimiser)
-            say(f"Resuming after step {resumed.step:,} of {plan.steps:,}.")
-        self._dropout = ValueDropout(self._student.model, plan.settings)
+            say(f"Resuming after step {resumed.step:,} of {job.steps:,}.")
+        self._dropout = ValueDropout(self._student.model, job.settings)
         self._replica = distributed.replicate(self._student)
 
     def run(self, deadline: float) -> Training:
-        plan, distributed, start = self._plan, self._distributed, self._start
-        schedule = Schedule(plan, start.step, start.progress, deadline - self._closing_seconds)
+        job, distributed, start = self._job, self._distributed, self._start
+        schedule = Schedule(job, start.step, start.progress, deadline - self._closing_seconds)
         step, progress, latest, busy = start.step, start.progress, start.before, 0.0
-        say(f"Training on {plan.tokens:,} tokens of {self._stream.name}...")
+        say(f"Training on {job.tokens:,} tokens of {self._stream.name}...")
         announced: set[str] = set()
         while progress < 1:
             started = distributed.runtime.clock()
-            figures = self._step(step, rate_share(step, plan.steps, progress))
+            figures = self._step(step, rate_share(step, job.steps, progress))
             seconds = distributed.runtime.clock() - started
             step, busy = step + 1, busy + seconds
             decision = distributed.from_main(partial(schedule.after, step))
             progress = decision.progress
-            for name, repeats in self._stream.repeats(plan.steps * plan.batch_size).items():
+            for name, repeats in self._stream.repeats(job.steps * job.batch_size).items():
                 if repeats > 1 and name not in announced:
                     announced.add(name)
                     say(
                         f"{name} is shorter than its share of --tokens, so it is read {repeats:,.1f} times, "
                         "reshuffled."
                     )
-            speed = plan.batch_size * plan.seq_len / seconds
+            speed = job.batch_size * job.seq_len / seconds
             self._logger.stepped(step, decision.seconds_left, **figures, tokens_per_second=speed)
             if decision.measure:
                 latest = self._measure(step)
@@ -87,19 +87,19 @@ class Loop:
         return self._report(step, latest, busy)
 
     def _step(self, step: int, share_of_peak: float) -> dict[str, float]:
-        plan = self._plan
-        batch = self._stream.take(plan.batch_size)
-        if step % 2 and plan.span > plan.seq_len and batch.positions[:, 1:].all():  # none is packed
-            batch = Skipping.of(batch, plan.span, random.Random(f"{plan.settings.seed} {step}"))
+        job = self._job
+        batch = self._stream.take(job.batch_size)
+        if step % 2 and job.span > job.seq_len and batch.positions[:, 1:].all():  # none is packed
+            batch = Skipping.of(batch, job.span, random.Random(f"{job.settings.seed} {step}"))
         loss = self._accumulate(batch, step)
         penalties = {}
-        if weight := self._plan.settings.orthogonality:
+        if weight := self._job.settings.orthogonality:
             penalties["value_overlap"] = penalise_overlap(self._student.model, weight)
         norms = self.optimiser.gradient_norms()
         if not math.isfinite(loss + sum(norms.values())):
             saved = self._state.latest
             kept = (
-                f"The save of step {saved.step:,} is kept in {self._plan.output.unfinished}."
+                f"The save of step {saved.step:,} is kept in {self._job.output.unfinished}."
                 if saved
                 else "Nothing had been saved."
             )
@@ -114,18 +114,12 @@ class Loop:
 
     def _accumulate(self, batch: Sequences, step: int) -> float:
         """The gradient of the mean loss over the whole batch's counted tokens, however it is divided."""
-        distributed, weighted = self._distributed, self._teacher and self._plan.text_format > 1
-        weights = prediction_weights(batch.tokens) if weighted else torch.ones(batch.tokens.shape)
+        distributed, size = self._distributed, self._job.micro_batch_size
+        weights = prediction_weights(batch.tokens) if self._teacher else torch.ones(batch.tokens.shape)
         counted = weights[batch.counted].sum().item()
-        mine = (
-            batch[distributed.rank :: distributed.size]
-            .to(distributed.runtime.device)
-            .split(self._plan.micro_batch_size)
-        )
+        mine = batch[distributed.rank :: distributed.size].to(distributed.runtime.device).split(size)
         total = torch.zeros((), device=distributed.runtime.device)
-        places = torch.arange(len(batch))[distributed.rank :: distributed.size].split(
-            self._plan.micro_batch_size
-        )
+        places = torch.arange(len(batch))[distributed.rank :: distributed.size].split(size)
         for sequences, among_all in zip(mine, places, strict=True):
             goal: Goal = NextTokens(sequences.targets)
             if self._teacher:
@@ -142,7 +136,7 @@ class Loop:
 
     def _fresh_start(self) -> Saved:
         before = self._measure(0)
-        rate = relative_rate(before.kl, self._plan.model.architecture.hidden, self._plan.distils)
+        rate = relative_rate(before.kl, self._job.model.architecture.hidden, self._job.distils)
         # Devices can differ in their last digits, and replicas must take exactly the same steps.
         return self._distributed.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.positions))
 
@@ -154,13 +148,13 @@ class Loop:
     def _report(self, steps: int, after: HeldOut, busy_seconds: float) -> Training:
         distributed = self._distributed
         start = self._start
-        tokens_a_step = self._plan.batch_size * self._plan.seq_len
+        tokens_a_step = self._job.batch_size * self._job.seq_len
         return Training(
             data=self._stream.name,
             data_sha256=self._stream.digest,
             steps=steps,
             tokens=steps * tokens_a_step,
-            repeats=max(self._stream.repeats(steps * self._plan.batch_size).values(), default=None),
+            repeats=max(self._stream.repeats(steps * self._job.batch_size).values(), default=None),
             resumed_from_step=start.step,
             held_out_tokens=self._held_out.tokens,
             before=start.before,

@@ -11,17 +11,19 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from surgery.architecture.model import Architecture
-from surgery.checkpoint.loading import blocks_of, load_model
+from surgery.checkpoint.configs import blocks_of
+from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.sequences import Sequences
 from surgery.inference.head import Head
 from surgery.inference.loss import Goal, TeacherLogits, summed_loss
+from surgery.inference.model_heads import head_of
 from surgery.modeling.masks import mask_packed_sequences
 from surgery.training.distributed import Distributed
 from surgery.training.parts import choose_trained
-from surgery.training.plan import TrainingPlan
+from surgery.training.plan import TrainingJob
 
 
 class _States(nn.Module):
@@ -56,7 +58,7 @@ class Student(nn.Module):
     def forward(self, sequences: Sequences, *goals: Goal) -> Tensor:
         """Each goal's loss, summed over the counted positions."""
         hidden = _counted_states(self.model, sequences, self._runtime)
-        head = Head.of(self.model, self._architecture)
+        head = head_of(self.model, self._architecture)
         with torch.autocast(hidden.device.type, enabled=False):
             return torch.stack([summed_loss(hidden, head, goal, self._runtime.dtype) for goal in goals])
 
@@ -75,20 +77,20 @@ def load_teacher(source: Source, distributed: Distributed) -> Teacher:
     model, runtime = _load_on_host(source), distributed.runtime
     base = _States(model, runtime)
     if distributed.sharded:
-        head = Head.of(model, source.architecture).to(runtime.device, runtime.dtype, copy=True)
+        head = head_of(model, source.architecture).to(runtime.device, runtime.dtype, copy=True)
         model.set_output_embeddings(nn.Identity())
         for module in (*blocks_of(model, source.architecture), base):
             distributed.shard(module)
         return Teacher(base, head, {})
     _place(model, runtime, {})
-    return Teacher(base, Head.of(model, source.architecture), dict(model.named_parameters()))
+    return Teacher(base, head_of(model, source.architecture), dict(model.named_parameters()))
 
 
-def load_student(plan: TrainingPlan, teacher: Teacher | None, distributed: Distributed) -> Student:
-    model = _load_on_host(plan.model)
-    choose_trained(model, architecture := plan.model.architecture, plan.settings)
+def load_student(job: TrainingJob, teacher: Teacher | None, distributed: Distributed) -> Student:
+    model = _load_on_host(job.model)
+    choose_trained(model, architecture := job.model.architecture, job.settings)
     student, blocks = Student(model, architecture, distributed.runtime), blocks_of(model, architecture)
-    if plan.settings.gradient_checkpointing:
+    if job.settings.gradient_checkpointing:
         # transformers' own switch needs training mode, which would also turn dropout on.
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -11,7 +11,7 @@ from surgery.checkpoint.reader import TensorReader
 from surgery.modeling.layer_shape import Part
 from surgery.training.distributed import Distributed, own_part, placed_like
 from surgery.training.parts import LORA_DOWN, LORA_UP, adapted_weight, as_stored, part_of, spec_of
-from surgery.training.plan import TrainingPlan
+from surgery.training.plan import TrainingJob
 from surgery.training.value_heads import value_ratio
 
 BETAS = 0.6, 0.95  # the usual momentum of 0.9 overshoots in a short run
@@ -30,13 +30,13 @@ class Optimiser:
     def __init__(
         self,
         trained: dict[str, nn.Parameter],
-        plan: TrainingPlan,
+        job: TrainingJob,
         rates: dict[Part, float],
         distributed: Distributed,
     ) -> None:
-        self.trained, self._distributed, settings = trained, distributed, plan.settings
+        self.trained, self._distributed, settings = trained, distributed, job.settings
         self._parts: dict[Part, list[nn.Parameter]] = defaultdict(list)
-        reader, groups = TensorReader(plan.model), []
+        reader, groups = TensorReader(job.model), []
         for name, weight in trained.items():
             part = part_of(name, reader.architecture)
             self._parts[part].append(weight)

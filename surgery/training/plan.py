@@ -5,18 +5,16 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
-from surgery.checkpoint.unfinished import text_format
 from surgery.errors import SurgeryError
+from surgery.plans.linear import check_value_head_options
 from surgery.provenance import record as provenance
 from surgery.provenance.inputs import Inputs
 from surgery.settings.uptrain import UptrainSettings
-from surgery.text.spec import DEFAULT_PAIR_LEN, check_text, context_of, default_sequence
-from surgery.transforms.linear import check_value_head_options
+from surgery.text.spec import DEFAULT_PAIR_LEN, TextSpec, check_text, default_sequence
 
 STATE = "training.json"
 DEFAULT_TOKENS = 2**20
@@ -24,6 +22,9 @@ PAPER_SHARE = "5%"  # of the pre-training tokens (Ainslie et al., 2023)
 # The default batch grows as the root of the budget, from one sequence for a run of this many.
 SEQUENCES_AT_BATCH_ONE = 256
 MICRO_BATCH_TOKENS = 2048
+MOST_WRITTEN_TOKENS = 2**23
+# Measuring often must cost little beside training.
+HELD_OUT_SHARE_OF_BUDGET, MOST_HELD_OUT_TOKENS = 1 / 64, 2**15
 # These change how a run is carried out, and not what it learns, so a resumed run may differ in them.
 OPERATIONAL_KEYS = {
     "micro_batch_size",
@@ -38,7 +39,7 @@ OPERATIONAL_KEYS = {
 
 
 @dataclass(frozen=True)
-class TrainingPlan:
+class TrainingJob:
     model: Source
     teacher: Source | None  # under `lm`, only to measure against
     settings: UptrainSettings
@@ -59,28 +60,34 @@ class TrainingPlan:
     def distils(self) -> bool:
         return self.settings.objective == "distill"
 
-    @cached_property
-    def text_format(self) -> int:
-        return text_format(self.output.unfinished / STATE, self.resume)
+    @property
+    def held_out_count(self) -> int:
+        tokens = min(MOST_HELD_OUT_TOKENS, HELD_OUT_SHARE_OF_BUDGET * self.tokens)
+        return max(2, math.ceil(tokens / self.seq_len))
+
+    @property
+    def written_text(self) -> TextSpec:
+        """What the teacher writes without --data. It has no gaps, since the loop itself skips positions."""
+        tokens = min(self.tokens, MOST_WRITTEN_TOKENS) + self.held_out_count * self.seq_len
+        # A fit has already learnt what the same seed writes.
+        return TextSpec(tokens, self.seq_len, self.seq_len, self.settings.seed ^ 2**31)
 
     @property
     def span(self) -> int:
         """The positions that a sequence may cover by skipping some. A window would see across a gap."""
         models = [each.architecture for each in (self.model, self.teacher) if each]
-        skips = self.text_format > 1 and all(
-            each.family.rotary and not any(each.sliding_windows) for each in models
-        )
         wanted = self.settings.context or self.distils  # a jump makes the true next token harder to predict
-        return max(
-            self.seq_len, min(context_of(each, self.settings) for each in models) * bool(skips and wanted)
-        )
+        if not wanted or any(not each.family.rotary or any(each.sliding_windows) for each in models):
+            return self.seq_len
+        return max(self.seq_len, min(each.context(self.settings.context) for each in models))
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide the result, with defaults worked out."""
         worked_out = {"tokens": self.tokens, "seq_len": self.seq_len, "batch_size": self.batch_size}
-        unused = {"pretraining_tokens", *["lora_rank"] * (self.settings.train != "lora")}
-        unused |= set() if self.settings.target_field else {"target_field"}
-        return self.settings.identity(OPERATIONAL_KEYS | unused) | worked_out
+        unused = (
+            {"pretraining_tokens"} if self.settings.train == "lora" else {"pretraining_tokens", "lora_rank"}
+        )
+        return self.settings.model_dump(exclude=OPERATIONAL_KEYS | unused, exclude_none=True) | worked_out
 
 
 def launched_processes() -> int:
@@ -94,7 +101,7 @@ def plan_training(
     output: Output,
     recipe: dict[str, Any],
     resume: bool,
-) -> TrainingPlan:
+) -> TrainingJob:
     if settings.objective == "distill" and teacher is None:
         raise SurgeryError(
             f"{model.name} does not record a model that it was converted from. "
@@ -109,7 +116,7 @@ def plan_training(
     check_value_head_options(model.architecture, settings)
     if teacher is not None:
         Output.choose(output.path, teacher.folder, output.overwrite)
-    context_of(model.architecture, settings)  # refuses one that is too long
+    model.architecture.context(settings.context)  # refuses one that is too long
     tokens, processes = _budget(settings), launched_processes()
     # A sequence that shrank with the budget would cut pairs short.
     default = DEFAULT_PAIR_LEN if model.architecture.family.encoder_decoder else default_sequence(tokens)
@@ -125,7 +132,7 @@ def plan_training(
         )
     micro = min(settings.micro_batch_size or max(1, MICRO_BATCH_TOKENS // seq_len), batch_size // processes)
     steps = math.ceil(sequences / batch_size)
-    return TrainingPlan(model, teacher, settings, seq_len, batch_size, micro, steps, output, recipe, resume)
+    return TrainingJob(model, teacher, settings, seq_len, batch_size, micro, steps, output, recipe, resume)
 
 
 def find_teacher(model: Source, settings: UptrainSettings) -> Source | None:

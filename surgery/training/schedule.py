@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from surgery.training.plan import TrainingPlan
+from surgery.training.plan import TrainingJob
 
 SECONDS_BETWEEN_SAVES = 15 * 60
 FEWEST_MEASUREMENTS, MOST_STEPS_BETWEEN_MEASUREMENTS = 4, 250
@@ -21,12 +21,12 @@ class Decision:
 class Schedule:
     """With a deadline the schedule is compressed, so that the learning rate still falls to 0."""
 
-    def __init__(self, plan: TrainingPlan, step: int, progress: float, deadline: float) -> None:
-        self._plan, self._first_step, self._first_progress, self._deadline = plan, step, progress, deadline
+    def __init__(self, job: TrainingJob, step: int, progress: float, deadline: float) -> None:
+        self._job, self._first_step, self._first_progress, self._deadline = job, step, progress, deadline
         self._started = self._last_save = time.perf_counter()
 
     def after(self, step: int) -> Decision:
-        settings, steps, now = self._plan.settings, self._plan.steps, time.perf_counter()
+        settings, steps, now = self._job.settings, self._job.steps, time.perf_counter()
         elapsed, available = now - self._started, self._deadline - self._started
         seconds_a_step = elapsed / (step - self._first_step)
         if now + seconds_a_step > self._deadline or step == steps:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from torch import Tensor
 
+from surgery.checkpoint.files import CONFIG
 from surgery.checkpoint.reader import TensorReader
 from surgery.checkpoint.side_files import write_side_files
-from surgery.checkpoint.source import CONFIG
 from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
+from surgery.reporting.card import write_card
 from surgery.results.estimate import Estimate
 from surgery.results.training import Training, Uptraining
 from surgery.training.costs import estimate_training, require_disk
@@ -25,7 +26,7 @@ from surgery.training.distributed import Distributed
 from surgery.training.logger import publish_log
 from surgery.training.loop import Loop
 from surgery.training.parts import checkpoint_tensors
-from surgery.training.plan import TrainingPlan
+from surgery.training.plan import TrainingJob
 from surgery.training.text import open_text
 
 OUT_OF_MEMORY = (
@@ -34,42 +35,42 @@ OUT_OF_MEMORY = (
 )
 
 
-def uptrain_checkpoint(plan: TrainingPlan, started: float) -> Uptraining:
+def uptrain_checkpoint(job: TrainingJob, started: float) -> Uptraining:
     """`started` is when --max-time began to count, by `time.perf_counter`."""
-    _require_extras(plan)
+    _require_extras(job)
     with (
         memory_advice(OUT_OF_MEMORY),
-        Distributed.join(plan) as distributed,
-        plan.output.writing() if distributed.is_main else nullcontext() as folder,
+        Distributed.join(job) as distributed,
+        job.output.writing() if distributed.is_main else nullcontext() as folder,
     ):
-        provenance.earlier_stages(plan.model)  # refuses a later format before any work
-        distributed.from_main(lambda: require_disk(plan))
-        deadline = started + (plan.settings.max_time or math.inf)
-        text = open_text(plan, distributed, deadline)
-        loop = Loop(plan, text, distributed)
+        provenance.earlier_stages(job.model)  # refuses a later format before any work
+        distributed.from_main(lambda: require_disk(job))
+        deadline = started + (job.settings.max_time or math.inf)
+        text = open_text(job, distributed, deadline)
+        loop = Loop(job, text, distributed)
         training = loop.run(deadline)
         trained = distributed.gathered(loop.optimiser.trained.items())
         if folder is None:
             list(trained)
         else:
-            reader = TensorReader(plan.model)
+            reader = TensorReader(job.model)
             _write_weights(checkpoint_tensors(trained, loop.tied_names, reader), reader, folder)
-            _write_the_rest(plan, training, folder)
-    result = _describe(plan, started, training=training)
+            _write_the_rest(job, training, folder)
+    result = _describe(job, started, training=training)
     return replace(result, warnings=[*text.omitted.warnings(), *result.warnings])
 
 
-def estimate_uptraining(plan: TrainingPlan, started: float) -> Uptraining:
-    _require_extras(plan)
-    runtime = Runtime.choose(plan.settings.device, plan.settings.dtype)
-    return _describe(plan, started, estimate=estimate_training(plan, runtime))
+def estimate_uptraining(job: TrainingJob, started: float) -> Uptraining:
+    _require_extras(job)
+    runtime = Runtime.choose(job.settings.device, job.settings.dtype)
+    return _describe(job, started, estimate=estimate_training(job, runtime))
 
 
-def _require_extras(plan: TrainingPlan) -> None:
+def _require_extras(job: TrainingJob) -> None:
     """accelerate would skip a missing tracker in silence."""
-    tracker = plan.settings.tracker
+    tracker = job.settings.tracker
     for flag, package in (
-        ("--train lora", plan.settings.train == "lora" and "peft"),
+        ("--train lora", job.settings.train == "lora" and "peft"),
         (f"--tracker {tracker}", tracker),
     ):
         if package and not find_spec(package):
@@ -88,49 +89,48 @@ def _write_weights(trained: Iterable[tuple[str, Tensor]], reader: TensorReader, 
             writer.add(name, reader.read(name))
 
 
-def _write_the_rest(plan: TrainingPlan, training: Training, folder: Path) -> None:
-    write_side_files(plan.model, plan.model.architecture, folder)
-    publish_log(plan, folder)
-    teacher = {"teacher": provenance.describe_source(plan.teacher)} if plan.teacher else {}
-    inputs = {"inputs": plan.inputs()} if plan.inputs else {}
-    stage = provenance.describe_stage(
-        "uptrain", plan.model, plan.recorded(), **teacher, **inputs, training=asdict(training)
-    )
-    provenance.write_record(folder, plan.model, stage, plan.recipe, unwritten=[CONFIG])
+def _write_the_rest(job: TrainingJob, training: Training, folder: Path) -> None:
+    write_side_files(job.model, job.model.architecture, folder)
+    publish_log(job, folder)
+    teacher = {"teacher": provenance.describe_source(job.teacher)} if job.teacher else {}
+    stage = {"settings": job.recorded(), **teacher, "training": asdict(training)}
+    if job.inputs:
+        stage["inputs"] = job.inputs()
+    write_card(folder, provenance.write_record(folder, job.model, "uptrain", stage, job.recipe))
     # Last, so that nothing loads what a killed run leaves.
-    shutil.copyfile(plan.model.folder / CONFIG, folder / CONFIG)
+    shutil.copyfile(job.model.folder / CONFIG, folder / CONFIG)
 
 
 def _describe(
-    plan: TrainingPlan, started: float, training: Training | None = None, estimate: Estimate | None = None
+    job: TrainingJob, started: float, training: Training | None = None, estimate: Estimate | None = None
 ) -> Uptraining:
     return Uptraining(
-        model=plan.model.name,
-        teacher=plan.teacher.name if plan.teacher else None,
-        output=str(plan.output.path),
-        objective=plan.settings.objective,
-        train=plan.settings.train,
-        steps=training.steps if training else plan.steps,
-        tokens=training.tokens if training else plan.tokens,
-        batch_size=plan.batch_size,
-        seq_len=plan.seq_len,
+        model=job.model.name,
+        teacher=job.teacher.name if job.teacher else None,
+        output=str(job.output.path),
+        objective=job.settings.objective,
+        train=job.settings.train,
+        steps=training.steps if training else job.steps,
+        tokens=training.tokens if training else job.tokens,
+        batch_size=job.batch_size,
+        seq_len=job.seq_len,
         resumed_from_step=training.resumed_from_step if training else 0,
         seconds=time.perf_counter() - started,
         training=training,
         estimate=estimate,
-        warnings=_warnings(plan, training) if training else [],
+        warnings=_warnings(job, training) if training else [],
     )
 
 
-def _warnings(plan: TrainingPlan, training: Training) -> list[str]:
-    warnings = plan.model.warnings
-    if training.steps < plan.steps:
-        warnings.append(f"--max-time ended training after {training.steps:,} of {plan.steps:,} steps.")
-    figure, label = ("kl", "KL") if plan.distils else ("perplexity", "perplexity")
+def _warnings(job: TrainingJob, training: Training) -> list[str]:
+    warnings = job.model.warnings
+    if training.steps < job.steps:
+        warnings.append(f"--max-time ended training after {training.steps:,} of {job.steps:,} steps.")
+    figure, label = ("kl", "KL") if job.distils else ("perplexity", "perplexity")
     before, after = (getattr(result, figure) for result in (training.before, training.after))
     if after > before:
         warnings.append(
             f"Training made the model worse: {label} on held-out text went from {before:,.4g} to "
-            f"{after:,.4g}. Keep {plan.model.name}, or try again with more text or a lower --lr."
+            f"{after:,.4g}. Keep {job.model.name}, or try again with more text or a lower --lr."
         )
     return warnings

@@ -8,10 +8,10 @@ from itertools import islice
 
 import torch
 
-from surgery.checkpoint.unfinished import KEEP_IT
 from surgery.data.rows import Item, Omissions
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
+from surgery.provenance.unfinished import KEEP_IT
 from surgery.settings.fields import MIXTURE_SEPARATOR
 
 HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
@@ -87,10 +87,6 @@ class SequenceStream:
             self._chunk, self._sequences = chunk, chunk.sequences()
         self.position = position
 
-    def has_prefix(self, digest: str) -> bool:
-        """Whether the text still begins as it did when a run reported that digest."""
-        return any(chunk.digest == digest for chunk in self._read())
-
     def _next_chunk(self) -> None:
         here = self.position
         if not self._chunk.last:
@@ -116,11 +112,8 @@ class Mixture:
     """Takes each sequence from the stream that is furthest behind its share."""
 
     def __init__(self, streams: list[SequenceStream], weights: list[float], omitted: Omissions) -> None:
-        self._streams, self._shares, self.omitted = (
-            streams,
-            [weight / sum(weights) for weight in weights],
-            omitted,
-        )
+        self._streams, self.omitted = streams, omitted
+        self._shares = [weight / sum(weights) for weight in weights]
         self.name = MIXTURE_SEPARATOR.join(stream.name for stream in streams)
         self.held_out = Sequences.join([stream.held_out for stream in streams])
         self.opening_digest = " ".join(stream.opening_digest for stream in streams)
@@ -141,11 +134,9 @@ class Mixture:
         return Sequences.join([stream.take(n) for stream, n in zip(self._streams, counts, strict=True) if n])
 
     def seek(self, positions: list[Position]) -> None:
-        for stream, position in zip(self._streams, positions, strict=True):
+        """A stream with no position stays at its start."""
+        for stream, position in zip(self._streams, positions, strict=False):
             stream.seek(position)
-
-    def has_prefix(self, digest: str) -> bool:
-        return all(map(SequenceStream.has_prefix, self._streams, digest.split()))
 
     def repeats(self, sequences: int) -> dict[str, float]:
         """How often a run of that many reads each text whose end has been seen."""

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from surgery.architecture.model import Architecture
 from surgery.modeling.linear_attention import LinearAttention
+from surgery.modeling.linear_shape import LinearShape
 from surgery.settings.uptrain import UptrainSettings
 from surgery.training.distributed import placed_like, whole
-from surgery.transforms.linear import linear_shapes
 
 
 class ValueDropout:
@@ -74,7 +74,9 @@ def penalise_overlap(model: nn.Module, strength: float) -> float:
 def value_ratio(name: str, model: Architecture) -> float:
     """Value heads for each key head, in the layer of this tensor. 1 outside linear layers."""
     inside = (
-        s for layer, s in linear_shapes(model).items() if name.startswith(model.attention_prefix(layer))
+        s
+        for layer, s in model.layers_of(LinearShape).items()
+        if name.startswith(model.attention_prefix(layer))
     )
     return next((shape.value_heads / shape.key_heads for shape in inside), 1)
 

@@ -1,1 +1,1 @@
-"""The conversions, one file each. Planning needs no torch; `apply` imports it."""
+"""Convert one layer's attention to a shape. Each kind has a file, which imports torch when it is used."""

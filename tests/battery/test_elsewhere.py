@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import surgery
 from surgery.checkpoint.source import Source
 from tests import tiny
 from tests.battery.cases import rows
+from tests.released.test_checkpoints import CHECKPOINTS, FROZEN, frozen_logits
 
 FRESH_PROCESS = """
 import sys, torch, transformers
@@ -33,7 +33,6 @@ for folder, auto, bundled, inputs, expected, options in torch.load("cases.pt"):
             continue
         raise SystemExit(folder + " loaded as a stock model")
 """
-FROZEN = Path(__file__).parents[1] / "frozen"
 
 
 def entry(folder, expected=None, exact=True):
@@ -73,10 +72,8 @@ def folders(request, built):
 
 
 def test_outputs_and_frozen_checkpoints_load_with_their_own_code(folders):
-    frozen = load_file(FROZEN / "logits.safetensors")
-    load_elsewhere(
-        [*map(entry, folders), *(entry(FROZEN / name, frozen[name], exact=False) for name in frozen)]
-    )
+    frozen = (entry(FROZEN / name, frozen_logits(name), exact=False) for name in CHECKPOINTS)
+    load_elsewhere([*map(entry, folders), *frozen])
 
 
 @pytest.mark.skipif("OTHER_TRANSFORMERS" not in os.environ, reason="`make test` names another transformers")

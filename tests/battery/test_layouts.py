@@ -15,7 +15,7 @@ from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.inference.decoding import advance, cache_bytes, measure_size
 from surgery.settings.convert import ConvertSettings
-from surgery.text.fitting import choose_text
+from surgery.text.fitting import FitText
 from tests import tiny
 from tests.battery.cases import over
 
@@ -101,7 +101,9 @@ def test_the_result_describes_the_model_that_was_written(case):
     assert tiny.load(case.source).num_parameters() - model.num_parameters() == result["parameters_saved"]
     assert measure_cache(model) == (result["after"]["cache_bytes_per_token"], result["after"]["state_bytes"])
     assert result["method"] == ("fit" if "tokens" in asked else "mean")
-    assert result["groups"] == asked.get("groups", max(s.cached_heads for s in case.architecture.shapes))
+    assert result["after"]["kv_heads"] == asked.get(
+        "groups", max(s.cached_heads for s in case.architecture.shapes)
+    )
     stock = tiny.ROWS[case.family].native_groups and not asked.keys() & {
         "latent_dim",
         "linear_layers",
@@ -116,7 +118,7 @@ def test_the_result_describes_the_model_that_was_written(case):
 def test_the_reported_quality_is_the_written_models(case):
     reported, settings = case.result["calibration"], ConvertSettings.build(case.settings)
     held_out = torch.stack(
-        choose_text(Source.locate(case.source), settings, Runtime.choose("cpu")).sequences("held_out")
+        FitText(Source.locate(case.source), settings, Runtime.choose("cpu")).whole.sequences("held_out")
     )
     ours, theirs = (tiny.load(f)(held_out).logits[:, :-1].log_softmax(-1) for f in (case.folder, case.source))
     assert reported["kl"] == pytest.approx((theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=1e-3)

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 import surgery
 from surgery.conversion.planning import plan_conversion
 from surgery.conversion.stage import convert_checkpoint
+from surgery.plans.heads import grouped_shapes
 from surgery.settings.recipe import Recipe
-from surgery.transforms.group import grouped
 from tests import anatomy, tiny
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
@@ -19,8 +19,8 @@ CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 def test_a_conversion_that_removes_nothing_keeps_the_logits(source, out):
     recipe = Recipe.build({"model": source, "output": out, "stages": [{"convert": {"groups": 1}}]})
     plan = plan_conversion(recipe, overwrite=False)
-    all_heads = replace(plan.shapes, converted=grouped(plan.source.architecture, tiny.HEADS))
-    convert_checkpoint(replace(plan, shapes=all_heads))
+    all_heads = tuple(grouped_shapes(plan.source.architecture, tiny.HEADS).values())
+    convert_checkpoint(replace(plan, request=replace(plan.request, shapes=all_heads)))
     assert_close(tiny.logits(out), tiny.logits(source), **CLOSE)
 
 

@@ -12,13 +12,14 @@ from surgery.calibration import tuning
 from surgery.calibration.held_out import spares_every_kind
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
-from surgery.data.encoding import Encoder
 from surgery.data.marked import KINDS, Positions, prediction_weights
 from surgery.settings.convert import ConvertSettings
 from surgery.text import generated as generated_text
-from surgery.text.fitting import choose_text, unseen_text
+from surgery.text.fitting import FitText
 from surgery.text.forced_tokens import ForcedTokens
-from surgery.text.generated import GenerationPlan
+from surgery.text.generated import Generation
+from surgery.text.sources import encoder_of
+from surgery.text.spec import TextSpec
 from surgery.training.loop import Loop
 from tests import tiny
 
@@ -31,9 +32,9 @@ def roomy():
 
 
 def chosen(folder, **settings):
-    return choose_text(
+    return FitText(
         Source.locate(folder), ConvertSettings.build(FIT | settings), Runtime.choose("cpu", "float32")
-    )
+    ).whole
 
 
 def test_it_covers_the_context_and_holds_out_every_kind(roomy):
@@ -86,7 +87,7 @@ def test_distilling_reads_text_that_the_fit_has_not_with_the_sources_states_on_i
 
 def test_no_text_is_generated_for_a_distillation_that_will_not_run(roomy):
     settings = ConvertSettings.build(FIT | {"tune": False})
-    assert unseen_text(Source.locate(roomy), settings, Runtime.choose("cpu", "float32")) is None
+    assert FitText(Source.locate(roomy), settings, Runtime.choose("cpu", "float32")).unseen is None
 
 
 def test_data_is_mixed_with_it_unless_the_user_says_otherwise(roomy):
@@ -141,25 +142,23 @@ def test_the_last_positions_keep_their_ids():
     assert_close(positions.first(5).ids, positions.ids[:5])
 
 
-def test_a_few_last_samples_join_a_batch_except_in_a_released_runs_text(roomy):
-    settings = ConvertSettings.build({"tokens": "36k", "seq_len": 1024})
-    plans = [
-        GenerationPlan.of(Source.locate(roomy).architecture, settings, Runtime.choose("cpu"), n)
-        for n in (1, 2)
-    ]
-    assert [(each.samples, each.batch) for each in plans] == [(144, 128), (144, 144)]
+def test_a_few_last_samples_join_a_batch(roomy):
+    work = Generation.of(Source.locate(roomy), TextSpec(36 * 1024, 1024, 1024, 0), Runtime.choose("cpu"))
+    assert (work.samples, work.batch) == (144, 144)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_next"])
 def test_sharing_the_chat_opening_runs_fewer_tokens_for_the_same_text(family, monkeypatch):
     source = Source.locate(tiny.save(tiny.build(family), "chatty", chat=True))
-    model, forced = tiny.load(source.folder), ForcedTokens.read(source, Encoder.of(source), set())
+    model, forced = tiny.load(source.folder), ForcedTokens.read(source, encoder_of(source))
     fed, written = [], []
     model.get_input_embeddings().register_forward_hook(lambda _, given, __: fed.append(given[0].numel()))
-    for shares in (False, True):
+    for opening in (lambda samples: (torch.arange(len(samples)),) * 2, generated_text._distinct_openings):
         fed.clear()
-        work = GenerationPlan(16, 48, 8, 0, shares)
-        written.append(generated_text._write_samples(model, forced, work, 0, math.inf, 1)[0])
+        monkeypatch.setattr(generated_text, "_distinct_openings", opening)
+        written.append(
+            generated_text._write_samples(model, forced, Generation(16, 48, 1, 8, 0, 0), 0, math.inf)[0]
+        )
     assert_close(*written)
     assert sum(fed) < 16 * 47
 

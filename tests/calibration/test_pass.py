@@ -49,7 +49,8 @@ def test_activations_on_disk_give_the_same_weights(llama, text, tmp_path, monkey
     spilled = []
     save = surgery.inference.activations.save_tensors
     monkeypatch.setattr("surgery.inference.activations.save_tensors", lambda *a: spilled.append(save(*a)))
-    monkeypatch.setattr("surgery.calibration.driver.activation_budget", lambda _: 100_000)
+    monkeypatch.setattr("surgery.inference.activations.activation_budget", lambda _: 100_000)
+    monkeypatch.setattr("surgery.inference.activations.device_budget", lambda _: 0)
     surgery.convert(llama, data=text, output="spilled", **FIT)
     assert spilled
     assert tiny.contents(tmp_path / "spilled") == tiny.contents(tmp_path / "held")

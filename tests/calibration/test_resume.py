@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.testing import assert_close
 
 import surgery
 from surgery.calibration.layerwise import LayerwisePass
@@ -21,10 +22,10 @@ def weights(folder):
 def interrupted(llama, text, out, monkeypatch):
     convert_layer = LayerwisePass.convert_layer
 
-    def stop_at_layer_one(self, layer, method):
-        if layer == 1:
+    def stop_at_layer_one(self, visit):
+        if visit.layer == 1:
             raise KeyboardInterrupt
-        return convert_layer(self, layer, method)
+        return convert_layer(self, visit)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(LayerwisePass, "convert_layer", stop_at_layer_one)
@@ -34,7 +35,7 @@ def interrupted(llama, text, out, monkeypatch):
 
 # The second layer's files are all written, but the state does not list them yet.
 KILLED_WHILE_SAVING = """
-import json, os, sys, torch, surgery, surgery.checkpoint.unfinished as saves
+import json, os, sys, torch, surgery, surgery.provenance.unfinished as saves
 torch.set_num_threads(1)
 write = saves.write_json
 saves.write_json = lambda to, state: os.kill(os.getpid(), 9) if state["reports"][1:] else write(to, state)
@@ -81,7 +82,7 @@ def test_other_settings_are_refused_and_the_saved_layers_kept(interrupted, chang
 def test_changed_text_or_weights_are_refused(interrupted, text, llama):
     text.write_text(tiny.prose(seed=1))
     tiny.edit_tensors(llama, lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()})
-    with pytest.raises(surgery.SurgeryError, match=r"differs in source .*; text"):
+    with pytest.raises(surgery.SurgeryError, match=r"differs in the model's weights .*; the text"):
         surgery.convert(**interrupted, resume=True)
 
 
@@ -93,7 +94,7 @@ def test_without_resume_it_starts_again_and_says_so(interrupted, capsys):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "state.json").write_text('{"format_version": 2}'), "Upgrade surgery"),
+        (lambda folder: (folder / "state.json").write_text('{"format_version": 3}'), "Upgrade surgery"),
         (lambda folder: (folder / "layer-0.safetensors").write_bytes(b"cut"), "leave out --resume"),
     ],
 )
@@ -101,3 +102,12 @@ def test_saved_state_that_cannot_be_read_is_refused(interrupted, damage, message
     damage(Path(".out.resume"))
     with pytest.raises(surgery.SurgeryError, match=message):
         surgery.convert(**interrupted, resume=True)
+
+
+def test_layers_whose_hidden_states_were_not_saved_are_kept(interrupted, out):
+    """As on a GPU, where they are saved seldom."""
+    state = json.loads((path := Path(".out.resume/state.json")).read_text())
+    path.write_text(json.dumps(state | {"streams_after": 0}))
+    assert surgery.convert(**interrupted, resume=True).calibration.resumed_from_layer == 1
+    surgery.convert(**interrupted | {"output": "unbroken"})
+    assert_close(tiny.logits(out), tiny.logits(Path("unbroken")), atol=1e-2, rtol=0)

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import surgery
-from surgery.checkpoint.loading import load_tokenizer
 from surgery.checkpoint.source import Source
+from surgery.checkpoint.tokenizer import load_tokenizer
 from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS
 from surgery.inference.decoding import advance
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.settings.convert import ConvertSettings
-from surgery.text.fitting import choose_text
+from surgery.text.fitting import FitText
 from surgery.text.generated import draw_tokens, with_quotes
 from surgery.text.prompts import PROMPTS
 from tests import tiny
@@ -20,9 +20,9 @@ FIT = {"groups": 2, "method": "fit", "dtype": "float32"}
 
 
 def chosen(folder, **settings):
-    return choose_text(
+    return FitText(
         Source.locate(folder), ConvertSettings(**FIT | settings), Runtime.choose("cpu", "float32")
-    )
+    ).whole
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_quotes_neither_overwrite_nor_repeat_a_template():
 
 
 def test_a_model_too_large_to_write_asks_for_data_before_any_work(llama, text, monkeypatch):
-    monkeypatch.setattr(Runtime, "free_memory", lambda _: 1000)
+    monkeypatch.setattr(Runtime, "free_memory_of_all", lambda _: 1000)
     assert surgery.convert(llama, data=text, tokens=512, output="with-data", **FIT).calibration
     (llama / "model.safetensors").write_bytes(b"not to be read as weights")
     with pytest.raises(surgery.SurgeryError, match="Give --data"):

@@ -19,10 +19,10 @@ def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypat
     tuners, batches, gradients = [], [], []
     tune = tuning.Tuner.tune
 
-    def watched(tuner, calibration_text, deadline):
+    def watched(tuner, calibration_text, *rest):
         tuners.append(tuner)
         batches.append(calibration_text.batches[0].tokens[: 1024 // tiny.POSITIONS])
-        return tune(tuner, calibration_text, deadline)
+        return tune(tuner, calibration_text, *rest)
 
     def stand_still(_, parameters, rate):
         gradients.append({name: parameter.grad for name, parameter in parameters.items()})
@@ -35,7 +35,7 @@ def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypat
     surgery.convert(source, data=text, output="still", **FIT)
 
     gains, model, original = tuners[0]._gains, tiny.load(Path("still")), tiny.load(source)
-    family = tuners[0]._model.reader.architecture.family
+    family = tuners[0]._runner.reader.architecture.family
     final_norm = f"{family.base}.{family.final_norm}.weight"
     weights = {name: gains.final_norm(t) for name, t in model.named_parameters() if name == final_norm}
     for layer in range(tiny.LAYERS):
@@ -87,7 +87,9 @@ def test_keys_move_only_in_a_badly_damaged_model(llama, text, monkeypatch, least
 def test_the_share_of_the_change_that_passes_on_held_out_text_is_written(llama, text, monkeypatch):
     monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", 0)
     scored, score = [], HeldOutScores.of
-    monkeypatch.setattr(HeldOutScores, "of", lambda *given: scored.append(score(*given)) or scored[-1])
+    monkeypatch.setattr(
+        HeldOutScores, "of", lambda *given, **named: scored.append(score(*given, **named)) or scored[-1]
+    )
     written = []
     for passing in range(1 + len(tuning.SHARES)):  # the first is before distilling
         scored.clear()

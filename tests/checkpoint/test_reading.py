@@ -9,8 +9,9 @@ from transformers import DynamicCache
 
 import surgery
 from surgery import SurgeryError
-from surgery.checkpoint.loading import model_class, model_config
-from surgery.checkpoint.source import INDEX, Source
+from surgery.checkpoint.configs import model_class, model_config
+from surgery.checkpoint.files import INDEX
+from surgery.checkpoint.source import Source
 from surgery.modeling.families import FAMILIES
 from tests import tiny
 

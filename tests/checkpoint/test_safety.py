@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import surgery
 from surgery import SurgeryError
-from surgery.checkpoint.source import INDEX
+from surgery.checkpoint.files import INDEX
 from surgery.common.json_yaml import CONFIG_BYTES, RECIPE_BYTES
 from tests import tiny
 

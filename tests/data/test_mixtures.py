@@ -18,7 +18,7 @@ from surgery.data.corpus import Corpus
 from surgery.data.packing import Packer
 from surgery.data.rows import Conversation, Document, Omissions
 from surgery.settings.convert import ConvertSettings
-from surgery.text.fitting import choose_text
+from surgery.text.fitting import FitText
 from surgery.training.stream import Mixture, SequenceStream, read_chunks
 from tests import tiny
 
@@ -67,7 +67,7 @@ def letters():
 
 def test_calibration_takes_each_text_by_its_weight(llama, letters):
     settings = ConvertSettings.build({"data": letters, "tokens": 4096})
-    text = choose_text(Source.locate(llama), settings, Runtime.choose("cpu", "float32"))
+    text = FitText(Source.locate(llama), settings, Runtime.choose("cpu", "float32")).whole
     for role in ("fit", "held_out"):
         assert (torch.stack(text.sequences(role)) == tiny.VOCABULARY["a"]).float().mean() == 0.75
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import surgery
-from surgery.calibration import driver
+from surgery.inference import activations
 from tests import tiny
 from tests.devices import pretend
 
@@ -145,7 +145,7 @@ def test_a_fit_moves_little_more_than_its_checkpoint_and_a_dry_run_counts_it(tex
     assert predicted == pytest.approx(layer_pass, rel=0.35)
     assert predicted_tuned == pytest.approx(tuned, rel=0.35)
 
-    monkeypatch.setattr(driver, "ACTIVATION_SHARE_OF_DEVICE", 0)
+    monkeypatch.setattr(activations, "ACTIVATION_SHARE_OF_DEVICE", 0)
     spilled, predicted = moved(tune=False)
     assert spilled > 3 * checkpoint
     assert predicted == pytest.approx(spilled, rel=0.35)

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 import surgery
 from benchmarks import llama_cpp_runs
 from surgery import SurgeryError
-from surgery.architecture.allocation import allocated_bytes
 from surgery.checkpoint.source import Source
-from surgery.exporting.gguf import LlamaCpp
+from surgery.engines.registry import ENGINES
+from surgery.exporting.gguf import LlamaCppTools as LlamaCpp
 from surgery.hub.upload_files import pack
 from tests import tiny
 from tests.engines import routes
@@ -36,7 +36,8 @@ def test_it_gives_the_log_probabilities_of_transformers_and_holds_the_bytes_that
     )
     held = llama_cpp_runs.run(gguf, tokens.repeat(21), 0, "f16").cache_bytes
     assert held == pytest.approx(
-        allocated_bytes(Source.locate(folder).architecture.shapes, "llama.cpp", 21 * len(tokens)), rel=0.05
+        ENGINES["llama.cpp"].cache_bytes(Source.locate(folder).architecture.shapes, 21 * len(tokens)),
+        rel=0.05,
     )
 
 

@@ -10,10 +10,10 @@ import torch
 from torch.testing import assert_close
 
 import surgery
-from surgery.architecture.allocation import allocated_bytes
 from surgery.checkpoint.source import Source
 from surgery.data.shipped import shipped_texts
-from surgery.exporting.engines import BACKEND, require_engine
+from surgery.engines.base import BUNDLED_CODE
+from surgery.engines.registry import ENGINES
 from surgery.inference.decoding import greedy
 from tests import tiny
 from tests.engines import routes
@@ -46,7 +46,7 @@ def folders(request, tmp_path_factory):
                 name := item.callspec.params["name"], "vllm", tmp_path_factory.mktemp("route")
             )
             architecture = Source.locate(model).architecture
-            bundled = architecture.bundled and require_engine(architecture, "vllm") != BACKEND
+            bundled = architecture.bundled and ENGINES["vllm"].require(architecture) != BUNDLED_CODE
             found[name] = (
                 model,
                 Path(surgery.export(model, output=model.with_name("stock")).output) if bundled else model,
@@ -68,7 +68,7 @@ def test_it_gives_the_log_probabilities_of_transformers_and_pads_its_cache_as_we
     if not any(shape.recurrent for shape in shapes):  # a block is a page in each layer of the largest group
         blocks = sum(-(-(each["window"] or 1024) // each["block"]) + bool(each["window"]) for each in groups)
         in_float32 = blocks * max(group["page_bytes"] for group in groups)
-        assert in_float32 == 2 * allocated_bytes(shapes, "vllm", 1024)
+        assert in_float32 == 2 * ENGINES["vllm"].cache_bytes(shapes, 1024)
 
 
 @torch.no_grad()

@@ -6,14 +6,13 @@ from pathlib import Path
 import pytest
 
 import surgery
-from surgery.architecture.allocation import allocated_bytes
 from surgery.architecture.model import Architecture
 from surgery.cli import main
 from surgery.common.units import parse_bytes
-from surgery.conversion.planning import plan_for_engine
-from surgery.exporting.engines import TESTED_FORMS, require_engine
+from surgery.conversion.planning import checked_request
+from surgery.engines.registry import ENGINES
+from surgery.plans.request import resolve
 from surgery.settings.convert import ConvertSettings
-from surgery.transforms.registry import plan_shapes
 from tests import tiny
 from tests.engines import routes
 
@@ -23,11 +22,11 @@ def test_the_forms_that_are_called_tested_are_those_of_the_engine_tests(engine):
     forms = set()
     for family, changes, settings, _ in map(routes.ROUTES.get, routes.names(engine)):
         config = tiny.build(family, **changes | {"vocab_size": 8}).config.to_dict()
-        model = plan_for_engine(
+        model = checked_request(
             Architecture.read(family, config), ConvertSettings.build(settings | {"engine": engine})
         )
-        forms.add(require_engine(model.converted, engine))
-    assert forms == set(TESTED_FORMS[engine])
+        forms.add(ENGINES[engine].require(model.converted))
+    assert forms == set(ENGINES[engine].tested_forms)
 
 
 def test_any_other_is_marked(tmp_path):
@@ -41,12 +40,12 @@ def test_for_vllm_no_layer_is_windowed_that_its_padding_would_waste(asked, taken
         "deep", {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 32}
     )
     settings = ConvertSettings.build({"window_layers": f"{100 * asked / 32}%", "engine": "vllm"})
-    shapes = plan_for_engine(source, settings).converted.shapes
+    shapes = checked_request(source, settings).converted.shapes
     assert sum(shape.sliding_window == 256 for shape in shapes) <= taken
-    wanted = plan_shapes(
+    wanted = resolve(
         source, ConvertSettings.build({"window_layers": f"0-{asked - 1}", "sink": "logit"})
     ).converted
-    assert allocated_bytes(shapes, "vllm", 8192) <= allocated_bytes(wanted.shapes, "vllm", 8192)
+    assert ENGINES["vllm"].cache_bytes(shapes, 8192) <= ENGINES["vllm"].cache_bytes(wanted.shapes, 8192)
     assert (shapes.count(shapes[-1]) == asked) == (asked in (16, 20, 22))
 
 

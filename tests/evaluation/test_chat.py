@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 
 import surgery
 from surgery.checkpoint.source import Source
-from surgery.data.encoding import Encoder
 from surgery.evaluation.chat import ChatProbe, loops
 from surgery.inference.decoding import greedy
+from surgery.text.sources import encoder_of
 from tests import tiny
 
 QUICK = {"windows": 1, "recall": False, "speed": False, "dtype": "float32"}
@@ -40,9 +40,9 @@ def test_kl_is_measured_on_the_baselines_replies_alone(chatty, out):
         whole = source.generate(prompt, max_new_tokens=16, do_sample=False)
         ours, theirs = (m(whole).logits[0, prompt.shape[1] - 1 : -1].log_softmax(-1) for m in (model, source))
         kl += F.kl_div(ours, theirs, log_target=True, reduction="none").sum(dim=-1)
-    assert result.reply_kl == pytest.approx(torch.stack(kl).mean().item(), rel=1e-3)
+    assert result.kl_by_kind["chat"] == pytest.approx(torch.stack(kl).mean().item(), rel=1e-3)
     assert (result.model.chat.turns, result.baseline.chat.prompt) == (2, "Hi")
-    assert surgery.eval(out, baseline=chatty, chat=False, **QUICK).reply_kl is None
+    assert "chat" not in surgery.eval(out, baseline=chatty, chat=False, **QUICK).kl_by_kind
 
 
 @pytest.mark.parametrize(("favourite", "ended", "looped"), [(0, 1, 0), (70, 0, 1)])
@@ -51,7 +51,7 @@ def test_ending_and_looping_are_counted_whatever_the_models_own_penalties(chatty
     model.generation_config.no_repeat_ngram_size = 2
     boost = 100 * F.one_hot(torch.tensor(favourite), len(tiny.VOCABULARY))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + boost)
-    chat = ChatProbe.short(Encoder.of(Source.locate(chatty)), [], 64).replies(model, "it").summary()
+    chat = ChatProbe.short(encoder_of(Source.locate(chatty)), [], 64).replies(model, "it").summary()
     assert (chat.ended, chat.looped, model.generation_config.no_repeat_ngram_size) == (ended, looped, 2)
 
 

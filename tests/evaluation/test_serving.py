@@ -11,7 +11,7 @@ from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.evaluation import loads
 from surgery.inference.decoding import advance, measure_size
-from surgery.inference.rounded_cache import rounded_cache, to_fp8, to_q4, to_rotated_q4
+from surgery.inference.rounded_cache import to_fp8, to_q4, to_rotated_q4
 from tests import tiny
 
 QUICK = {"seq_len": 32, "windows": 2, "recall": False, "dtype": "float32"}
@@ -34,7 +34,7 @@ def decoded(model, cache=None):
 
 @pytest.mark.varied_families
 def test_an_fp8_cache_costs_a_little_in_every_family(source):
-    result = surgery.eval(source, baseline=source, fp8_cache=True, **QUICK)
+    result = surgery.eval(source, baseline=source, cache_dtype="fp8", **QUICK)
     assert 0 < result.kl < 0.05
     assert result.baseline.cache_bytes_per_token == 4 * result.model.cache_bytes_per_token
     assert result.model.decode_tokens_per_second is None
@@ -43,7 +43,7 @@ def test_an_fp8_cache_costs_a_little_in_every_family(source):
 def test_what_is_cached_is_what_fp8_can_hold(converted):
     model = tiny.load(converted)
     exact, _ = decoded(model)
-    with rounded_cache(model, 8):
+    with tiny.rounding(model, 8):
         cache, rounded = advance(model, tiny.tokens(8, 60))[1], decoded(model)[0]
     assert torch.equal(decoded(model)[0], exact)
     assert all(len(held.unique()) < 256 for held in (cache.layers[1].keys, cache.layers[1].values))

@@ -1,21 +1,30 @@
-import struct
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter
 
-from surgery.exporting.gguf_file import encoded, read_metadata, rewrite
+from surgery.exporting.gguf_file import encoded, metadata_of, rewrite
 
 
-def test_metadata_is_changed_and_the_tensors_stay_aligned(tmp_path):
-    def text(value):
-        return struct.pack("<Q", len(value)) + value
+def test_metadata_is_changed_and_the_tensors_stay_as_they_are(tmp_path):
+    writer = GGUFWriter(old := tmp_path / "old", "llama")
+    writer.add_array("words", ["a", "bc"])
+    writer.add_uint32("size", 7)
+    writer.add_float32("base", 0.1)
+    writer.add_tensor("plain", np.arange(8, dtype=np.float32).reshape(2, 4))
+    writer.add_tensor(
+        "brain", np.arange(24, dtype=np.uint8).reshape(2, 12), raw_dtype=GGMLQuantizationType.BF16
+    )
+    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+        write()
+    writer.close()
+    before = GGUFReader(old)
+    changed = metadata_of(before) | {"pattern": encoded([True, False]), "name": encoded("é")}
+    assert changed.pop("size") == encoded(7) and changed["words"].value == ["a", "bc"]
 
-    words = struct.pack("<IIQ", 9, 8, 2) + text(b"a") + text(b"bc")
-    header = b"GGUF" + struct.pack("<IQQ", 3, 1, 2) + text(b"words") + words + text(b"size") + encoded(7)
-    info = text(b"weight") + struct.pack("<IQQIQ", 2, 4, 2, 0, 0)
-    tensor = bytes(range(32))
-    (old := tmp_path / "old").write_bytes(header + info + bytes(-len(header + info) % 32) + tensor)
-    assert read_metadata(old) == {"words": words, "size": encoded(7)}
-
-    changed = {"words": words, "pattern": encoded([True, False]), "name": encoded("é")}
-    rewrite(old, new := tmp_path / "new", changed)
-    assert read_metadata(new) == changed
-    assert new.read_bytes()[:-32].rstrip(b"\0").endswith(info.rstrip(b"\0"))
-    assert new.read_bytes()[-32:] == tensor and new.stat().st_size % 32 == 0
+    rewrite(before, new := tmp_path / "new", changed)
+    after = GGUFReader(new)
+    assert metadata_of(after) == changed
+    described = [
+        [(t.name, t.tensor_type, t.shape.tolist(), t.data.tobytes()) for t in f.tensors]
+        for f in (before, after)
+    ]
+    assert described[0] == described[1]

@@ -10,9 +10,9 @@ import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.source import Source
 from surgery.cli import main
-from surgery.conversion.planning import plan_for_engine
+from surgery.conversion.planning import checked_request
+from surgery.engines.stock_forms import find_route
 from surgery.exporting.targets import bigcode
-from surgery.exporting.targets.registry import find_route
 from surgery.settings.convert import ConvertSettings
 from tests import tiny
 
@@ -126,7 +126,7 @@ def test_refusals_come_before_any_work(gpt2, llama, capsys, monkeypatch):
 
 def settle(family, changes, asked):
     tiny.build(family, **changes).config.save_pretrained("config")
-    return plan_for_engine(Source.locate("config").architecture, ConvertSettings.build(asked)).converted
+    return checked_request(Source.locate("config").architecture, ConvertSettings.build(asked)).converted
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_it_holds_only_what_was_measured_on_these_weights(llama, text, out):
     (out / "README.md").write_text(card(out) + "My own words.", encoding="utf-8")
     for _ in range(2):
         result = surgery.eval(out, baseline=llama, data=text, **QUICK)
-    assert card(out).count(f"{result.kl:.4f}") == 1 and card(out).endswith("My own words.")
+    assert card(out).count(f"| KL | {result.kl:.4f}") == 1 and card(out).endswith("My own words.")
     assert "not evaluated" not in card(out) and not (llama / "README.md").exists()
     assert pack(out)["README.md"].decode() == card(out)
     assert "not evaluated" in card(surgery.convert(out, groups=1).output)

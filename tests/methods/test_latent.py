@@ -11,7 +11,6 @@ from surgery import SurgeryError
 from surgery.calibration import state
 from surgery.cli import main
 from surgery.inference.decoding import advance
-from surgery.inference.rounded_cache import rounded_cache
 from surgery.methods import latent
 from surgery.modeling.families import FAMILIES
 from surgery.modeling.latent_attention import LatentAttention
@@ -106,17 +105,18 @@ def test_one_repeated_token_and_dead_heads_give_finite_weights(job, text, out, n
 def test_a_killed_run_on_its_own_text_resumes(llama, job, out, monkeypatch):
     job |= {"data": None, "latent_dim": 12}
     surgery.convert(llama, **job | {"output": "unbroken"})
-    save = state.FitState.save
+    save = state.FitState.add_layer
 
     def save_and_die(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(state.FitState, "save", save_and_die)
+        patch.setattr(state.FitState, "add_layer", save_and_die)
         surgery.convert(llama, **job)
     with pytest.raises(SurgeryError, match="latent_dim"):
         surgery.convert(llama, **job | {"latent_dim": 8}, resume=True)
+    monkeypatch.setattr("surgery.text.fitting.generate_sequences", None)  # its text was saved with it
     assert surgery.convert(llama, **job, resume=True).calibration.resumed_from_layer == 1
     assert_close(tiny.tensors(out), tiny.tensors(Path("unbroken")), atol=0, rtol=0)
 
@@ -170,7 +170,7 @@ def test_what_cannot_work_is_refused_from_the_config(source, asked, message):
 
 @pytest.mark.parametrize(("latent_dim", "rope_dim"), [(24, 8), (23, 4), (12, 4), (2, 2)])
 def test_the_default_rotary_key_shrinks_with_the_latent(llama, latent_dim, rope_dim):
-    assert surgery.convert(llama, latent_dim=latent_dim, dry_run=True).after.latent.rope_dim == rope_dim
+    assert surgery.convert(llama, latent_dim=latent_dim, dry_run=True).after.layers[0]["rope_dim"] == rope_dim
 
 
 def test_frequencies_that_barely_turn_in_a_window_get_ordinary_weights(job, out):
@@ -252,7 +252,7 @@ def test_a_latent_for_a_4_bit_cache_bears_large_constant_keys(job, out, monkeypa
 
     def error():
         surgery.convert(source, latent_dim=24, rope_dim=16, cache_dtype="q4_0", overwrite=True, **job)
-        with rounded_cache(converted := tiny.load(out), 4):
+        with tiny.rounding(converted := tiny.load(out), 4):
             return (tiny.logits(converted) - tiny.logits(model)).square().mean()
 
     source = tiny.save(model, "source")

@@ -7,11 +7,12 @@ import torch
 from torch.testing import assert_close
 
 import surgery
-from surgery.calibration import driver, state
+from surgery.calibration import state
 from surgery.checkpoint.source import Source
 from surgery.cli import main
 from surgery.methods.linear import fitting
-from surgery.transforms.linear import linear_shapes
+from surgery.modeling.linear_shape import LinearShape
+from surgery.modeling.shapes import read_shape
 from tests import tiny
 
 
@@ -21,11 +22,16 @@ def job(text, out):
 
 
 def shapes(folder):
-    return linear_shapes(Source.locate(folder).architecture)
+    return Source.locate(folder).architecture.layers_of(LinearShape)
+
+
+def listed(result):
+    layers = enumerate(result.after.layers)
+    return {layer: read_shape(entry) for layer, entry in layers if entry["kind"] == "linear"}
 
 
 def test_by_default_there_is_a_key_head_for_each_source_head_and_twice_the_value_heads(source):
-    shape = surgery.convert(source, linear_layers=[1], dry_run=True).after.linear_layers[1]
+    shape = listed(surgery.convert(source, linear_layers=[1], dry_run=True))[1]
     assert (shape.key_heads, shape.value_heads) == (tiny.HEADS, 2 * tiny.HEADS)
 
 
@@ -70,7 +76,7 @@ def test_a_share_takes_the_layers_that_matter_least(job, out, idle):
     result = surgery.convert(tiny.save(model, "source"), linear_layers="50%", value_ratio="1,4", **job)
     assert {layer: shape.value_heads for layer, shape in shapes(out).items()} == {idle[0]: 4, idle[1]: 16}
     assert sorted(rank.layer for rank in result.calibration.ranking[:2]) == idle
-    assert result.after.linear_layers == shapes(out)
+    assert listed(result) == shapes(out)
 
 
 @pytest.mark.families("llama")
@@ -88,16 +94,16 @@ def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, ca
 
 def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):
     surgery.convert(llama, linear_layers="50%", **job | {"output": "unbroken"})
-    save = state.FitState.save
+    save = state.FitState.add_layer
 
     def save_and_die(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(state.FitState, "save", save_and_die)
+        patch.setattr(state.FitState, "add_layer", save_and_die)
         surgery.convert(llama, linear_layers="50%", **job)
-    monkeypatch.setattr(driver, "search_layers", None)
+    monkeypatch.setattr("surgery.conversion.fitting.search_layers", None)
     with pytest.raises(surgery.SurgeryError, match="value_heads"):
         surgery.convert(llama, linear_layers="50%", value_heads=4, **job, resume=True)
     assert surgery.convert(llama, linear_layers="50%", **job, resume=True).calibration.resumed_from_layer == 1
@@ -123,7 +129,7 @@ def test_repetitive_text_gives_finite_weights(llama, job, out):
 def test_the_growing_preset_and_a_dry_run(job, out):
     source = tiny.save(tiny.build("llama", num_hidden_layers=6), "source")
     result = surgery.convert(source, linear_layers="0-5", value_ratio="grow", **job, dry_run=True)
-    assert [shape.value_heads for shape in result.after.linear_layers.values()] == [4, 4, 8, 8, 16, 16]
+    assert [shape.value_heads for shape in listed(result).values()] == [4, 4, 8, 8, 16, 16]
     assert result.estimate.seconds > 0
     assert not out.exists()
 
@@ -153,7 +159,7 @@ def test_a_recipe_trains_widens_and_trains_the_new_heads(llama, text, out):
 def test_an_unquoted_ratio_in_a_recipe_is_a_ratio(llama, text):
     Path("recipe.yaml").write_text("stages:\n- convert:\n    linear_layers: [0, 1]\n    value_ratio: 1:2\n")
     run = surgery.run("recipe.yaml", llama, data=text, dry_run=True)
-    assert [shape.value_heads for shape in run.conversion.after.linear_layers.values()] == [2, 2]
+    assert [shape.value_heads for shape in listed(run.conversion).values()] == [2, 2]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import surgery
 from surgery import SurgeryError
 from surgery.cli import main
-from surgery.conversion.stage import _too_much
+from surgery.conversion.warnings import _too_much
 from surgery.data.marked import KINDS
 from surgery.inference.call import Heads
 from surgery.inference.decoding import advance, cache_bytes
@@ -21,7 +21,7 @@ from surgery.modeling.window_kernel import Places, Reach, Summary
 from surgery.modeling.window_shape import WindowShape
 from surgery.planner import rounds, search
 from surgery.results.calibration import SearchPoint
-from surgery.text.fitting import search_text
+from surgery.text.fitting import FitText
 from tests import anatomy, tiny
 
 
@@ -126,7 +126,7 @@ def test_the_search_takes_the_layers_that_matter_least_and_prints_its_curve(text
         and "Layers searched" in shown.out
         and "can bear" not in shown.err
     )
-    monkeypatch.setattr("surgery.conversion.stage.DEFAULT_MAX_KL", 0.001)
+    monkeypatch.setattr("surgery.conversion.warnings.DEFAULT_MAX_KL", 0.001)
     result = surgery.convert(source, window_layers="84%", window=3, data=text)
     curve = result.calibration.curve
     assert [len(point.layers) for point in curve] == [0, 3, 4, 5] and curve[-1].layers == result.chosen_layers
@@ -163,10 +163,8 @@ def test_layers_that_are_cheap_alone_and_ruinous_together_are_not_both_taken():
 
 @pytest.mark.families("llama", "gpt2", "cohere")
 def test_the_search_sees_the_kl_of_the_written_model(source, job, out, monkeypatch):
-    seen = []
-    monkeypatch.setattr(
-        "surgery.calibration.driver.search_text", lambda *a: seen.append(search_text(*a)) or seen[0]
-    )
+    seen, searched = [], FitText.searched
+    monkeypatch.setattr(FitText, "searched", lambda text: seen.append(searched(text)) or seen[0])
     monkeypatch.setattr(rounds, "LONGEST_TRIAL", 40)
 
     def same_on_any_text(samples):
@@ -309,7 +307,7 @@ def test_windows_are_trained_evaluated_and_described(llama, job, out):
 def test_shares_of_linear_and_windowed_layers_divide_the_layers(job):
     source = tiny.save(tiny.build("llama", num_hidden_layers=4), "source")
     after = surgery.convert(source, window_layers="50%", linear_layers="25%", tune=False, **job).after
-    assert (len(after.linear_layers), after.windows.count(3)) == (1, 2)
+    assert ([each["kind"] for each in after.layers].count("linear"), after.windows.count(3)) == (1, 2)
 
 
 @pytest.mark.parametrize(

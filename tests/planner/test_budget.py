@@ -10,7 +10,6 @@ import surgery
 from surgery.cli import main
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import measure_size
-from surgery.inference.rounded_cache import rounded_cache
 from surgery.planner import choice
 from surgery.planner.costs import RUINED, Cost, Costs
 from surgery.planner.menu import Menu
@@ -158,7 +157,7 @@ def test_a_rounded_cache_that_loses_less_is_named_first(model, text, out):
 
 def test_for_an_engine_the_plan_exports_and_says_what_that_cost(planned, out, monkeypatch):
     monkeypatch.setattr(Menu, "mixable", [])
-    monkeypatch.setattr("surgery.transforms.window.WINDOW_FAMILIES", ())
+    monkeypatch.setattr("surgery.engines.vllm.WINDOW_FAMILIES", ())
     result = planned(max_cache="45%", engine="vllm")
     assert (
         result.after.engine_cache_bytes == result.plan.cache_bytes <= 0.45 * result.before.engine_cache_bytes
@@ -222,7 +221,7 @@ def test_tuning_for_a_rounded_cache_undoes_outlying_keys(planned, model, out):
 
     def error(folder):
         loaded = tiny.load(folder)
-        with rounded_cache(loaded, 4):
+        with tiny.rounding(loaded, 4):
             return (tiny.logits(loaded) - tiny.logits(model)).square().mean()
 
     tiny.edit_tensors(model, outlying)

@@ -11,13 +11,18 @@ from click.testing import CliRunner
 import surgery
 from surgery import SurgeryError
 from surgery.cli import main
+from surgery.common.runtime import Runtime
+from surgery.conversion import stage as converting
 from surgery.evaluation.evaluator import Evaluator
 from surgery.results.sweep import Point
-from surgery.runs.sweep import runner
 from surgery.runs.sweep import text as sweep_text
 from surgery.runs.sweep.plan import plan_sweep
 from surgery.runs.sweep.summary import choose
 from surgery.settings.measuring import SweepSettings
+from surgery.settings.recipe import PASSED_SETTINGS
+from surgery.text import generated
+from surgery.text.fitting import FitText
+from surgery.training import stage as training
 from tests import tiny
 
 QUICK = {"seq_len": 32, "windows": 2, "speed": False, "recall": False, "dtype": "float32", "device": "cpu"}
@@ -47,7 +52,7 @@ def runs(windows):
 
 
 def planned(model, **flags):
-    keys = inspect.signature(surgery.sweep).parameters
+    keys = *inspect.signature(surgery.sweep).parameters, *PASSED_SETTINGS["sweep"]
     return plan_sweep(dict.fromkeys(keys) | {"model": model, "overwrite": False} | flags)
 
 
@@ -55,15 +60,12 @@ def planned(model, **flags):
 def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_that_it_chose(
     llama, text, monkeypatch
 ):
-    baselines, texts = (
-        calls(monkeypatch, Evaluator, "run_baseline"),
-        calls(monkeypatch, sweep_text, "choose_text"),
-    )
+    baselines = calls(monkeypatch, Evaluator, "run_baseline")
     result = surgery.sweep(llama, data=text, max_cache="15%", keep_models="kept", **QUICK | FIT)
     assert [point.name for point in result.points if not point.fp8_cache] == [
         *("fit MQA", "MLA 12+4", "plan 25%", "plan 12.5%", "plan 15%")  # the rest are too large, even in FP8
     ]
-    assert (len(baselines), len(texts)) == (1, 1)
+    assert len(baselines) == 1
     assert [point.cache_share for point in result.points[:5]] == [0.5, 0.25, 0.125, 0.25, 0.125]
     assert result.best.worst_kl == min(point.worst_kl for point in result.points if point.cache_share <= 0.15)
 
@@ -76,11 +78,17 @@ def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_tha
     assert not [path for path in Path().iterdir() if path.name.startswith(".")]
 
 
+def test_the_source_writes_its_text_once_for_all_points(llama, monkeypatch):
+    written = calls(monkeypatch, generated, "_write_samples")
+    surgery.sweep(llama, recipe=recipe("grid: {groups: [2, 1], method: fit}"), fp8=False, **QUICK | FIT)
+    assert len(written) == 1
+
+
 def test_a_point_scores_as_convert_and_eval_would(gpt2, text, out):
     result = surgery.sweep(gpt2, recipe=recipe("points: [{groups: 2}]"), eval_data=text, **QUICK)
     surgery.convert(gpt2, groups=2, output=out)
     alone = [
-        surgery.eval(model, baseline=gpt2, data=text, fp8_cache=fp8, **QUICK).kl
+        surgery.eval(model, baseline=gpt2, data=text, cache_dtype="fp8" if fp8 else None, **QUICK).kl
         for model, fp8 in ((gpt2, True), (out, False), (out, True))
     ]
     assert [point.kl for point in result.points] == pytest.approx(alone)
@@ -90,10 +98,9 @@ def test_a_point_scores_as_convert_and_eval_would(gpt2, text, out):
 def test_no_scored_token_was_fitted_on(llama, text, named):
     grid = recipe("grid: {groups: 2, method: fit, seed: [0, 1], seq_len: [16, 48]}\neval: {seq_len: 32}")
     plan = planned(llama, recipe=grid, data=text, eval_data=text if named else None, tokens=768)
-    texts = sweep_text.Texts(plan)
-    scored = runs(texts.evaluator().sequences)
+    scored = runs(sweep_text.unseen_evaluator(plan).sequences)
     for candidate in plan.candidates:
-        fitted = texts.to_fit_on(candidate.settings)
+        fitted = FitText(plan.source, candidate.settings, Runtime.choose()).whole
         assert not scored & runs([*fitted.sequences("fit"), *fitted.sequences("held_out")])
 
 
@@ -110,7 +117,7 @@ def test_a_failed_point_spares_the_rest_and_finished_ones_outlast_a_kill(llama, 
         if call in (2, 4):
             raise RuntimeError("<b>broken</b>") if call == 2 else KeyboardInterrupt
 
-    made = calls(monkeypatch, runner, "convert_checkpoint", trouble)
+    made = calls(monkeypatch, converting, "convert_checkpoint", trouble)
     options = QUICK | {"recipe": recipe(POOLED), "fp8": False}
     with pytest.raises(KeyboardInterrupt):
         surgery.sweep(llama, **options)
@@ -137,7 +144,7 @@ def test_the_report_and_the_command_name_a_failure(llama, monkeypatch):
         if call == 1:
             raise torch.OutOfMemoryError("<b>full</b>")
 
-    calls(monkeypatch, runner, "convert_checkpoint", trouble)
+    calls(monkeypatch, converting, "convert_checkpoint", trouble)
     flags = ["--recipe", recipe(POOLED), "--no-fp8", "--windows", "1", "--max-kl", "100", "-o", "out"]
     result = CliRunner().invoke(main, ["sweep", str(llama), *flags], catch_exceptions=False)
     assert result.exit_code == 0
@@ -163,8 +170,8 @@ def test_resuming_reuses_a_made_model_and_keeping_replaces_none(llama, text, mon
         if call == 1:
             raise KeyboardInterrupt
 
-    made = calls(monkeypatch, runner, "convert_checkpoint")
-    calls(monkeypatch, runner, "uptrain_checkpoint", kill)
+    made = calls(monkeypatch, converting, "convert_checkpoint")
+    calls(monkeypatch, training, "uptrain_checkpoint", kill)
     options = QUICK | {"recipe": recipe("points: [{groups: 2}]"), "data": text, "keep_models": "kept"}
     with pytest.raises(KeyboardInterrupt):
         surgery.sweep(llama, uptrain_tokens=64, **options)

@@ -14,7 +14,7 @@ from tests import tiny
 
 # The second save's tensors are all written, but the state does not name them yet.
 KILLED_WHILE_SAVING = """
-import json, os, sys, torch, surgery, surgery.checkpoint.unfinished as saves
+import json, os, sys, torch, surgery, surgery.provenance.unfinished as saves
 torch.set_num_threads(1)
 write = saves.write_json
 saves.write_json = lambda to, what: os.kill(os.getpid(), 9) if what["saved"]["step"] > 3 else write(to, what)
@@ -103,7 +103,7 @@ def test_a_damaged_or_later_save_is_refused(job, interrupt):
     next(Path(".out.resume").glob("step-2-*/model.safetensors")).write_bytes(b"half")
     with pytest.raises(surgery.SurgeryError, match="damaged"):
         surgery.uptrain(**job, resume=True)
-    Path(".out.resume/training.json").write_text('{"format_version": 2}')
+    Path(".out.resume/training.json").write_text('{"format_version": 3}')
     with pytest.raises(surgery.SurgeryError, match="Upgrade surgery"):
         surgery.uptrain(**job, resume=True)
 

@@ -1,14 +1,11 @@
 """GPT-2 or OPT with MQA as GPT-BigCode, the one stock model with learned positions and shared heads."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from surgery.architecture.model import Architecture
+from surgery.engines.stock_forms import BIGCODE
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, renamed
-from surgery.settings.choices import Engine
-from surgery.transforms.group import all_softmax
 
 OPT_NAMES = {
     "model.decoder.embed_tokens": "transformer.wte",
@@ -21,32 +18,11 @@ OPT_NAMES = {
     "fc2": "mlp.c_proj",
 }
 
-BIGCODE = "gpt_bigcode"
-
 
 class BigCode(ExportTarget):
     model_type = BIGCODE
     architecture = "GPTBigCodeForCausalLM"
     blocks = "transformer.h"
-
-    @classmethod
-    def suits(cls, model: Architecture) -> bool:
-        return all_softmax(model) and not model.family.rotary
-
-    @classmethod
-    def obstacles(cls, model: Architecture) -> Iterator[str]:
-        if model.family.encoder_decoder:
-            yield "No stock T5 has a K/V head count."
-        if model.largest_shape.cached_heads > 1:
-            yield "With learned positions, only MQA has a stock architecture. Use --groups 1."
-
-    @staticmethod
-    def engine_obstacles(model: Architecture, engine: Engine, layers_known: bool) -> Iterator[str]:
-        activation = model.config.get(
-            "activation_function", "relu" if model.family.title == "OPT" else "gelu"
-        )
-        if engine == "llama.cpp" and ("gelu" not in activation or model.mlp_width != 4 * model.hidden):
-            yield f"It takes the MLP of {BIGCODE} to be GELU, four times as wide as the model."
 
     def config(self) -> dict[str, Any]:
         model = self.model

@@ -1,42 +1,21 @@
 """GPT-NeoX as Phi, which has one LayerNorm where GPT-NeoX has two of the same input."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from surgery.architecture.model import Architecture
+from surgery.engines.stock_forms import PHI
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, renamed
-from surgery.settings.choices import Engine
-from surgery.transforms.group import all_softmax
 
 READERS = {
     "input_layernorm": ("attention.q_proj", "attention.k_proj", "attention.v_proj"),
     "post_attention_layernorm": ("mlp.dense_h_to_4h",),
 }
 
-PHI = "phi"
-
 
 class Phi(ExportTarget):
     model_type = PHI
     architecture = "PhiForCausalLM"
-
-    @classmethod
-    def suits(cls, model: Architecture) -> bool:
-        return all_softmax(model) and model.family.model_type == "gpt_neox"
-
-    @classmethod
-    def obstacles(cls, model: Architecture) -> Iterator[str]:
-        if not model.config.get("use_parallel_residual", True):
-            yield f"{PHI} runs attention and the MLP side by side, and this GPT-NeoX runs them in turn."
-        if len(set(model.shapes)) > 1:
-            yield f"{PHI} has the same number of K/V heads in every layer."
-
-    @staticmethod
-    def engine_obstacles(model: Architecture, engine: Engine, layers_known: bool) -> Iterator[str]:
-        if engine == "llama.cpp" and model.largest_shape.cached_heads < model.query_heads:
-            yield "Its converter ignores the K/V head count of the Phi architecture."
 
     def config(self) -> dict[str, Any]:
         return self.kept_as_in_llama("layer_norm_eps") | {

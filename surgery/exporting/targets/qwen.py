@@ -1,18 +1,16 @@
-"""A Llama or its kin with gated-delta layers as Qwen3.5. docs/serving.md gives the reasoning."""
+"""A Llama or its kin with gated-delta layers as Qwen3.5. docs/methods/exports.md gives the reasoning."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surgery.architecture.model import Architecture
+from surgery.engines.stock_forms import QWEN, softmax_interval
 from surgery.exporting.gguf_file import Metadata, encoded
-from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, rope_scaling, unlike_llama
+from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases
 from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, EPSILON, LinearShape
-from surgery.settings.choices import Engine
-from surgery.transforms.linear import layers_between, linear_shapes
 
 # Of the shrink that makes a Q/K norm linear, this much is in the norm before it. More would not fit in
 # bfloat16 as a gain less one, and less would push the weights below what float16 and Q8_0 can hold.
@@ -20,47 +18,11 @@ INPUT_SHRINK = 2**-8
 # How far from linear a Q/K norm may be, on a head whose mean square is HEADROOM times that on white inputs.
 NONLINEARITY, HEADROOM = 1e-3, 4
 
-QWEN = "qwen3_5_text"
-
 
 class Qwen(ExportTarget):
     model_type = QWEN
     architecture = "Qwen3_5ForCausalLM"
     converter_flags = ("--no-mtp",)  # or it expects a layer that predicts further tokens
-
-    @classmethod
-    def suits(cls, model: Architecture) -> bool:
-        return bool(linear_shapes(model))
-
-    @classmethod
-    def obstacles(cls, model: Architecture) -> Iterator[str]:
-        yield from unlike_llama(
-            model, QWEN, "linear layers", ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
-        )
-        shape, *other_shapes = set(linear_shapes(model).values())
-        if not shape.gated:
-            yield f"The linear layers of {QWEN} are gated. Use --mixer gated-delta."
-        if len(linear_shapes(model)) == model.layers:
-            yield f"{QWEN} needs one softmax layer at least. Swap fewer layers."
-        if other_shapes:
-            yield f"{QWEN} has one shape for all linear layers. Use one --value-ratio, or widen them all."
-        if shape.query_heads > shape.states:
-            yield f"{QWEN} has one query for each state. Use --query-heads {shape.states} or fewer."
-
-    @staticmethod
-    def engine_obstacles(model: Architecture, engine: Engine, layers_known: bool) -> Iterator[str]:
-        if engine != "llama.cpp":
-            return
-        shapes = linear_shapes(model).values()
-        if model.biases:
-            yield f"It has no Q, K or V biases in {QWEN}. Use --window-layers or --groups."
-        if rope_scaling(model) != "default":
-            yield f"Its converter does not carry RoPE scaling over to {QWEN}. Use --groups alone."
-        if any(shape.key_dim != shape.value_dim for shape in shapes):
-            yield "It needs --key-dim and --value-dim to be equal."
-        if not (layers_known and _softmax_interval(model)):
-            layers = layers_between(model, max(2, round(model.layers / (model.layers - len(shapes)))))
-            yield f"It needs the softmax layers evenly spaced. Use --linear-layers {layers}."
 
     @classmethod
     def corrected_gguf(cls, model: Architecture, metadata: Metadata) -> Metadata:
@@ -73,7 +35,7 @@ class Qwen(ExportTarget):
         return math.sqrt(EPSILON / self.source_config.rms_norm_eps)
 
     def config(self) -> dict[str, Any]:
-        model, linear, pairs = self.model, linear_shapes(self.model), self.model.head_dim // 2
+        model, linear, pairs = self.model, self.model.layers_of(LinearShape), self.model.head_dim // 2
         shape = next(iter(linear.values()))
         config = self.kept_as_in_llama()
         sections = [len(range(axis, pairs, 3)) for axis in range(3)]  # text has one position on all three
@@ -82,7 +44,7 @@ class Qwen(ExportTarget):
             "mrope_section": sections,
             "mrope_interleaved": True,
         }
-        if interval := _softmax_interval(model):
+        if interval := softmax_interval(model):
             config["full_attention_interval"] = interval  # llama.cpp reads this, and not the list
         return config | {
             "layer_types": [
@@ -111,7 +73,7 @@ class Qwen(ExportTarget):
         for writer in ("self_attn.o_proj.weight", "mlp.down_proj.weight"):
             tensors[writer] *= self._stream_scale
         _store_gain(tensors, "post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"])
-        if shape := linear_shapes(self.model).get(layer):
+        if shape := self.model.layers_of(LinearShape).get(layer):
             _store_gain(tensors, "input_layernorm", [f"self_attn.{part}_proj" for part in "qkvzab"])
             return _linear_layer(tensors, shape)
         if self.model.head_norms:
@@ -180,9 +142,3 @@ def _linear_layer(tensors: Tensors, shape: LinearShape) -> Tensors:
         "out_proj.weight": take("o_proj.weight"),
     }
     return tensors | {f"linear_attn.{name}": tensor for name, tensor in new.items()}
-
-
-def _softmax_interval(model: Architecture) -> int | None:
-    """n, if softmax is kept in every n-th layer and no other."""
-    kept = [layer for layer in range(model.layers) if layer not in linear_shapes(model)]
-    return kept[0] + 1 if kept and kept == list(range(kept[0], model.layers, kept[0] + 1)) else None

@@ -9,11 +9,10 @@ from torch import Tensor
 from transformers import Cache
 
 from surgery.architecture.weights import AttentionWeights
-from surgery.calibration.refit import rms
 from surgery.common.runtime import Runtime
 from surgery.methods.layer import Example, Examples
 from surgery.methods.linear.start import starting_weights
-from surgery.methods.regression import Regression
+from surgery.methods.regression import Regression, rms
 from surgery.methods.statistics import Moments
 from surgery.modeling.linear_attention import LinearAttention
 from surgery.modeling.linear_shape import LinearShape
@@ -80,8 +79,8 @@ class _WhitenedLayer:
     def solve_output(self, examples: Examples) -> None:
         output, runtime = self._module.o_proj, self._runtime
         regression = Regression(output.in_features, output.out_features, runtime.device, runtime.dtype)
-        text, features = examples.text, []
-        wanted = SOLVED_TOKENS_A_FEATURE * output.in_features // text.batches[0].tokens.numel() + 1
+        features: list[Tensor] = []
+        wanted = SOLVED_TOKENS_A_FEATURE * output.in_features // examples.tokens(0) + 1
         with output.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
             for example in islice(examples.of("fit"), wanted):
                 self._run(example)
@@ -92,9 +91,8 @@ class _WhitenedLayer:
             output.bias.copy_(solution.bias)
 
     def descend(self, examples: Examples, generator: torch.Generator) -> None:
-        text, module = examples.text, self._module
-        batches = text.indices("fit", "prefix")
-        total = EPOCHS * sum(text.batches[index].tokens.numel() for index in batches)
+        module, batches = self._module, examples.indices("fit", "prefix")
+        total = EPOCHS * sum(map(examples.tokens, batches))
         groups = [
             {"params": [weight], "peak": self._peak(name)} for name, weight in module.named_parameters()
         ]

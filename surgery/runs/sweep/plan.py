@@ -6,34 +6,51 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from surgery.architecture.cache_size import DEFAULT_CONTEXT, SERVED_IN
+from surgery.architecture.cache_size import SERVED_IN
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
-from surgery.conversion.planning import plan_for_engine
+from surgery.conversion.planning import checked_request
+from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError
+from surgery.plans.request import Request
+from surgery.plans.wording import labels, other_kind
 from surgery.reporting.commands import command
+from surgery.runs.sweep.defaults import default_points
 from surgery.runs.sweep.recipe import SweepRecipe
-from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
+from surgery.settings.convert import CALIBRATED_SHAPE_KEYS, CALIBRATION_KEYS, WIDENING_KEYS, ConvertSettings
 from surgery.settings.measuring import EvalSettings, SweepSettings
+from surgery.settings.recipe import Recipe
 from surgery.settings.uptrain import UptrainSettings
-from surgery.text.spec import context_of
 from surgery.training.plan import plan_training
-from surgery.transforms.registry import TRANSFORMS, ShapePlan, asked_for, default_points, other_kind
+
+# The settings that a point's label states, or that its name leaves out.
+LABELLED_KEYS = {
+    *CALIBRATED_SHAPE_KEYS,
+    *WIDENING_KEYS,
+    "groups",
+    "keep",
+    "method",
+    "rope_dim",
+    "window",
+    "data",
+    "text_field",
+    "device",
+}
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    shapes: ShapePlan  # with stand-ins for any layers that are yet to be chosen
+    request: Request  # with stand-ins for any layers that are yet to be chosen
 
     @property
     def settings(self) -> ConvertSettings:
-        return self.shapes.settings
+        return self.request.settings
 
 
 @dataclass(frozen=True)
-class SweepPlan:
+class SweepJob:
     source: Source
     candidates: list[Candidate]
     training: UptrainSettings | None  # of every point
@@ -41,6 +58,16 @@ class SweepPlan:
     settings: SweepSettings
     context: int
     output: Output
+
+    @property
+    def scores_fp8(self) -> bool:
+        return self.settings.fp8 and not self.source.architecture.family.encoder_decoder
+
+    def recipe(self, candidate: Candidate, output: Path) -> Recipe:
+        stages: list[dict[str, Any]] = [{"convert": candidate.settings}]
+        if self.training:
+            stages.append({"uptrain": self.training})
+        return Recipe.build({"model": self.source.name, "output": output, "stages": stages})
 
     def folder_name(self, candidate: Candidate) -> str:
         words = "".join(letter if letter.isalnum() else " " for letter in candidate.name).split()
@@ -59,7 +86,7 @@ class SweepPlan:
         return " && ".join(commands)
 
 
-def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
+def plan_sweep(flags: dict[str, Any]) -> SweepJob:
     """`flags` are the arguments of the verb, which win over its recipe."""
     settings = SweepSettings.from_arguments(flags)
     recipe = SweepRecipe.load(flags["recipe"]) if flags["recipe"] else SweepRecipe.build({})
@@ -83,24 +110,22 @@ def plan_sweep(flags: dict[str, Any]) -> SweepPlan:
         **flags | {"data": flags["eval_data"], "baseline": source.name, "record": False}
     )
     if scoring.cache_bits:
-        raise SurgeryError(
-            "A sweep scores every point with and without an FP8 cache. Leave out fp8_cache and cache_dtype."
-        )
-    context = source.architecture.fit_length(scoring.context, DEFAULT_CONTEXT, "--context")
+        raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out cache_dtype.")
+    context = source.architecture.context(scoring.context)
     flags = flags | {
         "context": scoring.context,
         "max_kl": None,
         "max_cache": None,
-    }  # those choose among points
+    }  # those two choose a point
     scoring = scoring.override(context=context)
-    plan = SweepPlan(
+    job = SweepJob(
         source, _candidates(source, recipe, flags, settings), training, scoring, settings, context, output
     )
-    for candidate in plan.candidates:
+    for candidate in job.candidates:
         if training:
-            model = replace(source, architecture=candidate.shapes.converted)
+            model = replace(source, architecture=candidate.request.converted)
             plan_training(model, Source.locate(str(training.teacher)), training, output, {}, resume=False)
-    return plan
+    return job
 
 
 def _candidates(
@@ -110,15 +135,12 @@ def _candidates(
     shared = ConvertSettings.build(recipe.convert).override(**flags)
     found: dict[str, Candidate] = {}
     refusals = []
-    own = [{"max_cache": budget.max_cache}] * (
-        0 < (budget.max_cache or 0) < 1 and not model.family.encoder_decoder
-    )
-    for point in named or [*default_points(model, shared.engine), *own]:
+    for point in named or default_points(model, ENGINES[shared.engine], budget.max_cache):
         settings = ConvertSettings.build(recipe.convert | point).override(**flags)
         if not settings.calibrates:
             settings = ConvertSettings.build(settings.model_dump(exclude=CALIBRATION_KEYS))
         try:
-            shapes = plan_for_engine(model, settings)
+            request = checked_request(model, settings)
         except SurgeryError as error:
             if named:
                 raise SurgeryError(
@@ -127,13 +149,13 @@ def _candidates(
             refusals.append(f"Leaving out {_name(settings, point)}: {error}")
             continue
         if not named and (
-            reason := _needless(shapes, budget, bool(recipe.uptrain or flags["uptrain_tokens"]))
+            reason := _needless(request, budget, bool(recipe.uptrain or flags["uptrain_tokens"]))
         ):
             refusals.append(f"Leaving out {_name(settings, point)}: {reason}")
             continue
         # Flags may have made two points the same.
-        candidate = Candidate(_name(shapes.settings, point), shapes)
-        found.setdefault(json.dumps(shapes.settings.recorded()), candidate)
+        candidate = Candidate(_name(request.settings, point), request)
+        found.setdefault(json.dumps(request.settings.recorded()), candidate)
     if not found:
         raise SurgeryError("\n".join([f"No conversion suits {source.name}.", *refusals[-3:]]))
     for refusal in refusals:
@@ -141,26 +163,21 @@ def _candidates(
     return _with_unique_names(list(found.values()))
 
 
-def _needless(shapes: ShapePlan, budget: SweepSettings, trains: bool) -> str | None:
+def _needless(request: Request, budget: SweepSettings, trains: bool) -> str | None:
     """Why a default point is not worth making."""
-    model, settings = shapes.source, shapes.settings
+    model, settings = request.source, request.settings
     if not (settings.calibrates or trains or model.family.encoder_decoder):
         return "without training, pooling ruins a model."
-    context, bits = (
-        context_of(model, settings),
-        8 if budget.fp8 and not model.family.encoder_decoder else None,
-    )
-    share = shapes.converted.cache_size(SERVED_IN).rounded(bits).at(context) / model.cache_size(SERVED_IN).at(
-        context
-    )
+    bits = 8 if budget.fp8 and not model.family.encoder_decoder else None
+    held = request.converted.cache_size(SERVED_IN).rounded(bits).at(request.context)
+    share = held / model.cache_size(SERVED_IN).at(request.context)
     return f"it keeps at least {share:.0%} of the cache." if share > (budget.max_cache or math.inf) else None
 
 
 def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
     """Its method and size, then whatever else sets it apart. Never a path."""
-    parts = [transform.label(settings) for transform in asked_for(settings)]
-    said = {"data", "text_field", "device", *(key for transform in TRANSFORMS for key in transform.size_keys)}
-    others = {key: getattr(settings, key) for key in point if key not in said}
+    parts = labels(settings)
+    others = {key: getattr(settings, key) for key in point if key not in LABELLED_KEYS}
     for key, value in others.items():
         words = key.replace("_", " ")
         parts.append(words if value is True else f"no {words}" if value is False else f"{words} {value}")

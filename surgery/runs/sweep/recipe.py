@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from surgery.common.json_yaml import read_yaml
 from surgery.errors import SurgeryError
+from surgery.provenance import migrations
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.recipe import Versioned
@@ -52,7 +53,7 @@ class SweepRecipe(Versioned):
         if not isinstance(content, dict):
             raise SurgeryError(f"Recipe {path} must be a YAML mapping with `points` or a `grid`.")
         bare: dict[str, Any] = {"uptrain": {}} if content.get("uptrain", True) is None else {}
-        recipe = cls.build(content | bare, where=f"Recipe {path}")
+        recipe = cls.build(migrations.recipe(content) | bare, where=f"Recipe {path}")
         for point in ({}, *recipe.named_points()):
             ConvertSettings.build(recipe.convert | point, where=f"Recipe {path}")
         return recipe

@@ -1,4 +1,4 @@
-"""Make and score each point of a sweep, and report on them all."""
+"""Make each point of a sweep by running its recipe, score it, and report on them all."""
 
 import shutil
 import time
@@ -6,141 +6,136 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from surgery.checkpoint.output import Output
-from surgery.checkpoint.source import CONFIG, RECORD, Source
-from surgery.common.digests import fingerprint
+from surgery.checkpoint.source import Source
+from surgery.common.digests import files_digest, fingerprint
 from surgery.common.progress import say
-from surgery.conversion.planning import plan_conversion
-from surgery.conversion.stage import convert_checkpoint
 from surgery.errors import SurgeryError, first_line
 from surgery.evaluation.figures import Baseline
 from surgery.evaluation.subject import Subject
+from surgery.provenance import migrations
 from surgery.provenance import record as provenance
-from surgery.provenance.inputs import Inputs, chain_differences, model_inputs, recorded_inputs
+from surgery.provenance.inputs import NOT_INPUTS, Inputs, inputs_of
 from surgery.reporting.files import PAGE, write_report
 from surgery.results.evaluation import Evaluation
 from surgery.results.sweep import Sweep
-from surgery.runs.planning import plan_uptraining
-from surgery.runs.sweep.keys import PointKeys
-from surgery.runs.sweep.plan import Candidate, SweepPlan
+from surgery.runs.planning import data_digest
+from surgery.runs.runner import run_recipe
+from surgery.runs.sweep.plan import Candidate, SweepJob
 from surgery.runs.sweep.state import Finished, SweepState
-from surgery.runs.sweep.summary import Outcome, summarise
-from surgery.runs.sweep.text import Texts
-from surgery.settings.recipe import Recipe
-from surgery.training.stage import uptrain_checkpoint
+from surgery.runs.sweep.summary import Outcome, summarise, unmeasured
+from surgery.runs.sweep.text import unseen_evaluator
+from surgery.settings.measuring import Limits
+from surgery.training.plan import OPERATIONAL_KEYS
 
 
-def run_sweep(plan: SweepPlan, afresh: bool, resume: bool) -> Sweep:
+def run_sweep(job: SweepJob, afresh: bool, resume: bool) -> Sweep:
     started = time.perf_counter()
-    with plan.output.writing() as folder:
-        state = SweepState(plan.output, afresh)
-        runner = _Runner(plan, state, afresh, resume)
+    with job.output.writing() as folder:
+        state = SweepState(job.output, afresh)
+        runner = _Runner(job, state, afresh, resume)
         control = runner.control()
         outcomes: list[Outcome] = []
-        for number, candidate in enumerate(plan.candidates, start=1):
-            say(f"Point {number} of {len(plan.candidates)}: {candidate.name}")
+        for number, candidate in enumerate(job.candidates, start=1):
+            say(f"Point {number} of {len(job.candidates)}: {candidate.name}")
             outcomes.append((candidate, runner.outcome(candidate)))
         if not any(isinstance(outcome, Finished) for _, outcome in outcomes):
             raise SurgeryError(f"Every point failed. The first: {outcomes[0][1]}")
-        sweep, report = summarise(plan, control, outcomes)
-        sweep = replace(sweep, report=str(plan.output.path / PAGE), seconds=time.perf_counter() - started)
+        sweep, report = summarise(job, control, outcomes)
+        sweep = replace(sweep, report=str(job.output.path / PAGE), seconds=time.perf_counter() - started)
         state.save(folder)
         write_report(folder, report, sweep, "sweep")
     return sweep
 
 
+def estimate_sweep(job: SweepJob) -> Sweep:
+    started, points = time.perf_counter(), []
+    for candidate in job.candidates:
+        run = run_recipe(job.recipe(candidate, job.output.unfinished / "model"), True, False, dry_run=True)
+        costs = [each.estimate for each in (run.conversion, *run.uptrainings) if each and each.estimate]
+        largest = max(costs, key=lambda each: each.memory_bytes + (each.device_memory_bytes or 0))
+        blank = unmeasured(job, candidate.name, job.command(candidate), candidate.request.converted, False)
+        points.append(replace(blank, estimate=replace(largest, seconds=sum(each.seconds for each in costs))))
+    return Sweep(
+        job.source.name, str(job.output.path), job.context, points, seconds=time.perf_counter() - started
+    )
+
+
 class _Runner:
-    def __init__(self, plan: SweepPlan, state: SweepState, afresh: bool, resume: bool) -> None:
-        self._plan, self._state, self._afresh, self._resume = plan, state, afresh, resume
-        self._texts = Texts(plan)
-        self._evaluator = evaluator = self._texts.evaluator()
-        rounds = plan.settings.fp8 and not plan.source.architecture.family.encoder_decoder
-        untimed = {"fp8_cache": True, "contexts": None, "batch_sizes": None, "largest_batch": False}
-        self._rounded = [replace(evaluator, settings=evaluator.settings.model_copy(update=untimed))] * rounds
-        self._keys = PointKeys(plan, evaluator, self._texts, state, rounds)
+    def __init__(self, job: SweepJob, state: SweepState, afresh: bool, resume: bool) -> None:
+        self._job, self._state, self._afresh, self._resume = job, state, afresh, resume
+        self._evaluator = evaluator = unseen_evaluator(job)
+        untimed = {"cache_dtype": "fp8", "contexts": None, "batch_sizes": None, "largest_batch": False}
+        rounded = replace(evaluator, settings=evaluator.settings.model_copy(update=untimed))
+        self._rounded = [rounded] if job.scores_fp8 else []
+        scoring = evaluator.settings.model_dump(exclude={*Limits.model_fields, *NOT_INPUTS, "baseline"})
+        self._scoring = (
+            inputs_of(job.source, {}),
+            evaluator.inputs_digest([*evaluator.texts, *evaluator.full_contexts, *evaluator.other_probes]),
+            [probe.prompts for probe in evaluator.chats],
+            migrations.keyed_settings(scoring),
+            [files_digest([Path(name)]) for name in evaluator.settings.tasks or [] if Path(name).is_file()],
+            evaluator.runtime.label,
+            job.scores_fp8,
+        )
 
     def control(self) -> list[Evaluation]:
         """The source with an FP8 cache, if that is wanted."""
-        if (key := self._keys.of(None)) not in self._state.points:
-            evaluations = [each.run(Subject(self._plan.source), self._baseline) for each in self._rounded]
-            self._state.add(key, Finished(evaluations, [], [], None))
+        if (key := fingerprint(self._scoring, None)) not in self._state.points:
+            evaluations = [each.run(Subject(self._job.source), self._baseline) for each in self._rounded]
+            self._state.add(key, Finished(evaluations))
         return self._state.points[key].evaluations
 
     def outcome(self, candidate: Candidate) -> Finished | str:
         """The point's figures, or why it failed. A failure is not saved, so the next run tries again."""
         try:
-            key, kept, inputs = (
-                self._keys.of(candidate),
-                self._plan.kept(candidate),
-                self._keys.inputs(candidate),
-            )
-            is_kept = kept is not None and self._holds(kept, inputs, key)
-            if key in self._state.points and (kept is None or is_kept):
-                say("It had finished.")
-                return self._state.points[key]
-            scratch, started = self._plan.output.unfinished / fingerprint(inputs), time.perf_counter()
-            keeping = (
-                Output.choose(kept, self._plan.source.folder, self._afresh) if kept and not is_kept else None
-            )
-            model = kept if kept and is_kept else self._make(candidate, scratch)
-            self._state.add(
-                key, self._score(candidate, model, None if is_kept else time.perf_counter() - started)
-            )
-            if keeping:
-                with keeping.writing() as folder:  # the config first, so that what a kill leaves is no model
-                    for path in sorted(model.iterdir(), key=lambda path: path.name != CONFIG):
-                        shutil.move(path, folder)
+            return self._finished(candidate)
         except Exception as error:  # whatever stops one point, the others are still worth having
             known = isinstance(error, SurgeryError)
             reason = str(error if known else SurgeryError(f"{type(error).__name__}: {first_line(error)}"))
             say(f"Warning: {candidate.name} failed. {reason}")
             return reason
-        shutil.rmtree(scratch, ignore_errors=True)
+
+    def _finished(self, candidate: Candidate) -> Finished:
+        source, settings, kept = self._job.source, candidate.settings, self._job.kept(candidate)
+        inputs = [inputs_of(source, settings.recorded(), text=data_digest(source, settings)), *self._training]
+        key, scratch = fingerprint(self._scoring, inputs), self._job.output.unfinished / fingerprint(inputs)
+        is_made, started = False, time.perf_counter()
+        if kept or key not in self._state.points:
+            if not self._resume:
+                shutil.rmtree(scratch, ignore_errors=True)
+            recipe = self._job.recipe(candidate, kept or scratch / "model")
+            run = run_recipe(recipe, self._afresh, not self._afresh, dry_run=False)
+            is_made = bool(run.conversion or run.uptrainings)
+        if is_made or key not in self._state.points:
+            seconds, model = (
+                time.perf_counter() - started if is_made else None,
+                Source.locate(kept or scratch / "model"),
+            )
+            evaluations = [
+                each.run(Subject(model), self._baseline) for each in (self._evaluator, *self._rounded)
+            ]
+            chosen = provenance.layer_ranking(model)[: len(candidate.request.chosen_layers)]
+            errors = provenance.layer_errors(model) if settings.calibrates else []
+            self._state.add(
+                key, Finished(evaluations, chosen, errors, seconds, provenance.planned_layers(model), inputs)
+            )
+            shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            say("It had finished.")
         return self._state.points[key]
 
     @cached_property
     def _baseline(self) -> Baseline | None:
         return self._evaluator.run_baseline()
 
-    def _holds(self, kept: Path, inputs: list[Inputs], key: str) -> bool:
-        """Whether that folder has this point's model. Another is never replaced unasked."""
-        if self._afresh or not (kept / RECORD).is_file():
-            return False
-        if (saved := recorded_inputs(kept, len(inputs))) is None:
-            return key in self._state.points and self._state.points[key].evaluations[0].context is None
-        if changes := chain_differences(saved, inputs):
-            raise SurgeryError(
-                f"{kept} already exists, and differs in {changes}. Give --keep-models another folder."
+    @cached_property
+    def _training(self) -> list[Inputs]:
+        if (training := self._job.training) is None:
+            return []
+        settings = migrations.keyed_settings(training.model_dump(exclude=OPERATIONAL_KEYS))
+        settings["time limit"] = training.max_time  # each point is trained for as long
+        return [
+            inputs_of(
+                None, settings, Source.locate(str(training.teacher)), data_digest(self._job.source, training)
             )
-        return True
-
-    def _make(self, candidate: Candidate, scratch: Path) -> Path:
-        plan, start, trained = self._plan, scratch / "start", scratch / "trained"
-
-        def is_missing(folder: Path) -> bool:
-            if self._resume and (folder / CONFIG).is_file():
-                return False
-            shutil.rmtree(folder, ignore_errors=True)
-            return True
-
-        if is_missing(start):
-            recipe = Recipe.build(
-                {"model": plan.source.name, "output": start, "stages": [{"convert": candidate.settings}]}
-            )
-            converting = replace(
-                plan_conversion(recipe, True, self._resume), inputs=lambda: self._keys.inputs(candidate)[0]
-            )
-            convert_checkpoint(converting, self._texts.to_fit_on(candidate.settings))
-        if plan.training and is_missing(trained):
-            recipe = Recipe.build({"model": start, "output": trained, "stages": [{"uptrain": plan.training}]})
-            training = plan_uptraining(recipe, True, self._resume)
-            inputs = model_inputs(training.model) | self._keys.inputs(candidate)[1]
-            uptrain_checkpoint(replace(training, inputs=lambda: inputs), time.perf_counter())
-        return trained if plan.training else start
-
-    def _score(self, candidate: Candidate, folder: Path, seconds: float | None) -> Finished:
-        model = Source.locate(folder)
-        evaluations = [each.run(Subject(model), self._baseline) for each in (self._evaluator, *self._rounded)]
-        chosen = provenance.layer_ranking(model)[: len(candidate.shapes.chosen_layers or [])]
-        errors = provenance.layer_errors(model) if candidate.settings.calibrates else []
-        return Finished(evaluations, chosen, errors, seconds, provenance.planned_layers(model))
+        ]

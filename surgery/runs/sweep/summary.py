@@ -5,50 +5,39 @@ from dataclasses import replace
 from surgery.architecture.cache_size import SERVED_IN
 from surgery.architecture.model import Architecture
 from surgery.evaluation.verdict import GRAVITY, judged
-from surgery.reporting.entries import Entry, Report, series_of
+from surgery.plans.request import resolve
+from surgery.plans.wording import other_kind
+from surgery.reporting.entries import Entry, Report
 from surgery.results.evaluation import DO_NOT_SHIP, Evaluation
 from surgery.results.sweep import FP8_SUFFIX, SOURCE, Point, Sweep
-from surgery.runs.sweep.plan import Candidate, SweepPlan
+from surgery.runs.sweep.plan import Candidate, SweepJob
 from surgery.runs.sweep.state import Finished
 from surgery.settings.measuring import SweepSettings
-from surgery.transforms.registry import PLANNED
 
 Outcome = tuple[Candidate, Finished | str]  # a string says why it failed
 
 
-def unmeasured(
-    plan: SweepPlan, name: str, command: str | None, model: Architecture, fp8_cache: bool
-) -> Point:
-    held = model.cache_size(SERVED_IN).rounded(8 if fp8_cache else None).at(plan.context)
-    whole = plan.source.architecture.cache_size(SERVED_IN).at(plan.context)
+def unmeasured(job: SweepJob, name: str, command: str | None, model: Architecture, fp8_cache: bool) -> Point:
+    held = model.cache_size(SERVED_IN).rounded(8 if fp8_cache else None).at(job.context)
+    whole = job.source.architecture.cache_size(SERVED_IN).at(job.context)
     return Point(name, command, fp8_cache, held, held / whole)
 
 
-def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome]) -> tuple[Sweep, Report]:
+def summarise(job: SweepJob, control: list[Evaluation], outcomes: list[Outcome]) -> tuple[Sweep, Report]:
     evaluation = next(outcome.evaluations[0] for _, outcome in outcomes if isinstance(outcome, Finished))
     assert evaluation.baseline is not None
-    source = plan.source.architecture
-    entries, points = [Entry(SOURCE, SOURCE, source.cache_size(SERVED_IN), evaluation.baseline, None)], []
+    source = job.source.architecture
+    entries, points = [Entry(SOURCE, evaluation.baseline, None, SOURCE, source.cache_size(SERVED_IN))], []
 
     def add(name: str, series: str, model: Architecture, command: str | None, finished: Finished) -> None:
         for found in finished.evaluations:
-            label = name + FP8_SUFFIX * found.fp8_cache
+            is_fp8 = found.cache_bits == 8
+            label = name + FP8_SUFFIX if is_fp8 else name
             # Its folder is gone, and the baseline is stated once.
-            found = replace(
-                judged(found, plan.scoring), model=replace(found.model, name=label), baseline=None
-            )
-            entries.append(
-                Entry(
-                    label,
-                    series,
-                    model.cache_size(SERVED_IN),
-                    found.model,
-                    found,
-                    finished.layer_errors,
-                    command,
-                )
-            )
-            blank = unmeasured(plan, label, command, model, found.fp8_cache)
+            found = replace(judged(found, job.scoring), model=replace(found.model, name=label), baseline=None)
+            size = model.cache_size(SERVED_IN)
+            entries.append(Entry(label, found.model, found, series, size, finished.layer_errors, command))
+            blank = unmeasured(job, label, command, model, is_fp8)
             points.append(
                 replace(
                     blank,
@@ -61,49 +50,34 @@ def summarise(plan: SweepPlan, control: list[Evaluation], outcomes: list[Outcome
                 )
             )
 
-    add(SOURCE, SOURCE, source, None, Finished(control, [], [], None))
+    add(SOURCE, SOURCE, source, None, Finished(control))
     for candidate, outcome in outcomes:
-        model, command = candidate.shapes.converted, plan.command(candidate)
+        model, command = candidate.request.converted, job.command(candidate)
         if isinstance(outcome, str):
-            points.append(replace(unmeasured(plan, candidate.name, command, model, False), error=outcome))
-            continue
-        if outcome.planned:
+            points.append(replace(unmeasured(job, candidate.name, command, model, False), error=outcome))
+        elif outcome.planned:
             add(
                 candidate.name,
                 "planned",
-                source.with_shapes(PLANNED.shapes(source, outcome.planned)),
+                candidate.request.with_entries(outcome.planned).converted,
                 command,
                 outcome,
             )
-            continue
-        model = candidate.shapes.ranked(outcome.chosen_layers).converted
-        add(candidate.name, series_of(model, candidate.settings.method), model, command, outcome)
+        else:
+            model = resolve(source, candidate.settings, outcome.chosen_layers).converted
+            add(candidate.name, other_kind(model) or str(candidate.settings.method), model, command, outcome)
 
-    best, verdict = choose(points, plan.settings.override(**dict(plan.scoring)))
+    best, verdict = choose(points, job.settings.override(**dict(job.scoring)))
     sweep = Sweep(
-        plan.source.name,
-        str(plan.output.path),
-        plan.context,
-        evaluation.baseline,
-        points,
-        best,
-        verdict,
-        None,
-        0,
+        job.source.name, str(job.output.path), job.context, points, evaluation.baseline, best, verdict
     )
     failures = {point.name: point.error for point in points if point.error}
-    name, command_line = (best.name, best.command) if best else (None, None)
-    return sweep, Report(
-        f"Conversions of {plan.source.name}",
-        judged(evaluation, plan.scoring),
-        entries,
-        plan.context,
-        best.evaluation.verdict if best and best.evaluation else None,
-        verdict,
-        name,
-        command_line,
-        failures,
+    report = Report(
+        f"Conversions of {job.source.name}", judged(evaluation, job.scoring), entries, job.context
     )
+    if best and best.evaluation:
+        report = replace(report, verdict=best.evaluation.verdict, best=best.name, command=best.command)
+    return sweep, replace(report, choice=verdict, failures=failures)
 
 
 def choose(points: list[Point], budget: SweepSettings) -> tuple[Point | None, str | None]:
@@ -120,21 +94,23 @@ def choose(points: list[Point], budget: SweepSettings) -> tuple[Point | None, st
         if not (budget.given and point.decision == DO_NOT_SHIP)
     ]
     if not within:
-        return (
-            None,
-            f"No point is within {' and '.join(limits)}. Widen that, or uptrain with --uptrain-tokens.",
-        )
+        return None, f"No point is within {' and '.join(limits)}. Widen that, or add --uptrain-tokens."
     _, kl, share, best = min(within, key=lambda each: each[:3] if budget.max_cache else each[2::-1])
-    advice = " Turn on your engine's FP8 cache, as with vLLM's --kv-cache-dtype fp8." * best.fp8_cache
+    sentences = [
+        f"Within {' and '.join(limits)}, the best is {best.name}:",
+        f"worst KL {kl:.3g} at {share:.1%} of the cache.",
+        f"Its verdict: {best.decision}.",
+    ]
+    if best.command is None:
+        sentences.append("It needs no conversion.")
+    if best.fp8_cache:
+        sentences.append("Turn on your engine's FP8 cache, as with vLLM's --kv-cache-dtype fp8.")
     rivals = (rival for point in points if point.evaluation for rival in point.evaluation.rivals)
-    if better := [
-        r
-        for r in rivals
-        if r.of == "baseline" and r.cache_share <= share and r.worst_kl < (kl or 0) and r.bits < 8
-    ]:
-        rival = better[0]
-        advice += f" The source with a {rival.bits}-bit cache is no larger, and has KL {rival.worst_kl:.3g}."
-    return best, (
-        f"Within {' and '.join(limits)}, the best is {best.name}: worst KL {kl:.3g} at {share:.1%} of the "
-        f"cache. Its verdict: {best.decision}.{' It needs no conversion.' * (best.command is None)}{advice}"
+    smaller = (
+        rival for rival in rivals if rival.of == "baseline" and rival.bits < 8 and rival.cache_share <= share
     )
+    if rival := next((each for each in smaller if each.worst_kl < (kl or 0)), None):
+        sentences.append(
+            f"The source with a {rival.bits}-bit cache is no larger, and has KL {rival.worst_kl:.3g}."
+        )
+    return best, " ".join(sentences)

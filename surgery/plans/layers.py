@@ -1,15 +1,14 @@
-"""Which layers a transform takes: those that are named, or a share of them. No torch."""
+"""Which layers a method takes: those that are named, or a share of them. No torch."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
-from surgery.architecture.allocation import vllm_padded
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.settings.base import flag_name
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.layer_specs import parse_layers
-from surgery.transforms.base import Room
 
 
 def named_layers(model: Architecture, settings: ConvertSettings, key: str) -> list[int]:
@@ -31,12 +30,17 @@ def require_convertible(model: Architecture, layers: list[int]) -> list[int]:
 
 
 def take_layers(
-    model: Architecture, settings: ConvertSettings, key: str, room: Room
+    model: Architecture,
+    settings: ConvertSettings,
+    key: str,
+    free: list[int],
+    worth_converting: Callable[[int, int], int],
+    ranked: bool,
 ) -> tuple[list[int], bool]:
-    """The layers, and whether they are to be chosen by measurement."""
+    """The layers, and whether measurement chooses them. If `ranked`, `free` starts with the cheapest."""
     if not isinstance(share := parse_layers(getattr(settings, key)), Fraction):
         return sorted(set(named_layers(model, settings, key))), False
-    count, free = math.floor(share * len(model.convertible_layers) + Fraction(1, 2)), room.free
+    count = math.floor(share * len(model.convertible_layers) + Fraction(1, 2))
     if not count:
         raise SurgeryError(
             f"That share of {model.name}'s {model.layers} layers is none of them. "
@@ -47,12 +51,18 @@ def take_layers(
             f"{flag_name(key)} asks for {count} of {model.name}'s {model.layers} layers, and only "
             f"{len(free)} are neither converted otherwise nor windowed as tightly already. Lower that share."
         )
-    if settings.engine == "vllm":
-        count = _unpadded(model, count)
+    count = worth_converting(count, model.layers)
     spread = [free[(place + 1) * len(free) // count - 1] for place in range(count)]
-    return sorted(free[:count] if room.ranked else spread), count < len(free)
+    return sorted(free[:count] if ranked else spread), count < len(free)
 
 
-def _unpadded(model: Architecture, count: int) -> int:
-    """The fewest layers to convert that leave vLLM with no more full ones, padding included."""
-    return min(range(1, count + 1), key=lambda each: (vllm_padded([model.layers - each, each])[0], each))
+def unnamed_layers(source: Architecture, settings: ConvertSettings) -> list[int]:
+    owners: dict[int, str] = {}
+    for key in (key for key in ("linear_layers", "window_layers") if getattr(settings, key)):
+        for layer in named_layers(source, settings, key):
+            if owners.setdefault(layer, key) != key:
+                raise SurgeryError(
+                    f"Layer {layer} is named twice, by {flag_name(owners[layer])} and by "
+                    f"{flag_name(key)}. Keep one."
+                )
+    return [layer for layer in source.convertible_layers if layer not in owners]

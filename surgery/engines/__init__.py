@@ -1,0 +1,1 @@
+"""What each serving engine loads, and the cache that it sets aside. No torch."""

@@ -1,0 +1,57 @@
+"""Read the entries of --layers, such as `window 256` and `latent 96+32`, as shapes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from surgery.architecture.model import Architecture
+from surgery.errors import SurgeryError
+from surgery.modeling.layer_shape import LayerShape
+from surgery.plans.heads import valid_groups
+from surgery.plans.latent import latent_shape
+from surgery.plans.layers import require_convertible
+from surgery.plans.linear import linear_shape, with_value_heads
+from surgery.plans.window import window_shape
+from surgery.settings.convert import ConvertSettings
+from surgery.settings.layer_specs import UNCHANGED, parse_plan
+
+FORMS = UNCHANGED, "heads G", "latent R[+r] [normed]", "linear", "window W [SINK] [heads G]"
+
+
+def given_plan(model: Architecture, text: str) -> dict[int, LayerShape]:
+    """From --layers."""
+    entries = parse_plan(text)
+    if (last := max(entries, default=0)) >= model.layers:
+        raise SurgeryError(f"{model.name} has no layer {last}. In --layers, name 0-{model.layers - 1}.")
+    require_convertible(model, [layer for layer, entry in entries.items() if entry != UNCHANGED])
+    return read_plan(model, entries)
+
+
+def read_plan(model: Architecture, entries: Mapping[int, str]) -> dict[int, LayerShape]:
+    """The shapes of the layers that change."""
+    changed = [layer for layer, entry in entries.items() if entry != UNCHANGED]
+    shapes = {entry: read_entry(model, entry) for entry in {entries[layer] for layer in changed}}
+    return {layer: model.placed(shapes[entries[layer]], layer) for layer in changed}
+
+
+def read_entry(model: Architecture, entry: str) -> LayerShape:
+    if found := re.fullmatch("heads ([0-9]+)", entry):
+        return replace(model.stock_shape, kv_heads=_heads(model, found[1]))
+    if found := re.fullmatch(r"latent ([1-9][0-9]*)(?: ?\+ ?([0-9]+))?( normed)?", entry):
+        return latent_shape(model, int(found[1]), int(found[2]) if found[2] else None, bool(found[3]))
+    if entry == "linear":
+        defaults = ConvertSettings.build({})
+        return with_value_heads([linear_shape(model, defaults)], defaults)[0]
+    if found := re.fullmatch(
+        "window ([1-9][0-9]*)(?: (first|constant|logit|none))?(?: heads ([0-9]+))?", entry
+    ):
+        heads = _heads(model, found[3]) if found[3] else model.stock_shape.kv_heads
+        return window_shape(model, heads, int(found[1]), found[2] or "first")
+    raise SurgeryError(f"--layers has {entry!r}, which is not a shape. Write one of: {', '.join(FORMS)}.")
+
+
+def _heads(model: Architecture, count: str) -> int:
+    if int(count) not in (valid := valid_groups(model)):
+        choices = f"Choose from {', '.join(map(str, valid))}." if valid else "It has none left to share."
+        raise SurgeryError(f"{model.name} cannot keep {count} K/V heads. {choices}")
+    return int(count)
