@@ -84,6 +84,7 @@ KNOW_THE_KINDS = (
     "architecture/model.py",
     "planner/menu.py",
     "runs/sweep/defaults.py",
+    "provenance/migrations.py",
 )
 KIND_WORDS = re.compile(
     r"(?i)(softmax|grouped|linear|latent)(shape|attention|_layers|_shapes?|_dim)?|mla|all_softmax|recurrent|kind"

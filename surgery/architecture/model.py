@@ -60,10 +60,8 @@ class Architecture:
         if family.native_groups:
             kv_heads = size("num_key_value_heads", kv_heads)
         head_dim = size("head_dim", head_dim) if "head_dim" in family.defaults else max(1, head_dim)
-        if (
-            family.feature(config, "sliding_window")
-            and family.feature(config, "use_sliding_window") is not False
-        ):
+        feature = partial(family.feature, config)
+        if feature("sliding_window") and feature("use_sliding_window") is not False:
             size("sliding_window")
         kinds = family.text_config(config).get("layer_types") if "layer_types" in family.defaults else None
         if kinds is not None and (not isinstance(kinds, list) or len(kinds) != layers):
@@ -143,20 +141,16 @@ class Architecture:
         """Whether RoPE acts in that layer."""
         if stated := self.feature("no_rope_layers"):  # despite its name, 1 means RoPE
             return bool(stated[layer])
-        return (
-            self.family.rotary
-            and (layer + 1) % (self.feature("no_rope_layer_interval") or self.layers + 1) > 0
-        )
+        interval = self.feature("no_rope_layer_interval")
+        return self.family.rotary and not (interval and (layer + 1) % interval == 0)
 
     @property
     def rotated_dim(self) -> int:
         """Of a head, in a family that lists `partial_rotary_factor`."""
         if (default := self.feature("partial_rotary_factor")) is None:
             return self.head_dim
-        return int(
-            self.head_dim
-            * rope_settings(self.family.text_config(self.config)).get("partial_rotary_factor", default)
-        )
+        rope = rope_settings(self.family.text_config(self.config))
+        return int(self.head_dim * rope.get("partial_rotary_factor", default))
 
     def placed(self, shape: LayerShape, layer: int) -> LayerShape:
         """With that layer's own window and RoPE."""
@@ -380,10 +374,8 @@ def _windows(family: Family, config: dict[str, Any], layers: int) -> list[int | 
 def scaled_positions(config: Mapping[str, Any], positions: int) -> int:
     """Some configs state the length before scaling. As in vLLM, linear and dynamic scaling multiply it."""
     rope = rope_settings(config)
-    factor, original = (
-        rope.get("factor"),
-        rope.get("original_max_position_embeddings", config.get("original_max_position_embeddings")),
-    )
+    key = "original_max_position_embeddings"
+    factor, original = rope.get("factor"), rope.get(key, config.get(key))
     if rope["rope_type"] not in STRETCHING_ROPES or not isinstance(factor, int | float):
         return positions
     return max(positions, int(min(LARGEST_SIZE, factor * (original if type(original) is int else positions))))

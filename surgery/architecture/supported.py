@@ -29,13 +29,11 @@ def family_of(name: str, config: dict[str, Any]) -> Family:
     if (family := row_of(config)) is None:
         model_type, inner = config.get("model_type"), config.get("text_config")
         around = f", around {inner.get('model_type')!r}" if isinstance(inner, dict) else ""
-        export = " If it is an export, use the model that it was exported from." * (
-            model_type in EXPORTED_TYPES
-        )
+        advice = " If it is an export, use the model that it was exported from."
         raise SurgeryError(
             f"{name} has model_type {model_type!r}{around}, which is not supported for conversion. "
             "`surgery inspect` says what its cache takes, and docs/families.md lists those that convert."
-            + export
+            + (advice if model_type in EXPORTED_TYPES else "")
         )
     if fault := _fault(config, family):
         raise SurgeryError(f"{name} {fault}")

@@ -53,10 +53,8 @@ class Tuner:
         self._runner, self._replaced, self._norm, self._head = runner, replaced, norm, head
         source, model = runner.reader.architecture, runner.loader.architecture
         changed = [layer for layer, shape in enumerate(model.shapes) if shape != source.shapes[layer]]
-        self._gains, self._kept = (
-            Gains(model, runner.runtime.device),
-            1.0,
-        )  # and the share of them that is kept
+        self._gains = Gains(model, runner.runtime.device)
+        self._kept = 1.0  # of the gains
         self._offsets = Offsets(model, changed, runner.activations, kl)
         self._rate = RATE * (max(kl, 0) / model.layers) ** 0.5
         self._resident: dict[

@@ -108,8 +108,10 @@ class TensorReader:
         """transformers loads an incomplete checkpoint with random weights in the gaps, so look first."""
         architecture, family = self.architecture, self.architecture.family
         needed = [architecture.embedding_weight, self.head_weight]
-        needed += [f"{family.base}.{family.final_norm}.weight"] * (family.norm_gain_offset is not None)
-        needed += [f"{family.head}.bias"] * family.head_bias
+        if family.norm_gain_offset is not None:
+            needed.append(f"{family.base}.{family.final_norm}.weight")
+        if family.head_bias:
+            needed.append(f"{family.head}.bias")
         for stack, depth in architecture.stacks.items():
             # What any block has, all must have. Only their attention may differ.
             members = [

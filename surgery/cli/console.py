@@ -1,5 +1,7 @@
 """Lines and tables, on stdout."""
 
+from collections.abc import Mapping, Sequence
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -21,3 +23,9 @@ def table(headers: list[str], rows: list[list[str]]) -> None:
     for row in rows:
         grid.add_row(*map(printable, row))
     _console.print(grid)
+
+
+def records(rows: Sequence[Mapping[str, str | None]]) -> None:
+    """The keys are the headers. A column that has no value is left out, and so is an empty table."""
+    if headers := [key for key in next(iter(rows), {}) if any(row[key] is not None for row in rows)]:
+        table(headers, [[row[key] or "" for key in headers] for row in rows])

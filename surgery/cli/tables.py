@@ -4,17 +4,17 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from surgery.cli.console import line, table
+from surgery.cli.console import line, records, table
 from surgery.cli.measurements import show_break_even, show_evaluation, show_sweep
 from surgery.common.progress import say
 from surgery.common.units import format_bytes, format_duration
-from surgery.results.calibration import Calibration
+from surgery.results.calibration import Calibration, SearchPoint
 from surgery.results.conversion import Conversion
 from surgery.results.estimate import Estimate
 from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push
-from surgery.results.inspection import Inspection
-from surgery.results.planning import Planning
+from surgery.results.inspection import GroupOption, Inspection
+from surgery.results.planning import PlannedLayer, Planning, TriedPlan
 from surgery.results.recipes import RecipeList, Run
 from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
@@ -33,40 +33,24 @@ def _inspection(result: Inspection) -> None:
         f"{result.model}: {result.family}, {result.attention}, {result.layers} layers, {result.query_heads} "
         f"query heads, {result.kv_heads} K/V heads of size {result.head_dim}{window}"
     )
-    headers = [
-        "--groups",
-        "Kind",
-        "Cache a token",
-        f"At {result.context:,} x {result.batch_size}",
-        "Parameters saved",
-    ]
-    parallel = result.tensor_parallel > 1
-    fitted = any(option.sequences_that_fit is not None for option in (result.current, *result.options))
-    rows = []
-    for option in (result.current, *result.options):
+
+    def row(option: GroupOption) -> dict[str, str | None]:
         per_gpu = format_bytes(option.cache_bytes_per_gpu) if option.cache_bytes_per_gpu else "will not load"
-        rows.append(
-            [
-                f"{option.groups}{' (now)' if option is result.current else ''}",
-                option.attention,
-                format_bytes(option.cache_bytes_per_token),
-                format_bytes(option.cache_bytes),
-                f"{option.parameters_saved:,}",
-                *[per_gpu] * parallel,
-                *([] if option.sequences_that_fit is None else [f"{option.sequences_that_fit:,}"]),
-            ]
-        )
-    table(
-        headers + [f"On each of {result.tensor_parallel} GPUs"] * parallel + ["Sequences that fit"] * fitted,
-        rows,
-    )
+        return {
+            "--groups": f"{option.groups}{' (now)' if option is result.current else ''}",
+            "Kind": option.attention,
+            "Cache a token": format_bytes(option.cache_bytes_per_token),
+            f"At {result.context:,} x {result.batch_size}": format_bytes(option.cache_bytes),
+            "Parameters saved": f"{option.parameters_saved:,}",
+            f"On each of {result.tensor_parallel} GPUs": per_gpu if result.tensor_parallel > 1 else None,
+            "Sequences that fit": None if (count := option.sequences_that_fit) is None else f"{count:,}",
+        }
+
+    records(list(map(row, [result.current, *result.options])))
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
-    line(f"Cache in {result.dtype}." + f" With fewer K/V heads, it {kind}." * bool(result.options))
-    rivals = " and ".join(
-        f"{format_bytes(size)} as {'an' if name[0] == '8' else 'a'} {name}"
-        for name, size in result.rivals.items()
-    )
-    line(f"With no conversion, it takes {rivals}. Either also multiplies with a conversion.")
+    line(f"Cache in {result.dtype}." + (f" With fewer K/V heads, it {kind}." if result.options else ""))
+    rivals = (f"{format_bytes(size)} with the {name}" for name, size in result.rivals.items())
+    line(f"With no conversion, it takes {' and '.join(rivals)}. Either also multiplies with a conversion.")
     for sentence in (*result.description, *result.advice):
         line(sentence)
     if result.state_bytes:
@@ -76,77 +60,20 @@ def _inspection(result: Inspection) -> None:
 def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
     for note in result.plan.notes if result.plan else []:
         line(note)
-    if result.estimate:
-        line(f"Would write {result.output} ({result.method})")
-    else:
-        line(f"Wrote {result.output} ({result.method}, {format_duration(result.seconds)})")
-    shapes = result.before, result.after
-    table(
-        ["", "Before", "After"],
-        [
-            [
-                "K/V heads",
-                *(f"{s.kv_heads} ({s.attention})" if s.cache_bytes_per_token else "none" for s in shapes),
-            ],
-            [
-                f"Cache a token, {result.dtype}",
-                *(format_bytes(shape.cache_bytes_per_token) for shape in shapes),
-            ],
-            [f"Cache at {result.context:,}", *(format_bytes(shape.cache_bytes or 0) for shape in shapes)],
-            *[["In the engine, 16 bits", *(format_bytes(s.engine_cache_bytes or 0) for s in shapes)]]
-            * bool(result.after.engine_cache_bytes),
-            *[["Fixed state", *(format_bytes(shape.state_bytes) for shape in shapes)]]
-            * bool(result.after.state_bytes),
-        ],
-    )
-    ratio = (result.before.cache_bytes or 0) / (result.after.cache_bytes or 1)
-    cache = "the same" if ratio == 1 else f"{ratio:.3g}x smaller" if ratio > 1 else f"{1 / ratio:.3g}x larger"
-    parameters = f"{abs(result.parameters_saved):,} {'more' if result.parameters_saved < 0 else 'fewer'}"
-    loading = (
-        "Load it with trust_remote_code=True." if result.trust_remote_code else "It is a stock checkpoint."
-    )
-    line(f"At {result.context:,} tokens the cache is {cache}, with {parameters} parameters. {loading}")
+    _sizes(result)
     if result.exported:
         line(f"Its stock {result.exported.model_type} form is in {result.exported.output}.")
-    elif route := result.export:
-        line(
-            f"`surgery export` can rewrite it as stock {route.model_type}."
-            if route.model_type
-            else f"It does not export to a stock architecture. {route.obstacle}"
-        )
+    elif result.export and result.export.model_type:
+        line(f"`surgery export` can rewrite it as stock {result.export.model_type}.")
+    elif result.export:
+        line(f"It does not export to a stock architecture. {result.export.obstacle}")
     if result.plan:
         _planning(result.plan)
     for sentence in [] if result.plan else result.after.description:
         line(sentence)
     show_break_even(result.break_even_tokens)
-    if result.calibration and (ranking := result.calibration.ranking):
-        table(
-            ["Layer", "KL with a stand-in", "On recall", "Converted"],
-            [
-                [
-                    str(r.layer),
-                    f"{r.kl:.4f}",
-                    f"{r.recall_kl:.4f}",
-                    "yes" * (r.layer in (result.chosen_layers or [])),
-                ]
-                for r in ranking
-            ],
-        )
-    if result.calibration and (curve := result.calibration.curve):
-        table(
-            ["Layers searched", "Cache", "KL at the end", "On recall", "Recalled"],
-            [
-                [
-                    str(len(p.layers)),
-                    f"{p.cache_share:.0%}",
-                    f"{p.kl:.4f}",
-                    f"{p.recall_kl:.4f}",
-                    f"{p.recalled:.0%}",
-                ]
-                for p in curve
-            ],
-        )
     if result.calibration:
+        _search(result.calibration, result.chosen_layers or [])
         _calibration(result.calibration)
     if result.estimate:
         _estimate(result.estimate)
@@ -154,44 +81,90 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         line("")
         show_evaluation(result.evaluation)
     elif suggest_eval:
-        command = (
-            "surgery",
-            "eval",
-            result.output,
-            "--baseline",
-            result.model,
-            "--context",
-            str(result.context),
-        )
-        line(f"Measure it: {shlex.join(command)}")
+        _suggest_eval(result.output, result.model, "--context", str(result.context))
     if not result.estimate:
         _serve(result.serve)
     for warning in result.warnings:
         say(f"Warning: {warning}")
 
 
-def _planning(plan: Planning) -> None:
-    rows = [
-        [str(each.layer), each.shape, f"{each.cache_share:.0%}", f"{each.cost:.4f}"] for each in plan.layers
-    ]
-    table(["Layer", "Shape", "Its cache", "Estimated loss"], rows)
+def _sizes(result: Conversion) -> None:
+    if result.estimate:
+        line(f"Would write {result.output} ({result.method})")
+    else:
+        line(f"Wrote {result.output} ({result.method}, {format_duration(result.seconds)})")
+    ends = result.before, result.after
     rows = [
         [
-            p.name,
-            f"{p.cache_share:.1%}",
-            f"{p.kl:.4f}",
-            f"{p.recall_kl:.4f}",
-            f"{p.recalled:.0%}",
-            "yes" * p.chosen,
-        ]
-        for p in plan.tried
+            "K/V heads",
+            *(f"{s.kv_heads} ({s.attention})" if s.cache_bytes_per_token else "none" for s in ends),
+        ],
+        [f"Cache a token, {result.dtype}", *(format_bytes(each.cache_bytes_per_token) for each in ends)],
+        [f"Cache at {result.context:,}", *(format_bytes(each.cache_bytes or 0) for each in ends)],
     ]
-    table(["Run with rough layers", "Cache", "KL at the end", "On recall", "Recalled", "Chosen"], rows)
+    if result.after.engine_cache_bytes:
+        rows.append(
+            ["In the engine, 16 bits", *(format_bytes(each.engine_cache_bytes or 0) for each in ends)]
+        )
+    if result.after.state_bytes:
+        rows.append(["Fixed state", *(format_bytes(each.state_bytes) for each in ends)])
+    table(["", "Before", "After"], rows)
+    ratio = (result.before.cache_bytes or 0) / (result.after.cache_bytes or 1)
+    cache = "the same" if ratio == 1 else f"{ratio:.3g}x smaller" if ratio > 1 else f"{1 / ratio:.3g}x larger"
+    parameters = f"{abs(result.parameters_saved):,} {'more' if result.parameters_saved < 0 else 'fewer'}"
+    loading = (
+        "Load it with trust_remote_code=True" if result.trust_remote_code else "It is a stock checkpoint"
+    )
+    line(f"At {result.context:,} tokens the cache is {cache}, with {parameters} parameters. {loading}.")
+
+
+def _search(result: Calibration, chosen: list[int]) -> None:
+    if result.ranking:
+        rows = [
+            [str(r.layer), f"{r.kl:.4f}", f"{r.recall_kl:.4f}", _tick(r.layer in chosen)]
+            for r in result.ranking
+        ]
+        table(["Layer", "KL with a stand-in", "On recall", "Converted"], rows)
+    records([{"Layers searched": str(len(point.layers))} | _losses(point) for point in result.curve])
+
+
+def _planning(plan: Planning) -> None:
+    def row(each: PlannedLayer) -> dict[str, str | None]:
+        cells = {"Layer": str(each.layer), "Shape": each.shape, "Its cache": f"{each.cache_share:.0%}"}
+        return cells | {"Estimated loss": None if each.cost is None else f"{each.cost:.4f}"}
+
+    records(list(map(row, plan.layers)))
+    records([{"Run with rough layers": p.name, **_losses(p), "Chosen": _tick(p.chosen)} for p in plan.tried])
     line(
         f"Planning took {format_duration(plan.seconds)}. A sequence takes {format_bytes(plan.cache_bytes)}, "
         f"or {plan.cache_share:.1%} of the source's 16-bit cache. To change the plan, edit and run the "
         "output's plan.yaml."
     )
+
+
+def _losses(run: SearchPoint | TriedPlan) -> dict[str, str]:
+    kls = {"KL at the end": f"{run.kl:.4f}", "On recall": f"{run.recall_kl:.4f}"}
+    return {"Cache": f"{run.cache_share:.1%}", **kls, "Recalled": f"{run.recalled:.0%}"}
+
+
+def _tick(is_chosen: bool) -> str:
+    return "yes" if is_chosen else ""
+
+
+def _suggest_eval(model: str, baseline: str, *flags: str) -> None:
+    line(f"Measure it: {shlex.join(['surgery', 'eval', model, '--baseline', baseline, *flags])}")
+
+
+def _estimate(result: Estimate) -> None:
+    sizes = {
+        "Download": result.download_bytes,
+        "Disk, at most": result.disk_bytes,
+        "Memory": result.memory_bytes,
+        f"Memory on {result.device}": result.device_memory_bytes,
+        f"Moved to and from {result.device}": result.transfer_bytes,
+    }
+    rows = [[label, format_bytes(size)] for label, size in sizes.items() if size is not None]
+    table(["", "Estimate"], [*rows, ["Time, after the download", format_duration(result.seconds)]])
 
 
 def _serve(commands: dict[str, list[str]]) -> None:
@@ -231,27 +204,12 @@ def _uptraining(result: Uptraining, suggest_eval: bool = True) -> None:
         if result.teacher:
             rows[0].append(f"{training.teacher_perplexity:,.2f}")
             rows.append(["KL, nats a token", *(f"{end.kl:.4f}" for end in ends)])
-        table(["", "Before", "After", *["Teacher"] * bool(result.teacher)], rows)
+        table(["", "Before", "After", "Teacher"][: len(rows[0])], rows)
         line(f"On {training.held_out_tokens:,} held-out tokens of {training.data}.")
         if suggest_eval:
-            baseline = result.teacher or result.model
-            line(f"Measure it: {shlex.join(['surgery', 'eval', result.output, '--baseline', baseline])}")
+            _suggest_eval(result.output, result.teacher or result.model)
     for warning in result.warnings:
         say(f"Warning: {warning}")
-
-
-def _estimate(result: Estimate) -> None:
-    rows = [
-        ["Download", format_bytes(result.download_bytes)],
-        ["Disk, at most", format_bytes(result.disk_bytes)],
-        ["Memory", format_bytes(result.memory_bytes)],
-    ]
-    if result.device_memory_bytes:
-        rows.append([f"Memory on {result.device}", format_bytes(result.device_memory_bytes)])
-    if result.transfer_bytes:
-        rows.append([f"Moved to and from {result.device}", format_bytes(result.transfer_bytes)])
-    rows.append(["Time, after the download", format_duration(result.seconds)])
-    table(["", "Estimate"], rows)
 
 
 def _planned_evaluation(result: PlannedEvaluation) -> None:
@@ -270,13 +228,10 @@ def _export(result: Export) -> None:
         return
     line(f"Wrote {result.gguf or result.output} ({result.model_type}, {format_duration(result.seconds)})")
     if result.gaps:
-        table(
-            ["Against the unexported model, in", "Largest logit gap", "KL", "KL allowed"],
-            [
-                [g.dtype, *map("{:.1e}".format, (g.largest_logit_gap, g.kl, g.allowed_kl))]
-                for g in result.gaps
-            ],
-        )
+        rows = [
+            [g.dtype, *map("{:.1e}".format, (g.largest_logit_gap, g.kl, g.allowed_kl))] for g in result.gaps
+        ]
+        table(["Against the unexported model, in", "Largest logit gap", "KL", "KL allowed"], rows)
     if result.gguf:
         line("llama.cpp reads the same token ids from it, and any chat template is whole.")
     _serve(result.serve)

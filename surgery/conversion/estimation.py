@@ -149,10 +149,8 @@ class _Fit:
         reads = 1 + SEARCH_ROUNDS if self._searches else 1
         moved = reads * self._output + 2 * self._size.head * self._itemsize + self._new_bytes + spilled
         if self._distils:
-            absent, steps = (
-                self._output - max(0, resident - self._activations),
-                self.text.spec.tokens // STEP_TOKENS,
-            )
+            absent = self._output - max(0, resident - self._activations)
+            steps = self.text.spec.tokens // STEP_TOKENS
             moved += (
                 (1 if self._settings.data else 2) * self._output + 2 * self._new_bytes + 2 * absent * steps
             )

@@ -36,11 +36,8 @@ def fit(
     job: ConvertJob, scratch: Path, deadline: float
 ) -> tuple[Request, NewTensors, Calibration, Planning | None]:
     """The request has the shapes that were chosen. Activations that outgrow memory go to `scratch`."""
-    request, settings, runtime = (
-        job.request,
-        job.settings,
-        Runtime.choose(job.settings.device, job.settings.dtype),
-    )
+    request, settings = job.request, job.settings
+    runtime = Runtime.choose(settings.device, settings.dtype)
     text = FitText(job.source, settings, runtime)
     state = _open_state(job, text, runtime)
     saved, seconds = state.progress, None

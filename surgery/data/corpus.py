@@ -14,16 +14,7 @@ from torch import Tensor
 
 from surgery.common.digests import files_digest, fingerprint
 from surgery.data.encoding import CHARACTERS_A_TOKEN, Encoder
-from surgery.data.files import (
-    COMPRESSIONS,
-    FORMATS,
-    TEXT_PIECE,
-    PlainText,
-    Row,
-    Shard,
-    open_file,
-    without_nulls,
-)
+from surgery.data.files import FORMATS, TEXT_PIECE, PlainText, Row, Shard, format_of, open_file, without_nulls
 from surgery.data.folders import data_files, files_of_split
 from surgery.data.rows import PAIRS_NEEDED, Document, Fields, Item, Omissions, normalise
 from surgery.data.sampling import LEAST_SCAN_BYTES, spread_runs
@@ -43,8 +34,7 @@ class HubSplit(Shard):
 
     def __init__(self, data: str, default_split: str) -> None:
         super().__init__(Path(data), set())
-        suffix = self.path.suffix.lower()
-        if data.startswith((".", "/", "~")) or suffix in {*FORMATS, *COMPRESSIONS, ".txt", ".raw", ".md"}:
+        if data.startswith((".", "/", "~")) or format_of(self.path) in {*FORMATS, ".txt", ".raw", ".md"}:
             raise SurgeryError(f"There is no file {data}. Check the path given as --data.")
         self._default_split = default_split
 
@@ -84,12 +74,8 @@ class Corpus:
         paired: bool = False,
     ) -> list[Self]:
         target = getattr(settings, "target_field", None) or ("target" if paired else None)
-        fields = Fields(
-            settings.text_field,
-            target,
-            bool(encoder.tokenizer.chat_template),
-            getattr(settings, "assistant_only", False),
-        )
+        has_template = bool(encoder.tokenizer.chat_template)
+        fields = Fields(settings.text_field, target, has_template, getattr(settings, "assistant_only", False))
         split = "test" if isinstance(settings, EvalSettings) else "train"
         return [cls(data, fields, split, weight) for data, weight in weighted_sources(settings.data)]
 
@@ -101,9 +87,8 @@ class Corpus:
         """None for a Hub data set."""
         if not self.path.exists():
             return None
-        return sum(
-            file.stat().st_size for file in (data_files(self.path) if self.path.is_dir() else [self.path])
-        )
+        files = data_files(self.path) if self.path.is_dir() else [self.path]
+        return sum(file.stat().st_size for file in files)
 
     def content_digest(self) -> str:
         """Of every byte. A Hub data set may be endless, so it is known by its first rows."""
@@ -141,7 +126,8 @@ class Corpus:
             else:
                 runs[-1].append(item)
                 left -= len(item.content)
-        tokens, step = [encoder.joined(run, omitted) for run in runs], length - (encoder.bos is not None)
+        tokens = [encoder.joined(run, omitted) for run in runs]
+        step = length if encoder.bos is None else length - 1
         if left <= 0:  # there is text to spare, so a run loses its remainder and no sequence spans a jump
             tokens = [run[: len(run) // step * step] if len(run) >= 2 * step else run for run in tokens]
         return torch.cat(tokens)

@@ -54,7 +54,7 @@ class Encoder:
             count_dropped(self.tokenizer, item, text := render(self.tokenizer, item), omitted)
             return text
         ends = isinstance(item, Pair) or item.ends
-        return item.content + "\n\n" * (ends and not item.content.endswith("\n"))
+        return item.content + "\n\n" if ends and not item.content.endswith("\n") else item.content
 
     def joined(self, items: Iterable[Item], omitted: Omissions, limit: int | None = None) -> Tensor:
         """The first `limit` tokens, or all there are, as if the text were tokenised whole."""

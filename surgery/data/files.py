@@ -1,15 +1,12 @@
 """Read the rows of one file, in order or from anywhere in it, in bounded memory. No torch."""
 
-import bz2
+import codecs
 import csv
-import gzip
 import io
 import json
-import lzma
 import math
 import re
 import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,15 +16,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
 from surgery.data.rows import Where
 from surgery.errors import SurgeryError, first_line
 
 TEXT_PIECE = 2**14  # characters of plain text in a row
 LONGEST_ALIGNMENT = 4096  # bytes searched for the end of a line, where plain text is cut
 SIZE_PROBE = 2**22  # bytes decompressed to estimate a file's size
-COMPRESSIONS = ".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".zip"
-# Bytes that are not UTF-8 pass, so that an unused field cannot stop a run. Used text is checked later.
-LENIENT: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape"}
+ENCODING = "utf-8-sig"
 _JSON = json.JSONDecoder(strict=False)
 
 
@@ -73,18 +71,13 @@ class Shard(ABC):
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 30) : error.end + 10]
+            raise SurgeryError(f"{self.name} is not UTF-8, near {near!r}. Save it as UTF-8.") from error
+        except SurgeryError:
+            raise
+        except Exception as error:  # each decompressor and each parser has errors of its own
             raise SurgeryError(f"{self.name} could not be read: {first_line(error)}") from error
-
-    def _require_text(self) -> None:
-        with self._open() as file:
-            start = file.read(LONGEST_ALIGNMENT)
-        if start.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise SurgeryError(f"{self.name} is not UTF-8, but UTF-16. Save it as UTF-8.")
-        if b"\0" in start or start.startswith(b"%PDF"):
-            raise SurgeryError(
-                f"{self.name} is a binary file of no known format. Give text, JSON, CSV, Parquet or Arrow."
-            )
 
     def _line(self, number: int) -> str:
         return f"{self.name}, line {number:,}"
@@ -99,7 +92,9 @@ class PlainText(Shard):
     def __init__(self, path: Path, columns: set[str]) -> None:
         super().__init__(path, columns)
         self.seekable = not _compression(path)
-        self._require_text()
+        with self._open() as file:
+            if b"\0" in (start := file.read(LONGEST_ALIGNMENT)) or start.startswith(b"%PDF"):
+                raise SurgeryError(f"{self.name} is not UTF-8 text. Give that, JSON, CSV, Parquet or Arrow.")
 
     def rows(self) -> Iterator[Row]:
         with self._open() as file:
@@ -109,17 +104,12 @@ class PlainText(Shard):
         with self._open() as file:
             start, end = (self._aligned(file, offset) for offset in (start, end))
             file.seek(start)
-            content = file.read(max(0, end - start))
-        return self._pieces(io.BytesIO(content), start)
+            yield from self._pieces(io.BytesIO(file.read(max(0, end - start))), start)
 
     def _pieces(self, file: Any, offset: int) -> Iterator[Row]:
-        text = io.TextIOWrapper(file, **LENIENT)
+        text = io.TextIOWrapper(file, encoding=ENCODING)
         while piece := text.read(TEXT_PIECE) + text.readline(LONGEST_ALIGNMENT):
-            good = re.split("[\udc80-\udcff]", piece, maxsplit=1)[0]
-            where, size = partial(self._line_at, offset), len(good.encode())
-            if good != piece:
-                raise SurgeryError(f"{self._line_at(offset + size)} is not UTF-8. Save the file as UTF-8.")
-            yield Row(piece, where, size)
+            yield Row(piece, partial(self._line_at, offset), size := len(piece.encode()))
             offset += size
 
     def _aligned(self, file: Any, offset: int) -> int:
@@ -137,10 +127,9 @@ class Json(Shard):
 
     def __init__(self, path: Path, columns: set[str]) -> None:
         super().__init__(path, columns)
-        self._require_text()
         with self._open() as file:
-            start = file.read(LONGEST_ALIGNMENT).decode(**LENIENT).lstrip()
-        self._by_line = not re.match(r"\[|\{[ \t]*[\r\n]|[^\n]*\r[^\n]", start)
+            start = file.read(LONGEST_ALIGNMENT).removeprefix(codecs.BOM_UTF8).lstrip()
+        self._by_line = not re.match(rb"\[|\{[ \t]*[\r\n]|[^\n]*\r[^\n]", start)
         self.seekable = self._by_line and not _compression(path)
 
     def rows(self) -> Iterator[Row]:
@@ -157,19 +146,16 @@ class Json(Shard):
 
     def _lines(self, file: Any, offset: int, end: float) -> Iterator[Row]:
         while offset < end and (line := file.readline()):
-            if text := line.decode(**LENIENT).strip():
-                where = partial(self._line_at, offset)
-                try:
+            where, offset = partial(self._line_at, offset), offset + len(line)
+            try:
+                if text := line.decode(ENCODING).strip():
                     yield self._row(_JSON.decode(text), where, len(line))
-                except (ValueError, RecursionError) as error:
-                    raise SurgeryError(
-                        f"{where()} is not valid JSON: {getattr(error, 'msg', error)}."
-                    ) from error
-            offset += len(line)
+            except (ValueError, RecursionError) as error:
+                raise SurgeryError(f"{where()} is not valid JSON: {getattr(error, 'msg', error)}.") from error
 
     def _values(self, file: Any) -> Iterator[Row]:
-        """One object at a time, since the array may be larger than memory."""
-        text, buffer, line = io.TextIOWrapper(file, **LENIENT), "", 1
+        """One at a time, since the array may outgrow memory. ijson would refuse Python's NaN."""
+        text, buffer, line = io.TextIOWrapper(file, encoding=ENCODING), "", 1
         while True:
             rest = buffer.lstrip(" \t\n,[]")
             line, buffer = line + buffer.count("\n", 0, len(buffer) - len(rest)), rest
@@ -199,10 +185,9 @@ class Delimited(Shard):
     """CSV or TSV, with a header. Every value is text."""
 
     def rows(self) -> Iterator[Row]:
-        self._require_text()
         csv.field_size_limit(2**31 - 1)
         with self._open() as file:
-            text = io.TextIOWrapper(file, newline="", **LENIENT)
+            text = io.TextIOWrapper(file, newline="", encoding=ENCODING)
             first = text.readline()
             delimiter = "\t" if ".tsv" in self.path.name.lower() else max(",;\t|", key=first.count)
             reader, line = csv.reader(chain([first], text), delimiter=delimiter, strict=True), 1
@@ -292,21 +277,17 @@ def open_file(path: Path, columns: set[str]) -> list[Shard]:
 
 def format_of(path: Path) -> str:
     """Its suffix, below any compression's."""
-    if _compression(path) == ".zip" and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            return Path(next(iter(_members(archive)), "")).suffix.lower()
-    return Path(path.name.lower().removesuffix(_compression(path))).suffix
+    if _compression(path) == "zip" and zipfile.is_zipfile(path):
+        return Path(next(iter(_members(path)), "")).suffix.lower()
+    return Path(path.stem if _compression(path) else path).suffix.lower()
 
 
 def without_nulls(value: Any) -> Any:
     """Arrow gives every object all the keys that any other has, as nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(each) for key, each in value.items() if each is not None}
-    return (
-        list(map(without_nulls, value))
-        if isinstance(value, list) and value and isinstance(value[0], dict | list)
-        else value
-    )
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return list(map(without_nulls, value)) if is_nested else value
 
 
 def _table_rows(shard: Shard, batch: Any, first: int, names: list[str]) -> Iterator[Row]:
@@ -315,31 +296,20 @@ def _table_rows(shard: Shard, batch: Any, first: int, names: list[str]) -> Itera
         yield Row(dict.fromkeys(names) | without_nulls(values), where, batch.nbytes // len(batch))
 
 
-def _compression(path: Path) -> str:
-    return path.suffix.lower() if path.suffix.lower() in COMPRESSIONS else ""
+def _compression(path: Path) -> str | None:
+    return "zstd" if path.suffix.lower() == ".zstd" else infer_compression(path.name)
 
 
-def _members(archive: zipfile.ZipFile) -> list[str]:
-    return [
-        name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")
-    ]
+def _members(path: Path) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return [
+            name for name in archive.namelist() if not (name.endswith("/") or name.startswith("__MACOSX/"))
+        ]
 
 
 def _decompressed(raw: Any, path: Path) -> Any:
-    match _compression(path):
-        case ".gz":
-            return gzip.open(raw)
-        case ".bz2":
-            return bz2.open(raw)
-        case ".xz" | ".lzma":
-            return lzma.open(raw)
-        case ".zst" | ".zstd" | ".lz4" as suffix:
-            from pyarrow import CompressedInputStream
-
-            return io.BufferedReader(CompressedInputStream(raw, "lz4" if suffix == ".lz4" else "zstd"))
-        case ".zip":
-            archive = zipfile.ZipFile(raw)
-            if len(members := _members(archive)) != 1:
-                raise ValueError(f"it holds {len(members)} files. Unpack it, and give the folder.")
-            return archive.open(members[0])
-    return raw
+    if _compression(path) != "zip":
+        return compr[_compression(path)](raw, mode="rb")
+    if len(members := _members(path)) != 1:
+        raise ValueError(f"it holds {len(members)} files. Unpack it, and give the folder.")
+    return compr["zip"](raw, filename=members[0])

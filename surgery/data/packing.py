@@ -46,20 +46,13 @@ class Packer:
         encoded, dropped = self.share(self._encode_all, list(_with_lines_joined(items)))
         omitted.merge(dropped)
         text = torch.cat([torch.zeros(0, dtype=torch.long), *(e.tokens for e in encoded if e.learnt is None)])
-        segments = (
-            part
-            for each in encoded
-            if each.learnt is not None
-            for part in self._parts(each.tokens, each.learnt)
-        )
-        running, rows = (
-            self.encoder.with_bos(self.encoder.cut(text, self.length)),
-            first_fit(segments, self.length),
-        )
+        apart = ((each.tokens, each.learnt) for each in encoded if each.learnt is not None)
+        segments = (part for tokens, learnt in apart for part in self._parts(tokens, learnt))
+        running = self.encoder.cut(text, self.length)
+        rows = first_fit(segments, self.length)
         # Interleaved, so that the end, which is held out, has both.
-        sequences = Sequences.join([Sequences.of_text(running), *rows])[
-            interleaved_order([len(running), len(rows)])
-        ]
+        order = interleaved_order([len(running), len(rows)])
+        sequences = Sequences.join([Sequences.of_text(running), *rows])[order]
         return sequences[sequences.counted.any(dim=1)]
 
     def _encode_all(self, items: list[Item]) -> tuple[list[Encoded], Omissions]:
@@ -67,17 +60,16 @@ class Packer:
         return [self._encode(item, omitted) for item in items], omitted
 
     def _encode(self, item: Item, omitted: Omissions) -> Encoded:
-        encoder, eos = (
-            self.encoder,
-            [token for token in [self.encoder.tokenizer.eos_token_id] if token is not None],
-        )
+        encoder, end = self.encoder, self.encoder.tokenizer.eos_token_id
+        eos = [] if end is None else [end]
         if isinstance(item, Conversation):
             return self._conversation(item, omitted)
         if isinstance(item, Pair):
             ids, prompt = encoder.ids(item.content) + eos, encoder.ids(item.source)
-            start = _shared_start(ids, prompt) * self.assistant_only
+            start = _shared_start(ids, prompt) if self.assistant_only else 0
             return Encoded(_tensor(ids), torch.arange(len(ids)) >= start)
-        ids = encoder.ids(item.text) + eos * item.ends if item.ids is None else encoder.checked(item.ids)
+        ending = eos if item.ends else []
+        ids = encoder.ids(item.text) + ending if item.ids is None else encoder.checked(item.ids)
         return Encoded(
             _tensor(ids), torch.tensor(item.learnt) if item.learnt and self.assistant_only else None
         )
@@ -113,10 +105,8 @@ class Packer:
         end = len(text) - _shared_start(text[start:][::-1], without[::-1])
         starts, ends = torch.tensor(encoded.offset_mapping).view(-1, 2).T
         first, after = int((ends <= start).sum()), int((starts < end).sum())
-        following, special = (
-            encoded.input_ids[after : after + TURN_END_SLACK + 1],
-            tokenizer.added_tokens_decoder,
-        )
+        following = encoded.input_ids[after : after + TURN_END_SLACK + 1]
+        special = tokenizer.added_tokens_decoder
         return slice(first, after + next((n for n, token in enumerate(following) if token in special), 0) + 1)
 
     def _parts(self, tokens: Tensor, learnt: Tensor) -> Iterator[Sequences]:

@@ -154,7 +154,8 @@ def normalise(row: dict[str, Any], where: Where, fields: Fields, omitted: Omissi
 def _pair(row: dict[str, Any], fields: Fields) -> Pair | None:
     source = "source" if fields.text == "text" and "source" in row else fields.text
     options = [(source, str(fields.target))]
-    options += [("prompt", "completion")] * ((fields.text, fields.target) == ("text", "target"))
+    if (fields.text, fields.target) == ("text", "target"):
+        options.append(("prompt", "completion"))
     sides = ([_field(row, name) for name in names] for names in options)
     return next((Pair(*both) for both in sides if all(isinstance(side, str) for side in both)), None)
 
@@ -183,11 +184,8 @@ def _instruction(row: dict[str, Any], reader: "_ConversationReader", fields: Fie
         return None
     question = "\n\n".join(str(part) for part in (instruction, row.get("input", row.get("context"))) if part)
     history = _decoded(row.get("history"))
-    earlier = (
-        [text for pair in history if isinstance(pair, list) for text in pair]
-        if isinstance(history, list)
-        else []
-    )
+    pairs = history if isinstance(history, list) else []
+    earlier = [text for pair in pairs if isinstance(pair, list) for text in pair]
     if not fields.chat:
         return Pair(
             "".join(f"{text}\n\n" for text in (row.get("system"), *earlier, question) if text), str(answer)
@@ -247,10 +245,8 @@ class _ConversationReader:
         content, calls = turn.get("content", turn.get("value")), message.pop("tool_calls", None)
         if role == "function_call":  # ShareGPT's
             role, content, calls = "assistant", None, content
-        message |= {
-            "role": ROLES.get(role, role) if "from" in turn else role,
-            "content": self._text(content, message),
-        }
+        message["role"] = ROLES.get(role, role) if "from" in turn else role
+        message["content"] = self._text(content, message)
         if calls := self._objects(calls or message.pop("function_call", None), "tool_calls"):
             message["tool_calls"] = list(map(_tool_call, calls))
         return message
@@ -289,12 +285,8 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_turns(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and isinstance(value[0], dict)
-        and bool(value[0].keys() & {"role", "from", "content"})
-    )
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from", "content"})
 
 
 def _decoded(value: Any) -> Any:

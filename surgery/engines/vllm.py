@@ -46,11 +46,8 @@ class Vllm(Engine):
         widest = max(shape.cached_numbers * widening(shape) for shape in shapes)
 
         def numbers(shape: LayerShape) -> int:
-            own, window, block = (
-                shape.cached_numbers * widening(shape),
-                shape.sliding_window or context,
-                BLOCK,
-            )
+            own, block = shape.cached_numbers * widening(shape), BLOCK
+            window = shape.sliding_window or context
             if grouped and own:  # pages are of one size, so a narrower layer's has more tokens, or padding
                 own, block = (widest, block) if widest % own else (own, block * widest // own)
             # A window may straddle one more block.

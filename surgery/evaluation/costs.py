@@ -13,18 +13,14 @@ EFFICIENCY, STEP_IN_TOKENS = 0.6, 24
 
 def plan_evaluation(subject: Subject, evaluator: Evaluator) -> PlannedEvaluation:
     """As if nothing of the baseline were stored, and every reply ran to its limit."""
-    itemsize, models = (
-        evaluator.runtime.dtype.itemsize,
-        [each for each in (subject, evaluator.baseline) if each],
-    )
+    itemsize = evaluator.runtime.dtype.itemsize
+    models = [each for each in (subject, evaluator.baseline) if each]
     shared = [len(each.tokens) for each in (*evaluator.texts, *evaluator.full_contexts)]
     for probe in evaluator.chats if evaluator.baseline else []:
         shared += [probe.room] * (SCORED_LONG_REPLIES if probe.name == LONG_REPLIES else len(probe.prompts))
     lengths = shared * (1 + len(evaluator.rival_bits)) + [len(each.tokens) for each in evaluator.other_probes]
-    steps, work = (
-        sum(probe.room for probe in evaluator.chats),
-        Work(sum(m.files.download_bytes() for m in models)),
-    )
+    steps = sum(probe.room for probe in evaluator.chats)
+    work = Work(sum(model.files.download_bytes() for model in models))
     for model in models:
         size, hidden = model.size(), model.text_config.hidden_size
         work.flops += (

@@ -97,11 +97,8 @@ def _with_text(blank: Evaluator, choose: TextChoice) -> Evaluator:
     settings, length = blank.settings, blank.seq_len
     default = SEQUENCES_OF_DATA if blank.corpora else SEQUENCES_OF_EACH_KIND * len(TEXT_KINDS)
     default = max(default // (2 if settings.quick else 1), len(blank.corpora))
-    texts = [
-        Scored.text(name, row)
-        for name, rows in choose(blank, settings.windows or default).items()
-        for row in rows
-    ]
+    chosen = choose(blank, settings.windows or default)
+    texts = [Scored.text(name, row) for name, rows in chosen.items() for row in rows]
     if len(texts) < (needed := settings.windows or 1):
         raise SurgeryError(
             f"{name_of(blank.corpora) or SHIPPED} has {len(texts) * length:,} tokens, and "
@@ -119,19 +116,19 @@ def _with_text(blank: Evaluator, choose: TextChoice) -> Evaluator:
 
 def _with_probes(evaluator: Evaluator) -> Evaluator:
     settings, encoder, context = evaluator.settings, evaluator.encoder, evaluator.context
-    default = [length for length in [context // 4, context][settings.quick :] if length >= SHORTEST]
+    default = [
+        length for length in ([context] if settings.quick else [context // 4, context]) if length >= SHORTEST
+    ]
     lengths = set(settings.recall_lengths or default) if settings.recall else set()
     text = filler(evaluator, max([context, *lengths]))
     if context in lengths:
         full = probe_sequences(encoder, text, context, DENSE if settings.quick else SPARSE, ends_context=True)
+    elif context > evaluator.seq_len and evaluator.baseline:
+        full = [long_text(encoder, text, context)]
     else:
-        full = (
-            [long_text(encoder, text, context)] if context > evaluator.seq_len and evaluator.baseline else []
-        )
-    others = (
-        probe_sequences(encoder, text, each, DENSE, ends_context=False)
-        for each in sorted(lengths - {context})
-    )
+        full = []
+    shorter = sorted(lengths - {context})
+    others = (probe_sequences(encoder, text, each, DENSE, ends_context=False) for each in shorter)
     return replace(evaluator, full_contexts=full, other_probes=list(itertools.chain(*others)))
 
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -59,10 +60,8 @@ def probe_sequences(
         needles.insert(place * len(needles) // COPIES, Needle(COPY, [run], run[:COPY_CUE], run[COPY_CUE:]))
 
     def parts(count: int) -> list[list[Needle]]:
-        return [
-            needles[len(needles) * part // count : len(needles) * (part + 1) // count]
-            for part in range(count)
-        ]
+        ends = [len(needles) * part // count for part in range(count + 1)]
+        return [needles[start:end] for start, end in pairwise(ends)]
 
     fitting = next(
         split
@@ -74,7 +73,7 @@ def probe_sequences(
         stack = Haystack.of(
             text.roll(place * len(text) // len(fitting)), part, length, TAIL, encoder.bos, draw
         )
-        spans = [(Group("text", LONG_CONTEXT), stack.tail)] * ends_context
+        spans = [(Group("text", LONG_CONTEXT), stack.tail)] if ends_context else []
         spans += [
             (Group("copy" if n.task == COPY else "fact", n.task, length), span) for n, span in stack.answers
         ]

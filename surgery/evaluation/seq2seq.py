@@ -24,6 +24,7 @@ from surgery.inference.decoding import Advance, Seq2SeqDecoder, cache_bytes
 from surgery.settings.base import flag_name
 
 DEFAULT_PAIRS = 128
+CONTINUING_KEYS = "recall_lengths", "contexts", "batch_sizes", "largest_batch", "cache_dtype", "min_recall"
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,7 @@ class Seq2SeqEvaluator(Evaluator):
     def of(cls, source: Subject, blank: Evaluator) -> "Seq2SeqEvaluator":
         assert source.architecture is not None
         settings, packer = blank.settings, PairPacker(blank.encoder, blank.seq_len, source.architecture)
-        for key in (
-            "recall_lengths",
-            "contexts",
-            "batch_sizes",
-            "largest_batch",
-            "cache_dtype",
-            "min_recall",
-        ):
+        for key in CONTINUING_KEYS:
             if getattr(settings, key):
                 raise SurgeryError(f"{source.name} does not continue text, so leave out {flag_name(key)}.")
         counts = apportion(settings.windows or DEFAULT_PAIRS, [corpus.weight for corpus in blank.corpora])
@@ -73,10 +67,8 @@ class Seq2SeqEvaluator(Evaluator):
         """As two layers: for the target, and for a source of the same length."""
         token = self.pairs[0].tokens[:, :1]
         _, cache = Seq2SeqDecoder(model, token)(token, None)
-        return CacheSize(
-            [(cache_bytes(each), None) for each in (cache.self_attention_cache, cache.cross_attention_cache)],
-            0,
-        )
+        parts = cache.self_attention_cache, cache.cross_attention_cache
+        return CacheSize([(cache_bytes(each), None) for each in parts], 0)
 
     def _cache_figures(self, size: CacheSize) -> dict[str, int]:
         target, source = (int(growth) for growth, _ in size.layers)

@@ -20,12 +20,8 @@ TextChoice = Callable[[Evaluator, int], dict[str, Tensor]]
 
 def opening(evaluator: Evaluator, count: int) -> dict[str, Tensor]:
     """One file's first sequences, a folder's from throughout, and of a mixture, each text's share."""
-    encoder, length, omitted, corpora = (
-        evaluator.encoder,
-        evaluator.seq_len,
-        evaluator.omitted,
-        evaluator.corpora,
-    )
+    encoder, length = evaluator.encoder, evaluator.seq_len
+    omitted, corpora = evaluator.omitted, evaluator.corpora
     if not corpora:
         return _shipped(encoder, count, length)
     parts, shares = [], apportion(count, [corpus.weight for corpus in corpora])
@@ -35,9 +31,8 @@ def opening(evaluator: Evaluator, count: int) -> dict[str, Tensor]:
             taken = min(share, len(found))
             parts.append(found[torch.arange(taken) * len(found) // max(1, taken)])
         else:
-            parts.append(
-                encoder.cut(encoder.joined(corpus.items(omitted), omitted, share * length), length)[:share]
-            )
+            tokens = encoder.joined(corpus.items(omitted), omitted, share * length)
+            parts.append(encoder.cut(tokens, length)[:share])
     return dict(zip(kind_names(corpora), parts, strict=True))
 
 
@@ -69,7 +64,7 @@ def _shipped(encoder: Encoder, count: int, length: int) -> dict[str, Tensor]:
 def filler(evaluator: Evaluator, length: int) -> Tensor:
     """At least `length` tokens, if there are that many. Scored --data comes last, where KL is measured."""
     encoder, texts = evaluator.encoder, shipped_texts("evaluation")
-    own = [each[encoder.bos is not None :] for each in evaluator.sequences if evaluator.corpora]
+    own = [each if encoder.bos is None else each[1:] for each in evaluator.sequences if evaluator.corpora]
     if sum(map(len, own)) >= length:
         return torch.cat(own)
     # In an order that ends the first sequence in prose, and the second in technical text.

@@ -33,6 +33,8 @@ def judged(result: Evaluation, limits: Limits) -> Evaluation:
     worst_kl = max(each.value for each in result.kl_intervals.values())
     result = replace(result, max_kl=limits.max_kl, min_recall=limits.min_recall, worst_kl=worst_kl)
     findings = [*_recall(result), *_kl(result), *_replies(result), *_rivals(result)]
+    if not result.recall_kept and not result.model.cache_bytes_per_source_token:
+        findings.append((SHIP, "The probes of facts and copying were not run."))
     findings.sort(key=lambda finding: GRAVITY.index(finding[0]))
     return replace(result, verdict=Verdict(findings[0][0], [reason for _, reason in findings]))
 
@@ -47,37 +49,27 @@ def _kl(result: Evaluation) -> Iterator[Finding]:
     limit = DEFAULT_MAX_KL if result.max_kl is None else result.max_kl
     by_decision = defaultdict(list)
     for name, kl in sorted(result.kl_intervals.items(), key=lambda pair: -pair[1].value):
-        where = {
-            LONG_CONTEXT: f"at the end of a long context of {result.context or 0:,} tokens",
-            CHAT: "on chat replies",
-        }
-        by_decision[_within(kl, limit, result.max_kl is not None)].append(
-            f"{max(kl.value, 0):.3f} {where.get(name, f'on {name}')}"
-        )
+        long = f"at the end of a long context of {result.context or 0:,} tokens"
+        where = {LONG_CONTEXT: long, CHAT: "on chat replies"}.get(name, f"on {name}")
+        by_decision[_within(kl, limit, result.max_kl is not None)].append(f"{max(kl.value, 0):.3f} {where}")
     if figures := by_decision[DO_NOT_SHIP]:
         yield DO_NOT_SHIP, f"KL is over the limit of {limit:g}: {', '.join(figures)}."
     if figures := by_decision[BORDERLINE]:
         yield BORDERLINE, f"KL is within its error bars of the limit of {limit:g}: {', '.join(figures)}."
     if not by_decision[DO_NOT_SHIP] + by_decision[BORDERLINE]:
-        yield (
-            SHIP,
-            f"KL is under the limit of {limit:g} on every kind of text, and at most {by_decision[SHIP][0]}.",
-        )
+        worst = by_decision[SHIP][0]
+        yield SHIP, f"KL is under the limit of {limit:g} on every kind of text, and at most {worst}."
 
 
 def _recall(result: Evaluation) -> Iterator[Finding]:
     given = result.min_recall is not None
     limit = DEFAULT_MIN_RECALL if result.min_recall is None else result.min_recall
-    if not result.recall_kept and not result.model.cache_bytes_per_source_token:
-        yield SHIP, "The probes of facts and copying were not run."
     for kept in result.recall_kept:
         length = f"{kept.length:,} tokens"
         where = f"over the long context of {length}" if kept.length == result.context else f"at {length}"
         if (share := kept.share) is None:
-            yield (
-                BORDERLINE if given else SHIP,
-                f"The probes {where} say nothing, since the baseline fails them too.",
-            )
+            reason = f"The probes {where} say nothing, since the baseline fails them too."
+            yield BORDERLINE if given else SHIP, reason
             continue
         decision = _within(Interval(-share.value, -share.high, -share.low), -limit, given)
         side = {DO_NOT_SHIP: "under", BORDERLINE: "within its error bars of", SHIP: "over"}[decision]
@@ -89,10 +81,8 @@ def _recall(result: Evaluation) -> Iterator[Finding]:
 def _replies(result: Evaluation) -> Iterator[Finding]:
     for name, changes in result.reply_changes.items():
         looped, ended = changes["looped"], changes["ended"]
-        for more, least, fault in (
-            (looped.value, looped.low, "loop"),
-            (-ended.value, -ended.high, "fail to end"),
-        ):
+        faults = (looped.value, looped.low, "loop"), (-ended.value, -ended.high, "fail to end")
+        for more, least, fault in faults:
             if more > REPLY_TOLERANCE:
                 replies = "chat replies" if name == CHAT else name
                 noise = "" if least > 0 else ", which is within the error bars"

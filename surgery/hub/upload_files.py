@@ -42,7 +42,7 @@ def pack(folder: Path) -> UploadFiles:
         p.relative_to(folder).as_posix() for each in SIDE_FILES for p in folder.glob(each) if p.is_file()
     }
     names |= {path.name for path in folder.iterdir() if path.suffix in PICTURES and path.name in text}
-    for name in sorted({*names, *[CARD] * (folder / CARD).exists()}):
+    for name in sorted({*names, CARD} if (folder / CARD).exists() else names):
         if (folder / name).resolve() != folder / name or ".." in Path(name).parts or Path(name).is_absolute():
             raise SurgeryError(
                 f"{folder / name} leads elsewhere, and links are never sent. Copy the file in."

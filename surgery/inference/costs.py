@@ -26,13 +26,9 @@ class ModelSize:
     @classmethod
     def of(cls, model: Architecture) -> Self:
         in_blocks, outside = count_parameters(model)
-        head, width = (
-            model.setting("vocab_size") * model.hidden,
-            model.layers * model.query_heads * model.head_dim,
-        )
-        return cls(
-            in_blocks + outside, in_blocks, head, width, (in_blocks + outside) * DTYPE_BYTES[model.dtype]
-        )
+        parameters, head = in_blocks + outside, model.setting("vocab_size") * model.hidden
+        width = model.layers * model.query_heads * model.head_dim
+        return cls(parameters, in_blocks, head, width, parameters * DTYPE_BYTES[model.dtype])
 
     def flops(self, tokens: float, length: int = 0, with_head: bool = True) -> float:
         """Of a forward pass, over sequences of that length."""

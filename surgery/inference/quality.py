@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,15 +21,6 @@ class FinalStates:
     name: str
     hidden: Sequence[Tensor]  # after the final norm; [tokens, hidden] for each sequence
     head: Head
-
-
-@dataclass(frozen=True)
-class Quality:
-    perplexity: float
-    baseline_perplexity: float | None = None
-    kl: float | None = None  # KL(baseline || model), in nats a token
-    worst_window_kl: float | None = None
-    top1_agreement: float | None = None
 
 
 @dataclass(frozen=True)
@@ -90,23 +81,6 @@ def _kl(theirs: Tensor, weights: Tensor, ours: Tensor) -> Tensor:
 
 def mean(values: Tensor) -> float:
     return values.double().mean().item() + 0.0  # never -0.0
-
-
-def score(
-    sequences: Tensor | Sequence[Tensor], model: FinalStates, baseline: FinalStates | None = None
-) -> Quality:
-    """Average over every position that has a next token in its sequence."""
-    models = [replace(each, hidden=[rows[:-1] for rows in each.hidden]) for each in (baseline, model) if each]
-    *theirs, ours = token_scores(torch.cat([sequence[1:] for sequence in sequences]), models)
-    if not theirs:
-        return Quality(perplexity(mean(ours.loss)))
-    return Quality(
-        perplexity=perplexity(mean(ours.loss)),
-        baseline_perplexity=perplexity(mean(theirs[0].loss)),
-        kl=mean(ours.kl),
-        worst_window_kl=max(map(mean, ours.kl.split([len(sequence) - 1 for sequence in sequences]))),
-        top1_agreement=mean(ours.agrees),
-    )
 
 
 def perplexity(loss: float) -> float:

@@ -47,16 +47,13 @@ def fit_sink(sequences: Iterable[Heads], window: int, biased: bool = True) -> Si
     )
     gram = inputs.mT @ (counted * inputs)
     # A bias on a dimension that rotates also changes the logits within the window, by this much.
-    angles = (
-        F.pad(frequencies.cpu().repeat(2), (0, query.shape[2] - 2 * len(frequencies)))
-        * window
-        * TYPICAL_DISTANCE
-    )
+    by_dimension = F.pad(frequencies.cpu().repeat(2), (0, query.shape[2] - 2 * len(frequencies)))
+    angles = by_dimension * window * TYPICAL_DISTANCE
     energy = (counted * whole.square()).sum(dim=1)
-    penalty = (
-        angles.square() * energy + RIDGE * gram.diagonal(dim1=1, dim2=2).mean(dim=1, keepdim=True) + 1e-12
-    )
-    slope = torch.linalg.solve(gram + penalty.diag_embed(), inputs.mT @ (counted * wanted)) * biased
+    ridge = RIDGE * gram.diagonal(dim1=1, dim2=2).mean(dim=1, keepdim=True)
+    penalty = angles.square() * energy + ridge + 1e-12
+    slope = torch.linalg.solve(gram + penalty.diag_embed(), inputs.mT @ (counted * wanted))
+    slope = slope if biased else torch.zeros_like(slope)
     logits = means[1] - means[0] @ slope.repeat_interleave(len(query) // groups, dim=0)
     return SinkFit(logits.flatten().float(), -slope[..., 0].float())
 

@@ -134,7 +134,8 @@ class Family:
     def biased_parts(self, config: Mapping[str, Any]) -> str:
         """Which of q, k, v and o have a bias."""
         parts = self.biases if self.bias_switch is None or self.setting(config, self.bias_switch) else ""
-        return parts + "o" * bool(self.output_bias_switch and self.setting(config, self.output_bias_switch))
+        has_own_switch = self.output_bias_switch and self.setting(config, self.output_bias_switch)
+        return parts + "o" if has_own_switch else parts
 
     def feature(self, config: Mapping[str, Any], key: str) -> Any:
         """Likewise, but None unless the row lists the key: a family's code ignores keys that it lacks."""

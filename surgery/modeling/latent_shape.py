@@ -9,14 +9,8 @@ from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
 ROPE_FREQUENCIES = "rope_frequencies"  # the place of each pair's frequency among the model's
 LATENT_GAIN = "latent_gain"  # of the norm. It is not trained, since the up-projections follow it
 BUFFERS = ROPE_FREQUENCIES, LATENT_GAIN
-_PARTS: dict[str, Part] = {
-    "q": "q",
-    "rope": "k",
-    "k": "k",
-    "latent": "v",
-    "v": "v",
-    "o": "o",
-}  # by first word
+# By the first word of a tensor's name.
+_PARTS: dict[str, Part] = {"q": "q", "rope": "k", "k": "k", "latent": "v", "v": "v", "o": "o"}
 
 
 @dataclass(frozen=True)
@@ -71,9 +65,9 @@ class LatentShape(LayerShape):
             "o_proj": (hidden, width, self.output_bias),
         }
         shapes: dict[str, tuple[int, ...]] = {
-            LATENT_GAIN: (self.latent_dim * self.normed,),
+            LATENT_GAIN: (self.latent_dim if self.normed else 0,),
             ROPE_FREQUENCIES: (self.rope_dim // 2,),
         }
         for name, (outputs, inputs, bias) in projections.items():
-            shapes |= {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs * bias,)}
+            shapes |= {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs if bias else 0,)}
         return {name: shape for name, shape in shapes.items() if all(shape)}

@@ -72,13 +72,8 @@ class SoftmaxShape(LayerShape):
 
         # A fused tensor counts as Q. A norm on Q would undo a gain before it, so there the norm takes it.
         fused, query_gain = len(packing.qkv) == 1, None if model.head_norms else Gain("rows", by_head)
-        add(
-            packing.qkv[0],
-            "q",
-            sum(widths) if fused else widths[0] * (1 + model.family.gated),
-            model.hidden,
-            query_gain,
-        )
+        queries = 2 * widths[0] if model.family.gated else widths[0]  # each head is followed by its gate
+        add(packing.qkv[0], "q", sum(widths) if fused else queries, model.hidden, query_gain)
         if not fused:
             add(packing.qkv[1], "k", widths[1], model.hidden, None)
             add(packing.qkv[2], "v", widths[2], model.hidden, None)
@@ -87,11 +82,8 @@ class SoftmaxShape(LayerShape):
             heads = (self.query_heads,)
             specs[SINK_LOGITS] = TensorSpec(heads, "k", Gain("offset", heads), logarithmic=True)
         for name, size in self.norm_sizes(model, "q").items():
-            specs[name] = TensorSpec(
-                size,
-                "q",
-                Gain("elements", size, (model.family.norm_gain_offset or 0) * name.endswith("weight")),
-            )
+            offset = model.family.norm_gain_offset if name.endswith("weight") else 0
+            specs[name] = TensorSpec(size, "q", Gain("elements", size, offset or 0))
         return specs | {name: TensorSpec(size, "k") for name, size in self.norm_sizes(model, "k").items()}
 
     def norm_sizes(self, model: ModelSizes, part: str) -> dict[str, tuple[int, ...]]:
@@ -103,7 +95,8 @@ class SoftmaxShape(LayerShape):
         if norms.layout == "modules":
             return {f"{module}.{head}.weight": (size,) for head in range(heads)}
         sizes = {"shared": (size,), "full_width": (heads * size,), "rows": (heads, size)}
-        return {f"{module}.{name}": sizes[norms.layout] for name in ["weight"] + ["bias"] * norms.bias}
+        names = ["weight", "bias"] if norms.bias else ["weight"]
+        return {f"{module}.{name}": sizes[norms.layout] for name in names}
 
     def entry(self, model: ModelSizes) -> dict[str, Any]:
         if self.stated_heads(model) == model.stock_shape.cached_heads:

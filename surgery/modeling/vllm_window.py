@@ -34,11 +34,8 @@ class VllmWindow(nn.Module):
     def __init__(self, windowed: Any) -> None:
         super().__init__()
         self.config, self.layer_idx = windowed.model_config, windowed.layer_idx
-        self.head_dim, self.scaling, self.window = (
-            windowed.head_dim,
-            windowed.scaling,
-            windowed.window_shape.window,
-        )
+        self.head_dim, self.scaling = windowed.head_dim, windowed.scaling
+        self.window = windowed.window_shape.window
         self.q_proj, self.k_proj, self.v_proj = windowed.q_proj, windowed.k_proj, windowed.v_proj
         self.o_proj, self.sinks = windowed.o_proj, getattr(windowed, SINK_LOGITS, None)
         self.q_norm, self.k_norm = (getattr(windowed, name, nn.Identity()) for name in ("q_norm", "k_norm"))

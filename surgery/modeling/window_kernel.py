@@ -86,11 +86,8 @@ def attend(
     """
     slots = torch.arange(key.shape[2], device=key.device)
     ranks, packed = (places.ranks, places.sequences) if places else (slots[None], None)
-    past, wanted, outputs = (
-        key.shape[2] - query.shape[2],
-        torch.arange(reach.first_tokens, device=key.device),
-        [],
-    )
+    past, outputs = key.shape[2] - query.shape[2], []
+    wanted = torch.arange(reach.first_tokens, device=key.device)
     for start in range(past, key.shape[2], BLOCK):
         rows, span = slice(start, start + BLOCK), slice(max(0, start - reach.window + 1), start + BLOCK)
         distance, near = slots[rows, None] - slots[span], ranks[:, None, span]

@@ -50,12 +50,13 @@ class WindowShape(SoftmaxShape):
 
     def summary_tensors(self) -> dict[str, TensorSpec]:
         heads, by_head = (self.query_heads,), (self.query_heads, self.head_dim)
-        specs = (
+        specs = [
             TensorSpec(heads, "k", Gain("offset", heads), logarithmic=True),
             TensorSpec(heads, "k", logarithmic=True),
             TensorSpec(by_head, "v"),
-            *([TensorSpec(by_head, "k"), TensorSpec(by_head, "v")] * (self.sink == "constant")),
-        )
+        ]
+        if self.sink == "constant":
+            specs += [TensorSpec(by_head, "k"), TensorSpec(by_head, "v")]
         return dict(zip(SUMMARY_TENSORS, specs, strict=False)) if self.summary else {}
 
     def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:

@@ -98,7 +98,9 @@ def _unbeaten(rows: list[tuple[Any, ...]], step: float) -> list[tuple[Any, ...]]
     for row in sorted(rows, key=lambda row: row[:2]):
         if not kept or row[1] < kept[-1][1]:
             # The smallest of all always stays, so that the least budget can be met.
-            kept[len(kept) - (len(kept) > 1 and row[0] // step == kept[-1][0] // step) :] = [row]
+            if len(kept) > 1 and row[0] // step == kept[-1][0] // step:
+                kept.pop()
+            kept.append(row)
     return kept
 
 

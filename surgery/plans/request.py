@@ -51,10 +51,8 @@ def resolve(source: Architecture, settings: ConvertSettings, ranking: Sequence[i
     refuse_conflicts(source, settings)
     source.context(settings.context)  # refuses one that is too long
     only_pools = settings.default_method == "mean"
-    settings, engine = (
-        settings.override(method=settings.method or settings.default_method),
-        ENGINES[settings.engine],
-    )
+    settings = settings.override(method=settings.method or settings.default_method)
+    engine = ENGINES[settings.engine]
     unnamed, chosen, candidates = unnamed_layers(source, settings), list[int](), dict[int, LayerShape]()
     free = [layer for layer in dict.fromkeys([*ranking, *unnamed]) if layer in unnamed]
 

@@ -34,7 +34,8 @@ def _flags(settings: dict[str, Any], kind: type[Settings]) -> Iterator[str]:
         if value is None or key == "device" or value == field.get_default(call_default_factory=True):
             continue
         if isinstance(value, bool):
-            yield from [f"--{flag}"] if value else [f"--no-{flag}"] * bool(field.default)
+            if value or field.default:
+                yield f"--{flag}" if value else f"--no-{flag}"
         elif isinstance(value, list):
             yield from (word for each in value for word in (f"--{flag}", each))
         elif isinstance(value, dict):

@@ -56,7 +56,8 @@ def _styled(report: Report) -> Iterator[tuple[Entry, dict[str, Any]]]:
     """An FP8 entry follows its plain one, and has the same style with a hollow marker."""
     seen: Counter[str] = Counter()
     for entry in report.entries:
-        seen[entry.series] += not entry.fp8_cache
+        if not entry.fp8_cache:
+            seen[entry.series] += 1
         place, colour = max(0, seen[entry.series] - 1), COLOURS.get(entry.series, OTHER_COLOUR)
         shape = {"marker": MARKERS[place % len(MARKERS)], "linestyle": DASHES[place % len(DASHES)]}
         yield entry, shape | {"color": colour, "markerfacecolor": "none" if entry.fp8_cache else colour}
@@ -82,22 +83,21 @@ def _quality(axes: Any, report: Report) -> None:
     marks = {("baseline", 8): "P", ("baseline", 4): "X", ("model", 8): "+", ("model", 4): "x"}
     for (of, bits), mark in marks.items():
         if alike := [rival for rival in report.rivals.values() if (rival.of, rival.bits) == (of, bits)]:
-            places = (
-                [rival.cache_share for rival in alike],
-                [max(rival.worst_kl, LEAST_KL) for rival in alike],
+            shares, kls = (
+                [each.cache_share for each in alike],
+                [max(each.worst_kl, LEAST_KL) for each in alike],
             )
-            axes.plot(*places, mark, color=COLOURS["source"], markersize=8, label=f"{of} + {bits}-bit cache")
+            axes.plot(
+                shares, kls, mark, color=COLOURS["source"], markersize=8, label=f"{of} + {bits}-bit cache"
+            )
     if len(axes.lines) < 2:
         axes.clear()
         return
     limit = DEFAULT_MAX_KL if report.evaluation.max_kl is None else report.evaluation.max_kl
     axes.axhline(max(limit, LEAST_KL), color="grey", linestyle=":", label="the limit")
-    hollow = " Hollow marks have an FP8 cache." * any(entry.fp8_cache for entry in report.entries)
-    axes.set(
-        xlabel=f"Cache at {report.context:,} tokens.{hollow}",
-        ylabel="KL on the worst kind of text",
-        yscale="log",
-    )
+    hollow = " Hollow marks have an FP8 cache." if any(entry.fp8_cache for entry in report.entries) else ""
+    axes.set(xlabel=f"Cache at {report.context:,} tokens.{hollow}", ylabel="KL on the worst kind of text")
+    axes.set_yscale("log")
     axes.set_xlim(0, max(1, *map(report.cache_share, report.entries)) * 1.03)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set(

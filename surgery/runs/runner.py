@@ -81,10 +81,8 @@ def _run_stages(jobs: dict[int, StageJob], evaluators: dict[int, "Evaluator"], r
     from surgery.conversion.stage import convert_checkpoint
 
     run, model, indices = Run(None, [], []), model_of(jobs[0]), sorted({*jobs, *evaluators})
-    last, wanted = (
-        jobs[max(jobs)].output,
-        (stage_inputs(each, with_model=not at) for at, each in jobs.items()),
-    )
+    last = jobs[max(jobs)].output
+    wanted = (stage_inputs(job, with_model=index == 0) for index, job in jobs.items())
     if resume and output_is_finished(last, wanted):
         say(f"Stages 1 to {max(jobs) + 1} had finished.")
         model, indices = Source.locate(last.path), [each for each in indices if each > max(jobs)]

@@ -28,26 +28,11 @@ from surgery.settings.fields import (
 from surgery.settings.layer_specs import GROWING, parse_layers, parse_plan, parse_ratios, plan_text
 
 # Only a conversion that reads text uses these.
-CALIBRATION_KEYS = {
-    "data",
-    "default_text",
-    "text_field",
-    "tokens",
-    "seq_len",
-    "max_time",
-    "tune",
-    "device",
-    "dtype",
-}
+_TEXT_KEYS = "data", "default_text", "text_field", "tokens", "seq_len"
+CALIBRATION_KEYS = {*_TEXT_KEYS, "max_time", "tune", "device", "dtype"}
 PLAN_KEYS = "max_cache", "max_kl", "layers"
 # Giving one makes it read text.
-CALIBRATED_SHAPE_KEYS = (
-    "linear_layers",
-    "latent_dim",
-    "window_layers",
-    "sink",
-    *PLAN_KEYS,
-)
+CALIBRATED_SHAPE_KEYS = ("linear_layers", "latent_dim", "window_layers", "sink", *PLAN_KEYS)
 WIDENING_KEYS = "value_heads", "value_ratio"
 SUMMARISED_SINKS = "first", "constant"
 FIRST_TOKENS = 4  # as in StreamingLLM
@@ -59,29 +44,24 @@ SINK_WORDS = {
 }
 DEFAULT_WINDOW, DEFAULT_TEXT_SHARE = 256, 0.25
 HEAD_SIZE = "the source's head size"
+# A recipe may give it as a mapping from layers to their entry.
+Layers = Annotated[
+    str, BeforeValidator(lambda given: plan_text(given) if isinstance(given, Mapping) else given)
+]
 
 
 class ConvertSettings(Settings):
     alternatives: ClassVar = [{"groups", "keep"}, set(WIDENING_KEYS), set(PLAN_KEYS)]
 
     max_cache: Annotated[
-        Budget | None,
-        Flag(
-            "Plan each layer's shape, for the least loss in this cache: 25%, or 64M a sequence.",
-            "SIZE",
-        ),
+        Budget | None, Flag("Plan each layer's shape to fit this cache: 25%, or 64M a sequence.", "SIZE")
     ] = None
     max_kl: Annotated[
-        Annotated[Amount, Field(gt=0)] | None,
-        Flag("Or plan the smallest cache within this KL.", "KL"),
+        Amount | None, Field(gt=0), Flag("Or plan the smallest cache within this KL.", "KL")
     ] = None
-    layers: Annotated[
-        Annotated[
-            str, BeforeValidator(lambda given: plan_text(given) if isinstance(given, Mapping) else given)
-        ]
-        | None,
-        Flag("Or give the plan, as '0-3,7: window 256; 4: latent 96+32; 5: heads 1'.", "PLAN"),
-    ] = None
+    layers: Annotated[Layers | None, Flag("Or give the plan, as '0-3: window 256; 4: heads 1'.", "PLAN")] = (
+        None
+    )
     cache_dtype: Annotated[
         CacheDtype | None, Flag("Plan and tune for a cache that the engine rounds to this.")
     ] = None
@@ -126,12 +106,7 @@ class ConvertSettings(Settings):
     seed: Seed = 0
     data: Annotated[Data | None, data_flag("fit on", "the model's own text, with built-in documents")] = None
     default_text: Annotated[
-        Annotated[Share, Field(lt=1)] | None,
-        Flag(
-            "The share of the default text beside --data.",
-            "SHARE",
-            f"{DEFAULT_TEXT_SHARE:.0%}",
-        ),
+        Share | None, Field(lt=1), Flag("Its share beside --data.", "SHARE", f"{DEFAULT_TEXT_SHARE:.0%}")
     ] = None
     text_field: TextField = "text"
     max_time: Annotated[Seconds | None, Flag("Choose --tokens to take about this long, as 45m.", "TIME")] = (

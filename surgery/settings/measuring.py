@@ -43,16 +43,10 @@ class Limits(Settings):
     """They decide the verdict, and nothing that is measured."""
 
     max_kl: Annotated[
-        Amount | None,
-        Flag("The most KL on the worst kind of text.", "KL", str(DEFAULT_MAX_KL)),
+        Amount | None, Flag("The most KL on the worst kind of text.", "KL", str(DEFAULT_MAX_KL))
     ] = None
     min_recall: Annotated[
-        Share | None,
-        Flag(
-            "The least recall, as a share of the baseline's.",
-            "SHARE",
-            f"{DEFAULT_MIN_RECALL:.0%}",
-        ),
+        Share | None, Flag("The least share of the baseline's recall.", "SHARE", f"{DEFAULT_MIN_RECALL:.0%}")
     ] = None
 
     @property
@@ -89,10 +83,7 @@ class EvalSettings(Limits):
         Flag("Of lm-evaluation-harness, by name or YAML file.", "TASK,TASK"),
     ] = None
     task_limit: Annotated[Count | None, Flag("Examples of each task.", "N", "all")] = None
-    cache_dtype: Annotated[
-        CacheDtype | None,
-        Flag("Round the model's cache, and not the baseline's."),
-    ] = None
+    cache_dtype: Annotated[CacheDtype | None, Flag("Round the model's cache, and not the baseline's.")] = None
     prompt: Annotated[str | None, Flag("Also show how each model continues this text.")] = None
     record: Annotated[bool, Flag("Add the result to an output's model card.")] = True
     device: Device = "auto"

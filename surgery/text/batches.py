@@ -37,11 +37,9 @@ class Batch:
     @cached_property
     def weights(self) -> Tensor:
         """Of each place's prediction."""
-        return (
-            torch.ones(self.tokens.shape)
-            if self.kinds is None
-            else prediction_weights(self.tokens, self.kinds)
-        )
+        if self.kinds is None:
+            return torch.ones(self.tokens.shape)
+        return prediction_weights(self.tokens, self.kinds)
 
     def cropped(self, rows: slice, length: int) -> "Batch":
         kinds = None if self.kinds is None else self.kinds[rows, :length]
@@ -86,11 +84,8 @@ class CalibrationText:
     ) -> "CalibrationText":
         tokens = sum(len(each.tokens) for each in (*fitted, *held_out))
         prefixes = _prefixes([each.tokens for each in fitted], tokens, encoder, seed)
-        fitting, scored = (
-            [Batch.of(each, "fit") for each in fitted],
-            [Batch.of(each, "held_out") for each in held_out],
-        )
-        return cls(name, fitting + prefixes + scored)
+        batches = [Batch.of(each, "fit") for each in fitted] + prefixes
+        return cls(name, batches + [Batch.of(each, "held_out") for each in held_out])
 
     def indices(self, *roles: Role) -> list[int]:
         return [index for index, batch in enumerate(self.batches) if batch.role in roles]

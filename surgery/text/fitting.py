@@ -121,10 +121,8 @@ class FitText:
             documents.haystack(name, length, documents.facts(length, SEARCHED_FACTS), length // 4, filler)
             for name, filler in (("prose", own), ("code", None))
         ]
-        turn, size = (
-            ForcedTokens.read(self._source, encoder).before_first_question,
-            min(OPENING_TOKENS, length),
-        )
+        turn = ForcedTokens.read(self._source, encoder).before_first_question
+        size = min(OPENING_TOKENS, length)
         openings = [
             [*lead, *documents.take(name, size).tolist()][:size]
             for lead in (turn, [])
@@ -192,10 +190,8 @@ class FitText:
         """[count, length]. Each text gives its share, and those to hold out come last."""
         model, settings, spec = self._source.architecture, self._settings, self.spec
         fewest = max(FEWEST_TOKENS_PER_DIMENSION * model.hidden, 2 * (settings.seq_len or 0))
-        needed, pools = (
-            settings.tokens or min(spec.tokens, fewest),
-            list(self.pools(POOL_FACTOR * spec.count)),
-        )
+        needed = settings.tokens or min(spec.tokens, fewest)
+        pools = list(self.pools(POOL_FACTOR * spec.count))
         for corpus, (share, pool) in zip(self._corpora, pools, strict=True):
             if len(pool) < share * needed:
                 raise SurgeryError(

@@ -98,11 +98,9 @@ class Loop:
         norms = self.optimiser.gradient_norms()
         if not math.isfinite(loss + sum(norms.values())):
             saved = self._state.latest
-            kept = (
-                f"The save of step {saved.step:,} is kept in {self._job.output.unfinished}."
-                if saved
-                else "Nothing had been saved."
-            )
+            kept = "Nothing had been saved."
+            if saved:
+                kept = f"The save of step {saved.step:,} is kept in {self._job.output.unfinished}."
             raise SurgeryError(
                 f"The loss or its gradient is not finite at step {step + 1:,}. {kept} "
                 "Try --resume with --dtype float32, or start again with a lower --lr."

@@ -26,16 +26,8 @@ MOST_WRITTEN_TOKENS = 2**23
 # Measuring often must cost little beside training.
 HELD_OUT_SHARE_OF_BUDGET, MOST_HELD_OUT_TOKENS = 1 / 64, 2**15
 # These change how a run is carried out, and not what it learns, so a resumed run may differ in them.
-OPERATIONAL_KEYS = {
-    "micro_batch_size",
-    "gradient_checkpointing",
-    "max_time",
-    "save_every",
-    "eval_every",
-    "tracker",
-    "device",
-    "dtype",
-}
+_MEMORY_KEYS = "micro_batch_size", "gradient_checkpointing", "device", "dtype"
+OPERATIONAL_KEYS = {*_MEMORY_KEYS, "max_time", "save_every", "eval_every", "tracker"}
 
 
 @dataclass(frozen=True)

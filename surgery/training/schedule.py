@@ -32,11 +32,8 @@ class Schedule:
         if now + seconds_a_step > self._deadline or step == steps:
             return Decision(1.0, save=False, measure=True, seconds_left=0.0)
         by_time = self._first_progress + (1 - self._first_progress) * elapsed / available
-        save = (
-            step % settings.save_every == 0
-            if settings.save_every
-            else now - self._last_save >= SECONDS_BETWEEN_SAVES
-        )
+        every = settings.save_every
+        save = step % every == 0 if every else now - self._last_save >= SECONDS_BETWEEN_SAVES
         if save:
             self._last_save = now
         interval = settings.eval_every or min(

@@ -69,10 +69,8 @@ def estimate_uptraining(job: TrainingJob, started: float) -> Uptraining:
 def _require_extras(job: TrainingJob) -> None:
     """accelerate would skip a missing tracker in silence."""
     tracker = job.settings.tracker
-    for flag, package in (
-        ("--train lora", job.settings.train == "lora" and "peft"),
-        (f"--tracker {tracker}", tracker),
-    ):
+    needed = {"--train lora": "peft"} if job.settings.train == "lora" else {}
+    for flag, package in (needed | {f"--tracker {tracker}": tracker}).items():
         if package and not find_spec(package):
             raise SurgeryError(f"{flag} needs {package}. Run: pip install {package}")
 

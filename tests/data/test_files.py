@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -44,8 +45,10 @@ def read(data, limit=1000, chat=False, text_field="text", omitted=None, **option
         ("rows.jsonl.zst", pa.compress(JSON_LINES.encode(), "zstd", asbytes=True)),
         (
             "unused.jsonl",
-            JSON_LINES.replace("}", ', "n": 1}', 1).encode() + b'{"text": "", "n": {"x": "\xff"}}',
+            JSON_LINES.replace("}", ', "n": 1}', 1).encode() + b'{"text": "", "n": {"x": NaN}}',
         ),
+        ("rows.jsonl.lz4", pa.compress(JSON_LINES.encode(), "lz4", asbytes=True)),
+        ("odd.json", json.dumps([row | {"n": float("nan"), "id": 2**70} for row in ROWS]).encode()),
         ("rows.csv", ("n,text\r\n" + "".join(f'1,"{row["text"]}"\r\n' for row in ROWS)).encode("utf-8-sig")),
         ("semicolons.csv", ("n;text\n" + "".join(f'1;"{row["text"]}"\n' for row in ROWS)).encode()),
         ("rows.tsv", ("text\tn\n" + "".join(f'"{row["text"]}"\t1\n' for row in ROWS)).encode()),
@@ -55,6 +58,17 @@ def read(data, limit=1000, chat=False, text_field="text", omitted=None, **option
 def test_files_as_people_save_them_give_the_same_text(name, content):
     Path(name).write_bytes(content)
     assert read(name) == TEXT
+
+
+def test_a_zip_holds_one_file_beside_what_macos_adds():
+    with zipfile.ZipFile("rows.zip", "w") as archive:
+        archive.writestr("__MACOSX/._rows.jsonl", b"\0")
+        archive.writestr("rows.jsonl", JSON_LINES)
+    assert read("rows.zip") == TEXT
+    with zipfile.ZipFile("rows.zip", "a") as archive:
+        archive.writestr("more.jsonl", JSON_LINES)
+    with pytest.raises(SurgeryError, match="holds 2 files"):
+        read("rows.zip")
 
 
 def test_parquet_documents_in_another_field():
@@ -105,9 +119,10 @@ def test_a_hub_data_set_is_streamed_only_as_far_as_needed(monkeypatch):
         ("bad.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3 is not valid JSON"),
         ("bad.json", b'[\n{"text": "a"},\n{text}]', "line 3 is not valid JSON"),
         ("bare.jsonl", b'{"text": "a"}\n7\n', "line 2 is not a JSON object"),
-        ("latin.txt", b"one\ncaf\xe9\n", "line 2 is not UTF-8"),
+        ("latin.txt", b"one\ncaf\xe9\n", "is not UTF-8, near .*caf"),
+        ("latin.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2 is not valid JSON: .utf-8"),
         ("wide.csv", b"text,n\na,1\nb,2,3\n", "line 3 has more cells"),
-        ("weights.bin", b"abc\0def", "binary file"),
+        ("weights.bin", b"abc\0def", "not UTF-8 text"),
         ("cut.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:20], "could not be read"),
         ("cut.parquet", b"PAR1", "could not be read"),
     ],

@@ -80,7 +80,7 @@ def test_resuming_something_else_names_the_difference(job, pooled, interrupt):
         ({"lr": 1e-3}, "lr"),
         ({"tokens": 2048}, "tokens"),
         ({"data": "other.txt"}, "data"),
-        ({"teacher": pooled}, "teacher"),
+        ({"teacher": pooled}, "the teacher"),
     ]:
         with pytest.raises(surgery.SurgeryError, match=f"differs in {named}"):
             surgery.uptrain(**job | changes, resume=True)

@@ -54,7 +54,7 @@ def _measured_fit(weights: AttentionWeights, statistics: AttentionStatistics, gr
     if statistics.sampled_queries.reaches_clip():  # no change of basis passes through a clip
         return _best_attempt(weights, statistics, groups, blend_keys, blend_values)
     # A norm undoes part of a change of basis, so there the queries may be better left as they are.
-    ways = [share_keys] + [blend_keys] * (weights.k_norm is not None)
+    ways = [share_keys] if weights.k_norm is None else [share_keys, blend_keys]
     values = share_values if weights.gate is None else blend_values  # nor through a gate on each dimension
     attempts = (_best_attempt(weights, statistics, groups, way, values) for way in ways)
     best = min(attempts, key=lambda attempt: attempt.error)

@@ -30,11 +30,10 @@ def refit_values(
     size, heads = len(latent.down), torch.arange(len(fitted.q))
     own, cross = sampled_queries.moments(fitted, heads, latent.down[None])  # of the latent, followed by a 1
     values = torch.cat([latent.values, latent.value_bias[..., None]], dim=-1)
-    missed, free = cross - values @ own, size + with_bias
+    missed, free = cross - values @ own, size + 1 if with_bias else size
     queries = sum(len(sample.rows) for sample in sampled_queries.samples)
-    prior = F.pad(latent.down @ statistics.key_covariance @ latent.down.T, (0, 1) * 2) * (
-        PRIOR_QUERIES * size / queries
-    )
+    covariance = F.pad(latent.down @ statistics.key_covariance @ latent.down.T, (0, 1) * 2)
+    prior = covariance * (PRIOR_QUERIES * size / queries)
     for head, energy in enumerate(statistics.value_energy):  # in turn, since each matrix may be large
         normal = regularised((own[head] + energy * prior)[:free, :free], 1e-6)
         values[head, :, :free] += torch.linalg.solve(normal, missed[head, :, :free], left=False)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,19 +25,9 @@ from surgery.settings.recipe import Recipe
 from surgery.settings.uptrain import UptrainSettings
 from surgery.training.plan import plan_training
 
-# The settings that a point's label states, or that its name leaves out.
-LABELLED_KEYS = {
-    *CALIBRATED_SHAPE_KEYS,
-    *WIDENING_KEYS,
-    "groups",
-    "keep",
-    "method",
-    "rope_dim",
-    "window",
-    "data",
-    "text_field",
-    "device",
-}
+# The settings that a point's label states, and those that its name leaves out.
+LABELLED_KEYS = {*CALIBRATED_SHAPE_KEYS, *WIDENING_KEYS, "groups", "keep", "method", "rope_dim", "window"}
+UNNAMED_KEYS = {"data", "text_field", "device"}
 
 
 @dataclass(frozen=True)
@@ -177,7 +168,7 @@ def _needless(request: Request, budget: SweepSettings, trains: bool) -> str | No
 def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
     """Its method and size, then whatever else sets it apart. Never a path."""
     parts = labels(settings)
-    others = {key: getattr(settings, key) for key in point if key not in LABELLED_KEYS}
+    others = {key: getattr(settings, key) for key in point if key not in LABELLED_KEYS | UNNAMED_KEYS}
     for key, value in others.items():
         words = key.replace("_", " ")
         parts.append(words if value is True else f"no {words}" if value is False else f"{words} {value}")
@@ -185,10 +176,10 @@ def _name(settings: ConvertSettings, point: dict[str, Any]) -> str:
 
 
 def _with_unique_names(candidates: list[Candidate]) -> list[Candidate]:
-    names = [candidate.name for candidate in candidates]
-    return [
-        replace(each, name=f"{each.name} ({names[: place + 1].count(each.name)})")
-        if names.count(each.name) > 1
-        else each
-        for place, each in enumerate(candidates)
-    ]
+    totals, seen, named = Counter(each.name for each in candidates), Counter[str](), []
+    for each in candidates:
+        seen[each.name] += 1
+        named.append(
+            replace(each, name=f"{each.name} ({seen[each.name]})") if totals[each.name] > 1 else each
+        )
+    return named

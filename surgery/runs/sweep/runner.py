@@ -107,10 +107,8 @@ class _Runner:
             run = run_recipe(recipe, self._afresh, not self._afresh, dry_run=False)
             is_made = bool(run.conversion or run.uptrainings)
         if is_made or key not in self._state.points:
-            seconds, model = (
-                time.perf_counter() - started if is_made else None,
-                Source.locate(kept or scratch / "model"),
-            )
+            seconds = time.perf_counter() - started if is_made else None
+            model = Source.locate(kept or scratch / "model")
             evaluations = [
                 each.run(Subject(model), self._baseline) for each in (self._evaluator, *self._rounded)
             ]

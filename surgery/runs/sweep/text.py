@@ -53,10 +53,8 @@ def _unseen(fits: Iterable[FitText], spare: bool, evaluator: Evaluator, count: i
     texts = [each.whole for each in fits]
     more = POOL_FACTOR * (sum(text.tokens for text in texts) // length)
     if spare:
-        wanted, trained = (
-            more + POOL_FACTOR * count,
-            (replace(each, default_split="train") for each in corpora),
-        )
+        wanted = more + POOL_FACTOR * count
+        trained = (replace(each, default_split="train") for each in corpora)
         samples = (each.sample(encoder, evaluator.omitted, SPARE_SEED, wanted, length) for each in trained)
         pools = {
             name: encoder.cut(each, length) for name, each in zip(kind_names(corpora), samples, strict=True)
