@@ -64,11 +64,7 @@ class Bench:
             yield f"{kind} against the CPU", partial(self._agree, kind)
         for kind in ("MLA", "hybrid", "windows"):
             yield f"export {kind}", partial(self._export, kind)
-        shape = (256, 2) if self._small else (4096, 32)
-        yield (
-            "decode",
-            lambda: list(decoding.compare(str(self._source), 2, *shape, 20, Runtime.choose(self._device))),
-        )
+        yield "decode", self._decode
 
     def _convert(self, kind: str) -> object:
         # The first fit has the source write its text, and the others read a file.
@@ -97,13 +93,12 @@ class Bench:
         load, stored = found.model.loads[-1], (self._folder / kind).glob("*.safetensors")
         held = Source.locate(self._folder / kind).architecture.cache_size("bfloat16").at(load.context)
         read = sum(path.stat().st_size for path in stored) + load.batch_size * held
-        share = (
-            (load.decode_tokens_per_second or 0)
-            / load.batch_size
-            * read
-            / bandwidth(Runtime.choose(self._device))
+        speed = load.decode_tokens_per_second or 0
+        share = speed / load.batch_size * read / bandwidth(Runtime.choose(self._device))
+        return (
+            f"{speed:,.0f} tokens/s, {share:.1%} of the bandwidth limit, "
+            f"largest batch {found.model.largest_batch}"
         )
-        return load, f"{share:.1%} of the bandwidth limit", f"largest batch {found.model.largest_batch}"
 
     def _agree(self, kind: str) -> object:
         scoring = {"seq_len": 128, "windows": 1, "speed": False, "recall": False, "dtype": "float32"}
@@ -121,9 +116,20 @@ class Bench:
         return "perplexity differs by {:.1e}, and with an FP8 cache by {:.1e}".format(*gaps)
 
     def _export(self, kind: str) -> object:
-        return surgery.export(
+        found = surgery.export(
             self._folder / kind, device=self._device, output=self._folder / f"{kind}-stock"
-        ).gaps
+        )
+        return ", ".join(f"KL {gap.kl:.0e} in {gap.dtype}" for gap in found.gaps)
+
+    def _decode(self) -> object:
+        context, batch_size = (256, 2) if self._small else (4096, 32)
+        runtime = Runtime.choose(self._device)
+        _, *rows = decoding.compare(str(self._source), 2, context, batch_size, 20, runtime)
+        gains = (
+            f"{row['Attention']} {row['Speed-up, measured']:.2f} ({row['Speed-up, by bytes']:.2f})"
+            for row in rows
+        )
+        return f"speed-up, measured (and by bytes): {'; '.join(gains)}"
 
 
 def run(device: str, small: bool) -> Iterator[dict[str, Any]]:

@@ -72,6 +72,12 @@ def source(family, tmp_path):
 
 
 @pytest.fixture
+def on_cpu(monkeypatch):
+    """For a test that reads a run's own tensors, or expects the same rounding by two routes."""
+    monkeypatch.setattr("surgery.common.runtime._best_device", lambda: torch.device("cpu"))
+
+
+@pytest.fixture
 def llama(tmp_path):
     return tiny.save(tiny.build("llama"), tmp_path / "llama")
 

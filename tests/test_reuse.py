@@ -126,6 +126,7 @@ def test_a_stage_that_is_made_again_drops_those_after_it(versions, kill_at):
     assert surgery.inspect("out").kv_heads == 1
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_recipe_resumes_in_its_closing_eval_after_its_inputs_move_and_in_another_dtype(
     versions, kill_at, capsys
 ):

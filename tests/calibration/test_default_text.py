@@ -66,6 +66,7 @@ def test_a_chat_model_fills_every_other_document_with_plain_articles(roomy):
     assert "The Battle of" in decoded
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_distilling_reads_text_that_the_fit_has_not_with_the_sources_states_on_it(roomy, out, monkeypatch):
     steps = []
     monkeypatch.setattr(

@@ -43,6 +43,7 @@ def test_held_out_text_shortens_a_step_that_overshoots(llama, text, monkeypatch)
     assert (first_step.length, first_step.kept) == (0.5, True)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_activations_on_disk_give_the_same_weights(llama, text, tmp_path, monkeypatch):
     monkeypatch.setattr("surgery.calibration.offsets.LEAST_KL", 0)  # they are kept there too
     surgery.convert(llama, data=text, output="held", **FIT)

@@ -15,6 +15,7 @@ FIT = {"groups": 2, "method": "fit", "tokens": 4096, "dtype": "float32"}
 
 
 @pytest.mark.families("llama", "gpt2", "phi3")
+@pytest.mark.usefixtures("on_cpu")
 def test_gradients_block_by_block_equal_the_whole_models(source, text, monkeypatch):
     tuners, batches, gradients = [], [], []
     tune = tuning.Tuner.tune

@@ -102,6 +102,7 @@ def test_one_repeated_token_and_dead_heads_give_finite_weights(job, text, out, n
     assert tiny.logits(out).isfinite().all()
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_killed_run_on_its_own_text_resumes(llama, job, out, monkeypatch):
     job |= {"data": None, "latent_dim": 12}
     surgery.convert(llama, **job | {"output": "unbroken"})
@@ -222,6 +223,7 @@ def test_the_planners_errors_are_near_those_of_its_fits(family, job, monkeypatch
 
 
 @pytest.mark.parametrize(("family", "normed"), [("llama", False), ("llama", True), ("gpt2", False)])
+@pytest.mark.usefixtures("on_cpu")
 def test_balancing_changes_nothing_until_the_cache_is_rounded(family, normed, job, monkeypatch):
     seen, fit = [], latent.fit_latent
     monkeypatch.setattr(latent, "fit_latent", lambda *given: seen.append(given) or fit(*given))

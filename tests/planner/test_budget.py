@@ -44,7 +44,7 @@ def test_a_budget_gives_a_model_a_verdict_and_a_recipe_that_makes_it_again(plann
     assert "--max-cache 0.3" in card and "Verdict" in card
     assert all(f"`{each.shape}`" in card for each in result.plan.layers)
 
-    surgery.run(out / "plan.yaml", output=tmp_path / "again", dtype="float32")
+    surgery.run(out / "plan.yaml", output=tmp_path / "again", dtype="float32", device="cpu")
     torch.testing.assert_close(tiny.tensors(tmp_path / "again"), tiny.tensors(out), atol=0, rtol=0)
 
     recipe = yaml.safe_load((out / "plan.yaml").read_text())

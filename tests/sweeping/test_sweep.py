@@ -57,6 +57,7 @@ def planned(model, **flags):
 
 
 @pytest.mark.draws
+@pytest.mark.usefixtures("on_cpu")
 def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_that_it_chose(
     llama, text, monkeypatch
 ):

@@ -42,6 +42,7 @@ def loops(monkeypatch):
         pytest.param("lora", marks=pytest.mark.families("gpt2", "phi3")),
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_the_saved_model_is_the_one_that_was_trained(family, source, text, out, train, loops):
     tokens = 3072 if family in SLOW_LEARNERS else 1024
     surgery.convert(source, groups=2, output="pooled")
