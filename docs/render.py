@@ -1,11 +1,12 @@
 """Write the manual's tables and plots from the benchmarks' JSON and from the product: python docs/render.py
 
 A page asks for a table with a line `<!-- table: NAME -->`, and ends it with `<!-- end -->`. NAME is a file in
-benchmarks/results, `families` or `engines`. After NAME, `brief` leaves out the command and the machine.
+benchmarks/results, `families` or `engines`. After NAME, `brief` gives a table of quality in four columns.
 """
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,11 +50,11 @@ def families() -> str:
         except SurgeryError:
             return "no"
 
-    rows = [
-        [f.title, f"`{f.model_type}`", *(outcome(f, asked) for asked in CONVERSIONS.values())]
-        for f in every_family()
-    ]
-    return markdown.table(["Family", "`model_type`", *CONVERSIONS], rows)
+    alike = defaultdict(list)
+    for family in every_family():
+        alike[tuple(outcome(family, asked) for asked in CONVERSIONS.values())].append(family.title)
+    rows = [[", ".join(titles), *outcomes] for outcomes, titles in alike.items()]
+    return markdown.table(["Families", *CONVERSIONS], rows)
 
 
 def engines() -> str:
@@ -72,12 +73,26 @@ def cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)
 
 
+def table_of(rows: list[dict[str, Any]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return markdown.table(columns, [[cell(row.get(column)) for column in columns] for row in rows])
+
+
+def worst_kl(row: dict[str, Any]) -> float | None:
+    return max((kl for key, kl in row.items() if key.startswith("KL") and kl is not None), default=None)
+
+
+def headline(row: dict[str, Any]) -> dict[str, Any]:
+    facts = {key: value for key, value in row.items() if key.startswith("Facts")}
+    return {"Conversion": row["Conversion"], "Cache, %": row["Cache, %"], "Worst KL": worst_kl(row), **facts}
+
+
 def measured(name: str, brief: bool) -> str:
     record = json.loads((RESULTS / f"{name}.json").read_text("utf-8"))
-    columns = list(dict.fromkeys(column for row in record["rows"] for column in row))
-    table = markdown.table(columns, [[cell(row.get(column)) for column in columns] for row in record["rows"]])
+    if brief:
+        return table_of(list(map(headline, record["rows"])))
     machine = ", ".join(f"{key} {value}" for key, value in record["machine"].items())
-    return table if brief else f"{markdown.block('sh', [record['command']])}\n\n{table}\n\n{machine}."
+    return f"{markdown.block('sh', [record['command']])}\n\n{table_of(record['rows'])}\n\n{machine}."
 
 
 def pages() -> Iterator[tuple[Path, str]]:
@@ -98,8 +113,8 @@ def plot_quality() -> None:
     figure = Figure(figsize=(9 * len(files), 3.8), layout="constrained")
     for axes, file in zip(figure.subplots(1, len(files), squeeze=False, sharey=True)[0], files, strict=True):
         for row, marker in zip(json.loads(file.read_text("utf-8"))["rows"], "os^Dv<>ph*", strict=False):
-            if kls := [value for key, value in row.items() if key.startswith("KL") and value is not None]:
-                axes.plot(row["Cache, %"], max(kls), marker, markersize=8, label=row["Conversion"].strip("`"))
+            if kl := worst_kl(row):
+                axes.plot(row["Cache, %"], kl, marker, markersize=8, label=row["Conversion"].strip("`"))
         axes.set(title=file.stem.removeprefix("quality-"), xlabel="Cache, % of the source's", xlim=(0, 100))
         axes.set(ylabel="KL on the worst kind of text", yscale="log")
         axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -1,4 +1,4 @@
-"""Move a layer's attention sink out of its first token, into a logit. docs/windows.md gives the reasoning."""
+"""Move a layer's attention sink out of its first token, into a logit. docs/methods/windows.md says why."""
 
 import itertools
 from collections.abc import Iterable

@@ -1,7 +1,7 @@
 """Fit one key and value for each head, to stand in for the tokens that have left its window.
 
 A window renormalises attention over what is left, which ruins a head whose sink is not a first token, or
-which averages over the whole text. docs/windows.md gives the method.
+which averages over the whole text. docs/methods/windows.md says why.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Adam with a step size for each tensor, and clipping for each part. docs/uptrain.md gives the reasons."""
+"""Adam with a step size for each tensor, and clipping for each part. docs/methods/uptraining.md says why."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Share K/V heads by least squares, from statistics of real text. docs/fit.md gives the reasoning."""
+"""Share K/V heads by least squares, from statistics of real text. docs/methods/fit.md says why."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Latent attention by least squares, from statistics of real text. docs/latent.md gives the reasoning."""
+"""Latent attention by least squares, from statistics of real text. docs/methods/latent.md says why."""
 
 from dataclasses import replace
 from functools import cache, cached_property

@@ -1,4 +1,4 @@
-"""Fit one linear layer to what the softmax layer added. docs/linear.md gives the reasoning."""
+"""Fit one linear layer to what the softmax layer added. docs/methods/linear.md says why."""
 
 import math
 from collections.abc import Iterator
