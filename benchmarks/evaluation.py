@@ -21,6 +21,7 @@ import records
 import torch
 
 import surgery
+from surgery.checkpoint.files import Checkpoint
 from surgery.common.runtime import Runtime
 from surgery.evaluation.preparation import prepare_evaluator
 from surgery.evaluation.spans import Scored
@@ -77,7 +78,7 @@ def bare_seconds(subject: Subject, context: int) -> float:
 @click.argument("model")
 @click.option("--context", default=4096)
 def main(model: str, context: int) -> None:
-    subject, runtime = Subject.locate(model), Runtime.choose()
+    subject, runtime = Subject.of(Checkpoint.locate(model)), Runtime.choose()
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         os.environ["SURGERY_CACHE"] = f"{scratch}/cache"
         save_rounded(subject, rounded := Path(scratch, "rounded"))

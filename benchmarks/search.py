@@ -15,10 +15,10 @@ import torch
 from evaluation import seconds_of
 
 import surgery
-from surgery.calibration import driver
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
+from surgery.conversion import fitting
 from surgery.data.corpus import manual_tokens
 from surgery.text.sources import encoder_of
 
@@ -29,7 +29,7 @@ from surgery.text.sources import encoder_of
 @click.option("--context", default=4096)
 @click.option("-o", "--output", required=True)
 def main(model: str, window_layers: str, context: int, output: str) -> None:
-    source, runtime, search, times = Source.locate(model), Runtime.choose(), driver.search_layers, []
+    source, runtime, search, times = Source.locate(model), Runtime.choose(), fitting.search_layers, []
 
     def timed(*arguments: Any) -> Any:
         seconds, found = seconds_of(partial(search, *arguments), runtime)
@@ -40,7 +40,7 @@ def main(model: str, window_layers: str, context: int, output: str) -> None:
     with (
         TemporaryDirectory() as cache,
         patch.dict(os.environ, SURGERY_CACHE=cache),
-        patch.object(driver, "search_layers", timed),
+        patch.object(fitting, "search_layers", timed),
     ):
         surgery.convert(model, window_layers=window_layers, context=context, output=output, overwrite=True)
     loaded, tokens = (

@@ -68,3 +68,14 @@ def _fault(config: dict[str, Any], family: Family) -> str | None:
     if any(part.get(key) for part in (config, family.text_config(config)) for key in QUANTISATION_KEYS):
         return QUANTISED
     return None
+
+
+def obstacle_to_converting(name: str, config: dict[str, Any]) -> str | None:
+    """A checkpoint of our own is refused instead, since nothing else can read it."""
+    try:
+        family_of(name, config)
+    except SurgeryError as refusal:
+        if str(config.get("model_type")).startswith(BUNDLED_PREFIX):
+            raise
+        return str(refusal)
+    return None

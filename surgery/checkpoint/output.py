@@ -69,7 +69,9 @@ class Output:
     def writing(self) -> Iterator[Path]:
         """Yield an empty folder, which becomes the output if the block ends without an error."""
         with nullcontext() if self.is_locked else self.locked():
-            self._recover()
+            for leftover in (self._beside("replaced"), self.staging):  # of a killed run
+                shutil.rmtree(leftover, ignore_errors=True)
+            self._check_replaceable()
             self.staging.mkdir()
             try:
                 yield self.staging
@@ -141,12 +143,6 @@ class Output:
         """A run that stopped between its two renames has left the earlier output aside."""
         if (replaced := self._beside("replaced")).exists() and not self.path.exists():
             replaced.rename(self.path)
-
-    def _recover(self) -> None:
-        """Clear what a killed run left."""
-        for leftover in (self._beside("replaced"), self.staging):
-            shutil.rmtree(leftover, ignore_errors=True)
-        self._check_replaceable()
 
     def _commit(self) -> None:
         for name in list_files(self.staging):

@@ -20,13 +20,8 @@ class Source(Checkpoint):
 
     @classmethod
     def of(cls, files: Checkpoint) -> "Source":
-        return cls(
-            files.name,
-            files.folder,
-            files.revision,
-            files.config,
-            Architecture.read(files.name, files.config),
-        )
+        architecture = Architecture.read(files.name, files.config)
+        return cls(files.name, files.folder, files.revision, files.config, architecture)
 
     @property
     def vocabulary_size(self) -> int:

@@ -69,6 +69,10 @@ def load_tokenizer(source: Checkpoint) -> PreTrainedTokenizerBase:
         raise SurgeryError(f"The tokenizer of {source.name} does not load: {first_line(error)}") from error
 
 
-def same_vocabulary(first: Checkpoint, second: Checkpoint) -> bool:
+def require_same_vocabulary(model: Checkpoint, other: Checkpoint | None, flag: str) -> None:
     """Their embeddings may still be padded to different sizes."""
-    return bool(load_tokenizer(first).get_vocab() == load_tokenizer(second).get_vocab())
+    if other and load_tokenizer(model).get_vocab() != load_tokenizer(other).get_vocab():
+        raise SurgeryError(
+            f"{model.name} and {other.name} have different vocabularies, so their predictions cannot be "
+            f"compared. Use the model that it was converted from as {flag}."
+        )

@@ -8,25 +8,14 @@ from typing import Any, Literal, Union, get_args, get_origin
 import click
 
 import surgery
-from surgery.settings.base import Flag, Settings, flag_name
+from surgery.settings.base import Flag, flag_name
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.fields import data_flag, seq_len_flag
-from surgery.settings.measuring import EvalSettings, InspectSettings, SweepSettings
-from surgery.settings.publishing import ExportSettings, PushSettings
-from surgery.settings.recipe import PASSED_SETTINGS, STAGE_SETTINGS
-from surgery.settings.uptrain import UptrainSettings
+from surgery.settings.measuring import EvalSettings, SweepSettings
+from surgery.settings.recipe import PASSED_SETTINGS, STAGE_SETTINGS, VERB_SETTINGS
 
-# Where each command's settings are declared. The first class that has a key describes it.
-SETTINGS: dict[str, tuple[type[Settings], ...]] = {
-    "inspect": (InspectSettings,),
-    "convert": (ConvertSettings,),
-    "uptrain": (UptrainSettings,),
-    "eval": (EvalSettings,),
-    "sweep": (SweepSettings, ConvertSettings, EvalSettings),
-    "export": (ExportSettings,),
-    "push": (PushSettings,),
-    "run": STAGE_SETTINGS,
-}
+# The first class that has a key describes it.
+PASSING_VERBS = {"sweep": (SweepSettings, ConvertSettings, EvalSettings), "run": STAGE_SETTINGS}
 # Arguments that no recipe holds.
 NOT_SETTINGS = {
     "output": Flag("The folder to write.", "DIR", "MODEL, followed by what was done to it", ("-o",)),
@@ -89,7 +78,8 @@ def _declaration(verb: str, name: str) -> tuple[Flag, Any]:
     """The flag, and the setting's default."""
     if flag := (NOT_SETTINGS | BY_COMMAND.get(verb, {})).get(name):
         return flag, None
-    owner = next(settings for settings in SETTINGS[verb] if name in settings.model_fields)
+    kinds = PASSING_VERBS.get(verb) or [VERB_SETTINGS[verb]]
+    owner = next(settings for settings in kinds if name in settings.model_fields)
     return owner.flag(name), owner.model_fields[name].default
 
 

@@ -34,7 +34,7 @@ STREAM_COPIES = 36  # of the hidden stream in each layer, if none of it stays on
 FEWEST_TIMED_TOKENS, MOST_TIMED_TOKENS, TIMED_STEP = 2**12, 2**23, 2**10
 
 
-def estimate(job: ConvertJob, checks_text: bool = True) -> Estimate:
+def estimate(job: ConvertJob) -> Estimate:
     source, settings = job.source, job.settings
     if not settings.calibrates:
         size, output = ModelSize.of(source.architecture), _output_bytes(job)
@@ -43,9 +43,8 @@ def estimate(job: ConvertJob, checks_text: bool = True) -> Estimate:
             Runtime.choose("cpu")
         )
     fit = _Fit(job)
-    if checks_text:
-        _ = fit.text.data_digest
-    return fit.work().estimate(fit.runtime)
+    _ = fit.text.data_digest  # refuses a bad text
+    return fit.estimate()
 
 
 def within_time(job: ConvertJob) -> ConvertJob:
@@ -58,7 +57,7 @@ def within_time(job: ConvertJob) -> ConvertJob:
         return replace(job, request=replace(job.request, settings=settings.override(tokens=tokens)))
 
     def seconds(tokens: int) -> float:
-        return estimate(with_tokens(tokens), checks_text=False).seconds
+        return _Fit(with_tokens(tokens)).estimate().seconds
 
     state = job.output.unfinished / FIT_STATE
     if job.resume and state.is_file() and (tokens := read_json(state).get("asked_tokens")):
@@ -107,7 +106,7 @@ class _Fit:
         spilled = max(0, self._activations - activation_budget(self.runtime))
         return self._output + self._new_bytes + 4 * self._stream + spilled
 
-    def work(self) -> Work:
+    def estimate(self) -> Estimate:
         work = Work(
             self._job.source.download_bytes(), self.disk, self._working_set(), disk_traffic=self._output
         )
@@ -125,7 +124,7 @@ class _Fit:
             flops += generation.flops
             work.device_memory = max(work.device_memory, generation.memory_bytes)
         between = flops * min(1, UNACCELERATED_WIDTH / self._model.hidden)
-        return replace(work, flops=flops - between, float32_flops=in_float32 + between)
+        return replace(work, flops=flops - between, float32_flops=in_float32 + between).estimate(self.runtime)
 
     def _passes(self) -> tuple[float, float]:
         """The flops in the runtime's dtype, and those in float32."""

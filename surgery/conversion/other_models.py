@@ -6,12 +6,14 @@ from typing import Any
 
 from surgery.architecture.cache_size import DEFAULT_CONTEXT, CacheSize
 from surgery.architecture.model import DTYPE_BYTES, Architecture
-from surgery.architecture.supported import QUANTISATION_KEYS, QUANTISED, family_of, row_of
+from surgery.architecture.supported import (
+    QUANTISATION_KEYS,
+    QUANTISED,
+    obstacle_to_converting,
+    row_of,
+)
 from surgery.checkpoint.files import Checkpoint
-from surgery.checkpoint.source import Source
 from surgery.conversion.inspection import inspect_architecture, little_to_gain, rounded_sizes
-from surgery.errors import SurgeryError
-from surgery.modeling.family import BUNDLED_PREFIX
 from surgery.results.inspection import GroupOption, Inspection
 from surgery.settings.measuring import InspectSettings
 
@@ -20,19 +22,14 @@ WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "atte
 
 
 def inspect_files(files: Checkpoint, settings: InspectSettings) -> Inspection:
-    try:
-        family_of(files.name, files.config)
-    except SurgeryError as refusal:
-        if str(files.config.get("model_type")).startswith(BUNDLED_PREFIX):
-            raise
-        reason = (
-            str(refusal) if row_of(files.config) else f"{files.name} is of a family that does not convert."
-        )
-        if reason.endswith(QUANTISED):
-            found = inspect_architecture(Architecture.read(files.name, _unquantised(files.config)), settings)
-            return replace(found, advice=[reason, *found.advice], convertible=False)
+    if not (reason := obstacle_to_converting(files.name, files.config)):
+        return inspect_architecture(Architecture.read(files.name, files.config), settings)
+    if not row_of(files.config):
+        return _inspect_other(files, settings, f"{files.name} is of a family that does not convert.")
+    if not reason.endswith(QUANTISED):
         return _inspect_other(files, settings, reason)
-    return inspect_architecture(Source.of(files).architecture, settings)
+    found = inspect_architecture(Architecture.read(files.name, _unquantised(files.config)), settings)
+    return replace(found, advice=[reason, *found.advice], convertible=False)
 
 
 def _unquantised(config: dict[str, Any]) -> dict[str, Any]:

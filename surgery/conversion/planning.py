@@ -1,9 +1,7 @@
 """Work out a conversion from the config alone, so that a refusal comes before any download. No torch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
@@ -12,20 +10,15 @@ from surgery.engines.registry import ENGINES
 from surgery.planner.menu import Menu
 from surgery.plans.request import Request, resolve
 from surgery.plans.wording import folder_name
-from surgery.provenance.inputs import Inputs
+from surgery.provenance.job import Job
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.recipe import Recipe
 from surgery.text.spec import TextSpec
 
 
 @dataclass(frozen=True)
-class ConvertJob:
-    source: Source
+class ConvertJob(Job):
     request: Request
-    output: Output
-    recipe: dict[str, Any]  # resolved, as surgery.json records it
-    resume: bool
-    inputs: Callable[[], Inputs] | None = None  # recorded, where its output may be reused
 
     @property
     def converted(self) -> Architecture:
@@ -47,7 +40,7 @@ def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> Co
     output = Output.choose(recipe.output or default_output(source.folder, name), source.folder, overwrite)
     resolved = recipe.recorded()
     resolved["stages"][0] = {"convert": request.settings.recorded()}
-    return ConvertJob(source, request, output, resolved, resume)
+    return ConvertJob(source, output, resolved, resume, request)
 
 
 def checked_request(source: Architecture, settings: ConvertSettings) -> Request:

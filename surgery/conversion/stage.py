@@ -25,7 +25,7 @@ from surgery.methods.layer import Layer
 from surgery.plans.request import Request
 from surgery.plans.wording import describe_layers, list_layers
 from surgery.provenance import record as provenance
-from surgery.reporting.card import write_card
+from surgery.reporting.card import write_provenance
 from surgery.results.calibration import Calibration
 from surgery.results.conversion import CacheShape, Conversion
 from surgery.results.planning import Planning
@@ -51,9 +51,8 @@ def convert_checkpoint(job: ConvertJob) -> Conversion:
         say(f"The result will not export to a stock architecture. {route.obstacle}")
     with job.output.writing() as folder:
         provenance.earlier_stages(source)  # refuses a later format before any work
-        with TemporaryDirectory(
-            dir=folder
-        ) as scratch:  # tuned tensors may be kept there until they are written
+        # Tuned tensors may be kept there until they are written.
+        with TemporaryDirectory(dir=folder) as scratch:
             new_tensors = calibration = planning = None
             if settings.calibrates:  # pooling never waits for transformers to be imported
                 from surgery.conversion.estimation import require_disk, within_time
@@ -70,9 +69,8 @@ def convert_checkpoint(job: ConvertJob) -> Conversion:
         write_side_files(source, job.converted, folder)
         result = replace(_describe(job, calibration), plan=planning)
         _write_provenance(job, result, folder)
-        write_json(
-            folder / CONFIG, job.converted.config
-        )  # last, so that nothing loads what a killed run leaves
+        # Last, so that nothing loads what a killed run leaves.
+        write_json(folder / CONFIG, job.converted.config)
     return replace(result, seconds=time.perf_counter() - started)
 
 
@@ -133,9 +131,7 @@ def _write_provenance(job: ConvertJob, result: Conversion, folder: Path) -> None
         stage["plan"] = asdict(result.plan)
         recipe = yaml.safe_dump(_plan_recipe(job, result.plan), sort_keys=False, allow_unicode=True)
         (folder / PLAN_RECIPE).write_text(recipe, encoding="utf-8")
-    if job.inputs:
-        stage["inputs"] = job.inputs()
-    write_card(folder, provenance.write_record(folder, job.source, "convert", stage, job.recipe))
+    write_provenance(folder, job, "convert", stage)
 
 
 def _plan_recipe(job: ConvertJob, planning: Planning) -> dict[str, Any]:

@@ -6,21 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from surgery.architecture.model import Architecture
+from surgery.engines import stock_forms as forms
 from surgery.engines.base import SCALED_LATENT, Engine, rounded_up, stock_sink
-from surgery.engines.stock_forms import (
-    BIGCODE,
-    DEEPSEEK,
-    GRANITE,
-    MELLUM,
-    MINISTRAL,
-    PHI,
-    QWEN,
-    QWEN2,
-    find_route,
-    layers_between,
-    rope_scaling,
-    softmax_interval,
-)
 from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.results.export import Route
@@ -31,11 +18,11 @@ UNQUANTISED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 class LlamaCpp(Engine):
     name, version = "llama.cpp", "llama.cpp f5e6915c2"
-    tested_forms = "llama", GRANITE, MELLUM, DEEPSEEK, QWEN, BIGCODE
+    tested_forms = "llama", forms.GRANITE, forms.MELLUM, forms.DEEPSEEK, forms.QWEN, forms.BIGCODE
     mixes_layers, needs_even_spacing = False, True
 
     def route(self, model: Architecture, layers_known: bool = True) -> Route:
-        return find_route(model, partial(_obstacles, model, layers_known))
+        return forms.find_route(model, partial(_obstacles, model, layers_known))
 
     def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1) -> int:
         held = (
@@ -67,35 +54,35 @@ def server_command(file: str, context: int) -> str:
 
 
 def _obstacles(model: Architecture, layers_known: bool, form: str) -> Iterator[str]:
-    scaled = rope_scaling(model) != "default"
-    if form == PHI and model.largest_shape.cached_heads < model.query_heads:
+    scaled = forms.rope_scaling(model) != "default"
+    if form == forms.PHI and model.largest_shape.cached_heads < model.query_heads:
         yield "Its converter ignores the K/V head count of the Phi architecture."
     if not model.bundled:
         return
-    if form in (MINISTRAL, QWEN2):
+    if form in (forms.MINISTRAL, forms.QWEN2):
         yield "It would load this architecture and drop its windows in silence."
-    if form == MELLUM and (model.biases or scaled):
+    if form == forms.MELLUM and (model.biases or scaled):
         yield "Its only architecture with windows and Q/K norms has no biases or RoPE scaling."
-    if form == DEEPSEEK and scaled:
+    if form == forms.DEEPSEEK and scaled:
         yield SCALED_LATENT
-    if form == QWEN:
+    if form == forms.QWEN:
         yield from _linear_obstacles(model, layers_known)
-    if form == BIGCODE:
+    if form == forms.BIGCODE:
         activation = model.config.get(
             "activation_function", "relu" if model.family.title == "OPT" else "gelu"
         )
         if "gelu" not in activation or model.mlp_width != 4 * model.hidden:
-            yield f"It takes the MLP of {BIGCODE} to be GELU, four times as wide as the model."
+            yield f"It takes the MLP of {forms.BIGCODE} to be GELU, four times as wide as the model."
 
 
 def _linear_obstacles(model: Architecture, layers_known: bool) -> Iterator[str]:
     shapes = model.layers_of(LinearShape).values()
     if model.biases:
-        yield f"It has no Q, K or V biases in {QWEN}. Use --window-layers or --groups."
-    if rope_scaling(model) != "default":
-        yield f"Its converter does not carry RoPE scaling over to {QWEN}. Use --groups alone."
+        yield f"It has no Q, K or V biases in {forms.QWEN}. Use --window-layers or --groups."
+    if forms.rope_scaling(model) != "default":
+        yield f"Its converter does not carry RoPE scaling over to {forms.QWEN}. Use --groups alone."
     if any(shape.key_dim != shape.value_dim for shape in shapes):
         yield "It needs --key-dim and --value-dim to be equal."
-    if not (layers_known and softmax_interval(model)):
-        layers = layers_between(model, max(2, round(model.layers / (model.layers - len(shapes)))))
+    if not (layers_known and forms.softmax_interval(model)):
+        layers = forms.layers_between(model, max(2, round(model.layers / (model.layers - len(shapes)))))
         yield f"It needs the softmax layers evenly spaced. Use --linear-layers {layers}."

@@ -12,6 +12,7 @@ from surgery.settings.convert import SUMMARISED_SINKS
 
 QWEN, DEEPSEEK, PHI, BIGCODE = "qwen3_5_text", "deepseek_v3", "phi", "gpt_bigcode"
 MINISTRAL, QWEN2, MELLUM, GRANITE = "ministral", "qwen2", "mellum", "granite_swa"
+EXPORTED = GRANITE, MINISTRAL, QWEN2, MELLUM, DEEPSEEK, QWEN, PHI, BIGCODE
 LLAMA_LIKE = "Llama", "Mistral", "Ministral"
 # The families and the sinks that each form with windows holds, the plainest first.
 WINDOW_FORMS = {

@@ -6,19 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from surgery.architecture.model import Architecture
 from surgery.architecture.vllm_backend import WINDOW_FAMILIES, widening
+from surgery.engines import stock_forms as forms
 from surgery.engines.base import BUNDLED_CODE, SCALED_LATENT, Engine, rounded_up, stock_sink
-from surgery.engines.stock_forms import (
-    BIGCODE,
-    DEEPSEEK,
-    GRANITE,
-    MELLUM,
-    MINISTRAL,
-    PHI,
-    QWEN,
-    QWEN2,
-    find_route,
-    rope_scaling,
-)
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.layer_shape import LayerShape
 from surgery.results.export import Route
@@ -31,11 +20,13 @@ USABLE_MEMORY = 0.9  # of a GPU, for the weights and the cache
 
 class Vllm(Engine):
     name, version = "vllm", "vLLM 0.36"
-    tested_forms = "llama", GRANITE, MINISTRAL, QWEN2, MELLUM, DEEPSEEK, QWEN, PHI, BIGCODE, BUNDLED_CODE
+    tested_forms = "llama", *forms.EXPORTED, BUNDLED_CODE
     mixes_layers, latent = False, (LATENT_DIM, ROPE_DIM)
 
     def route(self, model: Architecture, layers_known: bool = True) -> Route:
-        route = find_route(model, lambda form: _latent_obstacles(model) if form == DEEPSEEK else ())
+        route = forms.find_route(
+            model, lambda form: _latent_obstacles(model) if form == forms.DEEPSEEK else ()
+        )
         runs_our_code = model.bundled and "AutoModel" in model.config.get("auto_map", {})
         return Route(BUNDLED_CODE, None) if route.obstacle and runs_our_code else route
 
@@ -89,7 +80,7 @@ def _padded(counts: list[int]) -> list[int]:
 
 def _latent_obstacles(model: Architecture) -> Iterator[str]:
     shape = next(iter(model.layers_of(LatentShape).values()))
-    if rope_scaling(model) != "default":
+    if forms.rope_scaling(model) != "default":
         yield SCALED_LATENT
     if not ROPE_DIM <= shape.head_dim <= LATENT_HEAD_DIM:
         yield f"Its MLA kernels need heads of size {ROPE_DIM} to {LATENT_HEAD_DIM}. Use --groups."

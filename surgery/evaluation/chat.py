@@ -96,16 +96,12 @@ class ChatProbe:
         """None if no prompt leaves room."""
         prompts = (encoder.ids(render(encoder.tokenizer, each, add_generation_prompt=True)) for each in asked)
         fitting = [
-            (each, prompt)
-            for each, prompt in zip(asked, prompts, strict=True)
-            if len(prompt) + room <= context
+            (each, ids) for each, ids in zip(asked, prompts, strict=True) if len(ids) + room <= context
         ]
+        if not (fitting and room):
+            return None
         questions = [each.messages[-1]["content"] for each, _ in fitting]
-        return (
-            cls(name, encoder.tokenizer, questions, [prompt for _, prompt in fitting], room)
-            if fitting and room
-            else None
-        )
+        return cls(name, encoder.tokenizer, questions, [prompt for _, prompt in fitting], room)
 
     def replies(self, model: Any, name: str) -> "Replies":
         stops = stop_tokens(model, self.tokenizer)

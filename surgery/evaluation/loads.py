@@ -1,8 +1,8 @@
 """Speed and memory across contexts and batch sizes. Running out of memory at one of them is a result."""
 
 import gc
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from bisect import bisect_left
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
@@ -46,24 +46,24 @@ class LoadTimer:
                 raise
             return Load(context, batch_size, out_of_memory=True)
         peak = sum(map(torch.cuda.max_memory_allocated, self._gpus))
-        return Load(context, batch_size, **asdict(speed), peak_memory_bytes=peak or None)
+        return Load(context, batch_size, **speed, peak_memory_bytes=peak or None)
 
     def largest_batch(self, context: int) -> int:
         """The largest that can decode with a full cache. One sequence is prefilled and then copied."""
         tokens = self._tokens(context)
 
-        def fits(batch_size: int) -> bool:
+        def overflows(batch_size: int) -> bool:
             self._release()
             try:
                 _, cache = advance(self.model, tokens[:, :-1])
                 cache.batch_repeat_interleave(batch_size)
                 advance(self.model, tokens[:, -1:].repeat(batch_size, 1), cache)
             except torch.OutOfMemoryError:
-                return False
-            return True
+                return True
+            return False
 
         room = sum(torch.cuda.mem_get_info(device)[1] for device in self._gpus)
-        return largest(fits, room // self.size.at(context))
+        return bisect_left(range(1, room // self.size.at(context) + 1), True, key=overflows)
 
     @property
     def _gpus(self) -> set[torch.device]:
@@ -77,15 +77,6 @@ class LoadTimer:
         if self._gpus:
             gc.collect()
             torch.cuda.empty_cache()
-
-
-def largest(fits: Callable[[int], bool], most: int) -> int:
-    """By bisection, or 0 if not even 1 fits."""
-    least = 0
-    while least < most:
-        middle = (least + most + 1) // 2
-        least, most = (middle, most) if fits(middle) else (least, middle - 1)
-    return least
 
 
 def speed_warnings(models: list[Architecture], runtime: Runtime) -> list[str]:

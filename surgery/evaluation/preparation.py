@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from surgery.architecture.cache_size import DEFAULT_CONTEXT
-from surgery.checkpoint.tokenizer import load_tokenizer, same_vocabulary
+from surgery.checkpoint.files import Checkpoint
+from surgery.checkpoint.tokenizer import load_tokenizer, require_same_vocabulary
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, name_of
 from surgery.data.encoding import Encoder
@@ -56,11 +57,7 @@ def prepare_evaluator(
         )
 
     encoder = Encoder(load_tokenizer(subject.files), min(each.vocabulary_size for each in both))
-    if baseline and not same_vocabulary(subject.files, baseline.files):
-        raise SurgeryError(
-            f"{subject.name} and {baseline.name} have tokenizers with different vocabularies, so their "
-            "predictions cannot be compared. Use the model that it was converted from as --baseline."
-        )
+    require_same_vocabulary(subject.files, baseline.files if baseline else None, "--baseline")
     corpora = Corpus.all_of(settings, encoder, paired)
     tasks = Tasks.load(settings.tasks, settings.task_limit) if settings.tasks else None
     blank = Evaluator(settings, runtime, baseline, encoder, corpora, Omissions(), length, context, tasks)
@@ -80,17 +77,10 @@ def prepare_evaluator(
 
 def _baseline(subject: Subject, settings: EvalSettings) -> Subject | None:
     if settings.baseline or not settings.given:
-        return Subject.locate(settings.baseline) if settings.baseline else None
-    if not (stages := provenance.earlier_stages(subject.files)):
-        raise SurgeryError(
-            f"A verdict needs a baseline, and {subject.name} records no source. Give --baseline."
-        )
-    try:
-        return Subject.locate(stages[0]["source"]["model"], stages[0]["source"]["revision"])
-    except SurgeryError as error:
-        raise SurgeryError(
-            f"The recorded source of {subject.name} cannot be used, so give --baseline. {error}"
-        ) from error
+        return Subject.of(Checkpoint.locate(settings.baseline)) if settings.baseline else None
+    if origin := provenance.origin(subject.files, "--baseline"):
+        return Subject.of(origin)
+    raise SurgeryError(f"A verdict needs a baseline, and {subject.name} records no source. Give --baseline.")
 
 
 def _with_text(blank: Evaluator, choose: TextChoice) -> Evaluator:

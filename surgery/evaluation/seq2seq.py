@@ -1,12 +1,13 @@
 """The eval stage for an encoder-decoder, which is scored on the targets of pairs."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from surgery.architecture.cache_size import CacheSize
 from surgery.common.progress import track
@@ -20,7 +21,7 @@ from surgery.evaluation.evaluator import SAMPLE_TOKENS, Evaluator
 from surgery.evaluation.spans import Scored
 from surgery.evaluation.speed import measure_speed
 from surgery.evaluation.subject import Subject
-from surgery.inference.decoding import Advance, Seq2SeqDecoder, cache_bytes
+from surgery.inference.decoding import Seq2SeqDecoder, cache_bytes
 from surgery.settings.base import flag_name
 
 DEFAULT_PAIRS = 128
@@ -81,24 +82,16 @@ class Seq2SeqEvaluator(Evaluator):
         """With a whole sequence on each side. Prefill includes the encoder."""
         filled = partial(_filled, (self.settings.batch_size, self.seq_len))
         sources, targets = filled([p.source for p in self.pairs]), filled([p.tokens for p in self.pairs])
-        return asdict(measure_speed(Seq2SeqDecoder(model, sources), targets, self.runtime))
+        return measure_speed(Seq2SeqDecoder(model, sources), targets, self.runtime)
 
     def _continue(self, model: Any, prompt: str, positions: int) -> str:
-        source = self.encoder.tokenizer(
-            prompt, return_tensors="pt", truncation=True, max_length=positions
-        ).input_ids
-        return self._write(Seq2SeqDecoder(model, source), self.pairs[0].tokens[:, :1], SAMPLE_TOKENS)
-
-    def _write(self, step: Advance, tokens: Tensor, count: int) -> str:
-        """Greedy, so that any difference between two samples is the models'."""
-        cache, written = None, []
-        for _ in range(count):
-            logits, cache = step(tokens, cache)
-            tokens = logits.argmax(dim=-1, keepdim=True)
-            if tokens.item() == self.encoder.tokenizer.eos_token_id:
-                break
-            written.append(tokens.item())
-        return str(self.encoder.tokenizer.decode(written))
+        """Greedy, whatever the model's own settings, so that two samples differ only by their models."""
+        tokenizer, start = self.encoder.tokenizer, int(self.pairs[0].tokens[0, 0])
+        source = tokenizer(prompt, return_tensors="pt", truncation=True, max_length=positions).input_ids
+        stop = tokenizer.eos_token_id
+        model.generation_config = GenerationConfig(decoder_start_token_id=start, eos_token_id=stop)
+        written = model.generate(source.to(model.device), max_new_tokens=SAMPLE_TOKENS)[0, 1:]
+        return str(tokenizer.decode(written[written != stop]))
 
 
 def _filled(shape: tuple[int, int], rows: list[Tensor]) -> Tensor:

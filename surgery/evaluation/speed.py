@@ -1,7 +1,7 @@
 """Time prefill and decoding."""
 
 import statistics
-from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -9,19 +9,11 @@ from surgery.common.runtime import Runtime
 from surgery.inference.decoding import Advance
 
 DECODE_STEPS = 32
-
 PREFILL_REPEATS = 5
-
 PREFILL_PATIENCE_SECONDS = 3.0
 
 
-@dataclass(frozen=True)
-class Speed:
-    prefill_tokens_per_second: float
-    decode_tokens_per_second: float
-
-
-def measure_speed(step: Advance, tokens: Tensor, runtime: Runtime) -> Speed:
+def measure_speed(step: Advance, tokens: Tensor, runtime: Runtime) -> dict[str, Any]:
     """Prefill most of [batch, length] `tokens` and decode the rest. Both are medians, after a warm-up."""
     steps = min(DECODE_STEPS, tokens.shape[1] // 2)
     prompt, continuation = tokens[:, :-steps], tokens[:, -steps:].to(runtime.device)
@@ -37,4 +29,7 @@ def measure_speed(step: Advance, tokens: Tensor, runtime: Runtime) -> Speed:
         started = runtime.clock()
         _, cache = step(token, cache)
         decode.append(runtime.clock() - started)
-    return Speed(prompt.numel() / statistics.median_low(prefill), len(tokens) / statistics.median(decode))
+    return {
+        "prefill_tokens_per_second": prompt.numel() / statistics.median_low(prefill),
+        "decode_tokens_per_second": len(tokens) / statistics.median(decode),
+    }

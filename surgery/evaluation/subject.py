@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from surgery.architecture.cache_size import SERVED_IN, CacheSize
 from surgery.architecture.model import Architecture, fit_length, scaled_positions
-from surgery.architecture.supported import NOT_GENERATIVE, family_of
+from surgery.architecture.supported import NOT_GENERATIVE, obstacle_to_converting
 from surgery.checkpoint.files import Checkpoint
 from surgery.checkpoint.loading import load_checked, load_model, placement
 from surgery.checkpoint.source import Source
@@ -25,7 +24,6 @@ from surgery.errors import SurgeryError, first_line
 from surgery.inference.costs import ModelSize
 from surgery.inference.head import Head
 from surgery.inference.model_heads import head_of
-from surgery.modeling.family import BUNDLED_PREFIX
 
 UNLIMITED = 2**30  # the positions of a model that states none
 ATTENTION_CLASS = re.compile(r"(?!.*Linear).*(Attention|MLA)")  # in a family that has no row
@@ -36,18 +34,8 @@ class Subject:
     files: Checkpoint  # a Source, if its family is supported
 
     @classmethod
-    def locate(cls, model: str | Path, revision: str | None = None) -> "Subject":
-        return cls.of(Checkpoint.locate(model, revision))
-
-    @classmethod
     def of(cls, files: Checkpoint) -> "Subject":
-        try:
-            family_of(files.name, files.config)
-        except SurgeryError:
-            if str(files.config.get("model_type")).startswith(BUNDLED_PREFIX):
-                raise
-            return cls(files)
-        return cls(Source.of(files))
+        return cls(files if obstacle_to_converting(files.name, files.config) else Source.of(files))
 
     @property
     def name(self) -> str:

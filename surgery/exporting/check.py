@@ -1,7 +1,7 @@
 """Check an export against the model that it came from. The export is loaded with transformers alone."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.configs import count_parameters
-from surgery.checkpoint.loading import load_model, placement
+from surgery.checkpoint.files import Checkpoint
+from surgery.checkpoint.loading import load_checked, load_model, placement
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.tokenizer import load_tokenizer
 from surgery.checkpoint.trust import TRUSTED
@@ -69,7 +70,7 @@ def _same_tokenizer(source: Source, exported: Path) -> Any:
     """transformers chooses a tokenizer's class by model_type too."""
     ours = load_tokenizer(source)
     stock = AutoTokenizer.from_pretrained(exported, trust_remote_code=TRUSTED.get())
-    if any(len({repr(read(each)) for each in (ours, stock)}) > 1 for read in _TOKENIZER_TRAITS):
+    if _behaviour(ours) != _behaviour(stock):
         raise SurgeryError(
             f"transformers would read the export's tokenizer as {type(stock).__name__}, "
             "which gives other tokens. Nothing was written. Serve it with trust_remote_code=True."
@@ -77,27 +78,15 @@ def _same_tokenizer(source: Source, exported: Path) -> Any:
     return ours
 
 
-_TOKENIZER_TRAITS: list[Callable[[Any], Any]] = [
-    lambda tokenizer: tokenizer(AWKWARD_TEXT).input_ids,
-    lambda tokenizer: (tokenizer.eos_token_id, tokenizer.chat_template),
-]
+def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
+    return tokenizer(AWKWARD_TEXT).input_ids, tokenizer.eos_token_id, tokenizer.chat_template
 
 
 def _load_stock(folder: Path, source: Source, runtime: Runtime) -> Any:
     gc.collect()  # the previous model holds reference cycles
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=runtime.dtype,
-        device_map=placement(lambda: sum(count_parameters(source.architecture)), runtime),
-        trust_remote_code=False,
-        use_kernels=False,
-        output_loading_info=True,
-    )
-    if unmatched := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise SurgeryError(
-            f"The export does not match its architecture in {unmatched[0]}. Nothing was written."
-        )
-    return model
+    device = placement(lambda: sum(count_parameters(source.architecture)), runtime)
+    options = {"dtype": runtime.dtype, "device_map": device, "trust_remote_code": False}
+    return load_checked(AutoModelForCausalLM, Checkpoint.locate(folder), **options)
 
 
 @torch.no_grad()

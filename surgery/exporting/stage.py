@@ -23,7 +23,8 @@ from surgery.exporting.targets.base import ExportTarget
 from surgery.exporting.targets.registry import TARGETS
 from surgery.inference.costs import ModelSize, Work
 from surgery.provenance import record as provenance
-from surgery.reporting.card import write_card
+from surgery.provenance.job import Job
+from surgery.reporting.card import write_provenance
 from surgery.results.export import Export
 from surgery.settings.publishing import ExportSettings
 
@@ -67,7 +68,7 @@ def export_checkpoint(
             "gaps": list(map(asdict, gaps)),
             "serve": _serve(source, "MODEL", gguf),
         }
-        write_card(folder, provenance.write_record(folder, source, "export", stage))
+        write_provenance(folder, Job(source, output, {}, resume=False), "export", stage)
     serve = _serve(source, result.output, result.gguf)
     return replace(result, gaps=gaps, serve=serve, seconds=time.perf_counter() - started)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from surgery.checkpoint.files import CONFIG, TOKENIZER_CONFIG
 from surgery.checkpoint.reader import TensorReader
@@ -57,7 +58,7 @@ def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime)
             )
     copy_side_files(source, folder)
     _state_special_tokens(source, folder / TOKENIZER_CONFIG)
-    identity = {"model_type": model_type, "architectures": [rewriter.architecture]}
+    identity = {"model_type": model_type, "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]}
     config = identity | rewriter.config() | {"dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / CONFIG, config | _keys_of_transformers_4(config))
     with memory_advice("The check loads the whole model in float32. Try --device cpu, or a larger machine."):

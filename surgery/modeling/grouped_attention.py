@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import eager_attention_forward
 
 CACHE_NAMES = "cache", "past_key_values", "layer_past"
 
@@ -27,26 +28,6 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     cos, sin = cos[:, None, :, :half], sin[:, None, :, :half]
     real, imaginary, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
     return torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin, rest], dim=-1)
-
-
-def eager_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scaling: float,
-    dropout: float,
-    **_: Any,
-) -> tuple[Tensor, Tensor]:
-    batch, heads, tokens, head_dim = query.shape
-    groups = key.shape[1]
-    scores = (query.reshape(batch, groups, -1, head_dim) * scaling) @ key.mT
-    scores = scores.view(batch, heads, tokens, -1)
-    weights = (scores if mask is None else scores + mask).softmax(dim=-1, dtype=torch.float32)
-    weights = F.dropout(weights.to(value.dtype), dropout)
-    mixed = weights.view(batch, groups, -1, key.shape[2]) @ value
-    return mixed.view_as(query).transpose(1, 2), weights
 
 
 def group_t5_attention(attention: Any, kv_heads: int) -> None:
@@ -106,7 +87,7 @@ class GroupedAttention(nn.Module):
 
         dropout = self.attention_dropout if self.training else 0.0
         implementation = self.config._attn_implementation
-        if implementation == "sdpa" and query.shape[2] == 1:
+        if implementation in ("sdpa", "eager") and query.shape[2] == 1:
             # A group's queries are passed as tokens, so each shared head is read once, in place.
             grouped = query.reshape(*key.shape[:2], -1, self.head_dim)
             mixed = F.scaled_dot_product_attention(
@@ -114,7 +95,7 @@ class GroupedAttention(nn.Module):
             )
             weights = None
         else:
-            attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
+            attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention_forward)
             mixed, weights = attend(
                 self, query, key, value, attention_mask, scaling=self.scaling, dropout=dropout, **kwargs
             )

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
-from surgery.architecture.model import Architecture, Shapes
+from surgery.architecture.model import Architecture
 from surgery.engines.base import Engine
 from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError
@@ -25,21 +24,17 @@ from surgery.settings.convert import DEFAULT_WINDOW, ConvertSettings
 class Request:
     source: Architecture
     settings: ConvertSettings  # with defaults worked out
-    shapes: Shapes  # the plan
+    converted: Architecture  # its shapes are the plan
     # The layers that a share gave. Until a search has ranked the candidates, they are evenly spaced.
     chosen_layers: list[int] = field(default_factory=list)
     candidates: dict[int, LayerShape] = field(default_factory=dict)  # empty if no search is left to run
-
-    @cached_property
-    def converted(self) -> Architecture:
-        return self.source.with_shapes(dict(enumerate(self.shapes)))
 
     @property
     def context(self) -> int:
         return self.source.context(self.settings.context)
 
     def with_entries(self, entries: Mapping[int, str]) -> "Request":
-        return replace(self, shapes=_changed(self.source, read_plan(self.source, entries)))
+        return replace(self, converted=self.source.with_shapes(read_plan(self.source, entries)))
 
 
 def resolve(source: Architecture, settings: ConvertSettings, ranking: Sequence[int] = ()) -> Request:
@@ -98,12 +93,8 @@ def resolve(source: Architecture, settings: ConvertSettings, ranking: Sequence[i
         changes |= {layer: window_shape(source, shape.kv_heads, shape.window, sink) for layer, shape in own}
     if settings.widens:
         changes |= widened_shapes(source, settings)
-    return Request(source, settings, _changed(source, changes), sorted(chosen), {} if ranking else candidates)
-
-
-def _changed(source: Architecture, changes: Mapping[int, LayerShape]) -> Shapes:
-    return tuple(
-        changes.get(n, shape) if shape.convertible else shape for n, shape in enumerate(source.shapes)
+    return Request(
+        source, settings, source.with_shapes(changes), sorted(chosen), {} if ranking else candidates
     )
 
 

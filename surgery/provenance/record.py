@@ -31,6 +31,19 @@ def earlier_stages(source: Checkpoint) -> list[dict[str, Any]]:
     return list(read_record(source.folder).get("stages", []))
 
 
+def origin(model: Checkpoint, flag: str) -> Checkpoint | None:
+    """The first model in its history, if it has one. `flag` names that model if it has moved."""
+    if not (stages := earlier_stages(model)):
+        return None
+    try:
+        return Checkpoint.locate(**stages[0]["source"])
+    except SurgeryError as error:
+        raise SurgeryError(
+            f"{model.name} was made from {stages[0]['source']['model']}, which cannot be opened. "
+            f"Say where it is now with {flag}.\n{error}"
+        ) from error
+
+
 def layer_errors(model: Checkpoint) -> list[float]:
     """Held out, after its last fit. Empty if it has had none."""
     return [layer["error"] for layer in _last_calibration(model).get("layers", [])]
@@ -58,7 +71,7 @@ def describe_source(source: Checkpoint) -> dict[str, str | None]:
 
 
 def write_record(
-    folder: Path, source: Source, verb: str, stage: dict[str, Any], recipe: dict[str, Any] | None = None
+    folder: Path, source: Source, verb: str, stage: dict[str, Any], recipe: dict[str, Any]
 ) -> dict[str, Any]:
     """Adds a stage to the source's record. Its `files` are what --overwrite may delete."""
     stage = {"verb": verb, "source": describe_source(source), **stage, "versions": versions()}

@@ -17,6 +17,7 @@ from surgery.common.markdown import code
 from surgery.common.units import format_bytes
 from surgery.plans.wording import describe_conversion
 from surgery.provenance import record as provenance
+from surgery.provenance.job import Job
 from surgery.provenance.public import without_paths
 from surgery.reporting.commands import commands
 from surgery.reporting.tables import side_by_side
@@ -28,7 +29,10 @@ PLOT = "training.png"
 OPENING, CLOSING = "<!-- surgery: evaluation -->", "<!-- surgery: end of evaluation -->"
 
 
-def write_card(folder: Path, record: dict[str, Any]) -> None:
+def write_provenance(folder: Path, job: Job, verb: str, stage: dict[str, Any]) -> None:
+    """surgery.json with one more stage, and the card."""
+    inputs = {"inputs": job.inputs()} if job.inputs else {}
+    record = provenance.write_record(folder, job.source, verb, stage | inputs, job.recipe)
     (folder / CARD).write_text(render_card(record), encoding="utf-8")
 
 

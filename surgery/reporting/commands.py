@@ -5,15 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from surgery.settings.base import Settings, flag_name
-from surgery.settings.convert import ConvertSettings
-from surgery.settings.publishing import ExportSettings
-from surgery.settings.uptrain import UptrainSettings
-
-SETTINGS: dict[str, type[Settings]] = {
-    "convert": ConvertSettings,
-    "uptrain": UptrainSettings,
-    "export": ExportSettings,
-}
+from surgery.settings.recipe import VERB_SETTINGS
 
 
 def commands(stages: list[dict[str, Any]]) -> Iterator[str]:
@@ -25,7 +17,7 @@ def commands(stages: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def command(verb: str, model: str, settings: dict[str, Any], output: str) -> str:
-    return shlex.join(["surgery", verb, model, *_flags(settings, SETTINGS[verb]), "-o", output])
+    return shlex.join(["surgery", verb, model, *_flags(settings, VERB_SETTINGS[verb]), "-o", output])
 
 
 def _flags(settings: dict[str, Any], kind: type[Settings]) -> Iterator[str]:

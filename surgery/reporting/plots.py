@@ -63,10 +63,14 @@ def _styled(report: Report) -> Iterator[tuple[Entry, dict[str, Any]]]:
         yield entry, shape | {"color": colour, "markerfacecolor": "none" if entry.fp8_cache else colour}
 
 
+def _point(report: Report, entry: Entry) -> tuple[float, float]:
+    return report.cache_share(entry), max((entry.compared and entry.compared.worst_kl) or 0, LEAST_KL)
+
+
 def _quality(axes: Any, report: Report) -> None:
     for entry, style in _styled(report):
         if entry.compared and entry.compared.worst_kl is not None:
-            point = report.cache_share(entry), max(entry.compared.worst_kl, LEAST_KL)
+            point = _point(report, entry)
             label = None if entry.fp8_cache and entry.series != "source" else entry.name
             axes.plot(
                 *point, **style | {"linestyle": "none"}, markersize=8, label=label or _unlisted(report, entry)
@@ -77,19 +81,13 @@ def _quality(axes: Any, report: Report) -> None:
                 )
     planned = [e for e in report.entries if e.series == "planned" and e.compared and not e.fp8_cache]
     if len(planned) > 1:
-        kls = [max((e.compared and e.compared.worst_kl) or 0, LEAST_KL) for e in planned]
-        frontier = sorted(zip(map(report.cache_share, planned), kls, strict=True))
+        frontier = sorted(_point(report, entry) for entry in planned)
         axes.plot(*zip(*frontier, strict=True), color=COLOURS["planned"], linewidth=1)
     marks = {("baseline", 8): "P", ("baseline", 4): "X", ("model", 8): "+", ("model", 4): "x"}
     for (of, bits), mark in marks.items():
         if alike := [rival for rival in report.rivals.values() if (rival.of, rival.bits) == (of, bits)]:
-            shares, kls = (
-                [each.cache_share for each in alike],
-                [max(each.worst_kl, LEAST_KL) for each in alike],
-            )
-            axes.plot(
-                shares, kls, mark, color=COLOURS["source"], markersize=8, label=f"{of} + {bits}-bit cache"
-            )
+            points = zip(*((each.cache_share, max(each.worst_kl, LEAST_KL)) for each in alike), strict=True)
+            axes.plot(*points, mark, color=COLOURS["source"], markersize=8, label=f"{of} + {bits}-bit cache")
     if len(axes.lines) < 2:
         axes.clear()
         return

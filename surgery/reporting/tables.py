@@ -80,13 +80,8 @@ def side_by_side(result: Evaluation) -> Iterator[Grid]:
 
 
 def _beside(ours: Cell, theirs: Cell) -> str:
-    if (
-        ours.has_ratio
-        and isinstance(ours.value, int | float)
-        and isinstance(theirs.value, int | float)
-        and theirs.value
-    ):
-        return f"{ours.value / theirs.value:,.2f}x"
+    if ours.has_ratio and isinstance(ours.value, int | float) and isinstance(theirs.value, int | float):
+        return f"{ours.value / theirs.value:,.2f}x" if theirs.value else ours.note
     return ours.note
 
 

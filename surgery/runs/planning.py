@@ -37,7 +37,7 @@ def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Stag
         model = replace(first.source, architecture=first.converted)
     else:
         first = plan_uptraining(recipe, overwrite or resume, resume)
-        model = first.model
+        model = first.source
 
     jobs: dict[int, StageJob] = {0: first}
     for index, stage in enumerate(recipe.stages[1:], start=1):
@@ -47,10 +47,9 @@ def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Stag
             )
             jobs[index] = plan_training(model, teacher, settings, first.output, first.recipe, resume)
         elif stage.convert:
-            jobs[index] = widening = ConvertJob(
-                model, checked_request(model.architecture, stage.convert), first.output, first.recipe, resume
-            )
-            model = replace(model, architecture=widening.converted)
+            request = checked_request(model.architecture, stage.convert)
+            jobs[index] = ConvertJob(model, first.output, first.recipe, resume, request)
+            model = replace(model, architecture=request.converted)
 
     # Intermediate models are kept with the last stage's unfinished work, and deleted with it.
     for index in jobs:
@@ -61,20 +60,15 @@ def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Stag
     return jobs
 
 
-def model_of(job: StageJob) -> Source:
-    return job.source if isinstance(job, ConvertJob) else job.model
-
-
 def on_model(job: StageJob, model: Source) -> StageJob:
     """The plan of a later stage, once the model that it reads is there."""
     if isinstance(job, TrainingJob):
-        return replace(job, model=model)
+        return replace(job, source=model)
     return replace(job, source=model, request=checked_request(model.architecture, job.settings))
 
 
 def stage_inputs(job: StageJob, with_model: bool = True) -> Inputs:
-    model = model_of(job)
-    text = data_digest(model, job.settings)
+    model, text = job.source, data_digest(job.source, job.settings)
     if isinstance(job, ConvertJob):
         return inputs_of(model if with_model else None, job.settings.recorded(), text=text)
     return inputs_of(model if with_model else None, job.recorded(), job.teacher, text)
@@ -92,7 +86,7 @@ def data_digest(model: Source, settings: ConvertSettings | UptrainSettings) -> s
 
 def recording_inputs(job: StageJob) -> StageJob:
     """The weights are hashed by another thread while the stage runs."""
-    others, model = stage_inputs(job, with_model=False), model_of(job)
+    others, model = stage_inputs(job, with_model=False), job.source
     model.weight_files()  # downloads them
     hashing = ThreadPoolExecutor(1)
     found = hashing.submit(inputs_of, model, {})

@@ -12,7 +12,7 @@ from surgery.conversion.planning import ConvertJob
 from surgery.conversion.warnings import RUINED, TRY_FIT
 from surgery.errors import SurgeryError
 from surgery.results.recipes import Run
-from surgery.runs.planning import StageJob, model_of, on_model, plan_stages, recording_inputs, stage_inputs
+from surgery.runs.planning import StageJob, on_model, plan_stages, recording_inputs, stage_inputs
 from surgery.runs.reuse import drop_work, output_is_finished, stage_is_finished
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.recipe import Recipe
@@ -71,16 +71,16 @@ def _evaluator(first: StageJob, settings: EvalSettings) -> "Evaluator":
     from surgery.evaluation.preparation import prepare_evaluator
     from surgery.evaluation.subject import Subject
 
-    origin = first.source if isinstance(first, ConvertJob) else first.teacher or first.model
-    shapes = first.converted if isinstance(first, ConvertJob) else first.model.architecture
-    subject = Subject(replace(model_of(first), architecture=shapes))
+    origin = first.source if isinstance(first, ConvertJob) else first.teacher or first.source
+    shapes = first.converted if isinstance(first, ConvertJob) else first.source.architecture
+    subject = Subject(replace(first.source, architecture=shapes))
     return prepare_evaluator(subject, settings.override(baseline=settings.baseline or origin.name))
 
 
 def _run_stages(jobs: dict[int, StageJob], evaluators: dict[int, "Evaluator"], resume: bool) -> Run:
     from surgery.conversion.stage import convert_checkpoint
 
-    run, model, indices = Run(None, [], []), model_of(jobs[0]), sorted({*jobs, *evaluators})
+    run, model, indices = Run(None, [], []), jobs[0].source, sorted({*jobs, *evaluators})
     last = jobs[max(jobs)].output
     wanted = (stage_inputs(job, with_model=index == 0) for index, job in jobs.items())
     if resume and output_is_finished(last, wanted):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,20 +13,18 @@ from surgery.common.units import parse_bytes, parse_count, parse_duration, parse
 from surgery.modeling.layer_shape import Part
 from surgery.settings.base import Flag
 
+
+def parsed(parse: Callable[[str], Any]) -> BeforeValidator:
+    """For a number that may be written as text."""
+    return BeforeValidator(lambda given: parse(given) if isinstance(given, str) else given)
+
+
 Count = Annotated[int, Field(gt=0, strict=True)]
 Length = Annotated[int, Field(gt=1, strict=True)]
-Tokens = Annotated[
-    Count, BeforeValidator(lambda given: parse_count(given) if isinstance(given, str) else given)
-]
-Bytes = Annotated[
-    Count, BeforeValidator(lambda given: parse_bytes(given) if isinstance(given, str) else given)
-]
+Tokens = Annotated[Count, parsed(parse_count)]
+Bytes = Annotated[Count, parsed(parse_bytes)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Seconds = Annotated[
-    float,
-    Field(gt=0, allow_inf_nan=False),
-    BeforeValidator(lambda given: parse_duration(given) if isinstance(given, str) else given),
-]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), parsed(parse_duration)]
 # One number for every part, or a mapping in which "default" covers the parts that it leaves out.
 ByPart = Annotated[
     dict[Literal[Part, "default"], Amount],

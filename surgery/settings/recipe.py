@@ -7,12 +7,20 @@ from pydantic import Field, model_validator
 from surgery.settings.base import Settings, flag_name
 from surgery.settings.convert import CALIBRATION_KEYS, ConvertSettings
 from surgery.settings.fields import Count
-from surgery.settings.measuring import EvalSettings, SweepSettings
-from surgery.settings.publishing import PushSettings
+from surgery.settings.measuring import EvalSettings, InspectSettings, SweepSettings
+from surgery.settings.publishing import ExportSettings, PushSettings
 from surgery.settings.uptrain import UptrainSettings
 
 FORMAT_VERSION = 1
 STAGE_SETTINGS = ConvertSettings, UptrainSettings, EvalSettings, PushSettings
+VERB_SETTINGS: dict[str, type[Settings]] = {
+    "inspect": InspectSettings,
+    "convert": ConvertSettings,
+    "uptrain": UptrainSettings,
+    "eval": EvalSettings,
+    "export": ExportSettings,
+    "push": PushSettings,
+}
 _SWEEP_FITS = "engine", "data", "text_field", "tokens", "seq_len", "tune", "seed", "device", "dtype"
 _SWEEP_SCORES = (
     key for key in EvalSettings.model_fields if key not in ("baseline", "batch_size", "cache_dtype", "record")

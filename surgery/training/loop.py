@@ -134,7 +134,7 @@ class Loop:
 
     def _fresh_start(self) -> Saved:
         before = self._measure(0)
-        rate = relative_rate(before.kl, self._job.model.architecture.hidden, self._job.distils)
+        rate = relative_rate(before.kl, self._job.source.architecture.hidden, self._job.distils)
         # Devices can differ in their last digits, and replicas must take exactly the same steps.
         return self._distributed.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.positions))
 

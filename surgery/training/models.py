@@ -87,8 +87,8 @@ def load_teacher(source: Source, distributed: Distributed) -> Teacher:
 
 
 def load_student(job: TrainingJob, teacher: Teacher | None, distributed: Distributed) -> Student:
-    model = _load_on_host(job.model)
-    choose_trained(model, architecture := job.model.architecture, job.settings)
+    model = _load_on_host(job.source)
+    choose_trained(model, architecture := job.source.architecture, job.settings)
     student, blocks = Student(model, architecture, distributed.runtime), blocks_of(model, architecture)
     if job.settings.gradient_checkpointing:
         # transformers' own switch needs training mode, which would also turn dropout on.

@@ -36,7 +36,7 @@ class Optimiser:
     ) -> None:
         self.trained, self._distributed, settings = trained, distributed, job.settings
         self._parts: dict[Part, list[nn.Parameter]] = defaultdict(list)
-        reader, groups = TensorReader(job.model), []
+        reader, groups = TensorReader(job.source), []
         for name, weight in trained.items():
             part = part_of(name, reader.architecture)
             self._parts[part].append(weight)

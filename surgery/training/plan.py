@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -12,7 +11,7 @@ from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
 from surgery.plans.linear import check_value_head_options
 from surgery.provenance import record as provenance
-from surgery.provenance.inputs import Inputs
+from surgery.provenance.job import Job
 from surgery.settings.uptrain import UptrainSettings
 from surgery.text.spec import DEFAULT_PAIR_LEN, TextSpec, check_text, default_sequence
 
@@ -31,18 +30,13 @@ OPERATIONAL_KEYS = {*_MEMORY_KEYS, "max_time", "save_every", "eval_every", "trac
 
 
 @dataclass(frozen=True)
-class TrainingJob:
-    model: Source
+class TrainingJob(Job):
     teacher: Source | None  # under `lm`, only to measure against
     settings: UptrainSettings
     seq_len: int
     batch_size: int
     micro_batch_size: int
     steps: int
-    output: Output
-    recipe: dict[str, Any]
-    resume: bool
-    inputs: Callable[[], Inputs] | None = None  # recorded, where its output may be reused
 
     @property
     def tokens(self) -> int:
@@ -67,7 +61,7 @@ class TrainingJob:
     @property
     def span(self) -> int:
         """The positions that a sequence may cover by skipping some. A window would see across a gap."""
-        models = [each.architecture for each in (self.model, self.teacher) if each]
+        models = [each.architecture for each in (self.source, self.teacher) if each]
         wanted = self.settings.context or self.distils  # a jump makes the true next token harder to predict
         if not wanted or any(not each.family.rotary or any(each.sliding_windows) for each in models):
             return self.seq_len
@@ -124,25 +118,20 @@ def plan_training(
         )
     micro = min(settings.micro_batch_size or max(1, MICRO_BATCH_TOKENS // seq_len), batch_size // processes)
     steps = math.ceil(sequences / batch_size)
-    return TrainingJob(model, teacher, settings, seq_len, batch_size, micro, steps, output, recipe, resume)
+    return TrainingJob(model, output, recipe, resume, teacher, settings, seq_len, batch_size, micro, steps)
 
 
 def find_teacher(model: Source, settings: UptrainSettings) -> Source | None:
     """The one that was named, or else the first model in this one's history."""
     if settings.teacher:
         return Source.locate(settings.teacher)
-    if not (history := provenance.earlier_stages(model)):
-        return None
-    origin = history[0]["source"]
     try:
-        return Source.locate(origin["model"], origin["revision"])
-    except SurgeryError as error:
+        origin = provenance.origin(model, "--teacher")
+    except SurgeryError:
         if settings.objective == "lm":
             return None
-        raise SurgeryError(
-            f"{model.name} was made from {origin['model']}, which cannot be opened. "
-            f"Say where it is now with --teacher.\n{error}"
-        ) from error
+        raise
+    return Source.of(origin) if origin else None
 
 
 def _budget(settings: UptrainSettings) -> int:

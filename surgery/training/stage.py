@@ -18,7 +18,7 @@ from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
-from surgery.reporting.card import write_card
+from surgery.reporting.card import write_provenance
 from surgery.results.estimate import Estimate
 from surgery.results.training import Training, Uptraining
 from surgery.training.costs import estimate_training, require_disk
@@ -43,7 +43,7 @@ def uptrain_checkpoint(job: TrainingJob, started: float) -> Uptraining:
         Distributed.join(job) as distributed,
         job.output.writing() if distributed.is_main else nullcontext() as folder,
     ):
-        provenance.earlier_stages(job.model)  # refuses a later format before any work
+        provenance.earlier_stages(job.source)  # refuses a later format before any work
         distributed.from_main(lambda: require_disk(job))
         deadline = started + (job.settings.max_time or math.inf)
         text = open_text(job, distributed, deadline)
@@ -53,7 +53,7 @@ def uptrain_checkpoint(job: TrainingJob, started: float) -> Uptraining:
         if folder is None:
             list(trained)
         else:
-            reader = TensorReader(job.model)
+            reader = TensorReader(job.source)
             _write_weights(checkpoint_tensors(trained, loop.tied_names, reader), reader, folder)
             _write_the_rest(job, training, folder)
     result = _describe(job, started, training=training)
@@ -88,22 +88,20 @@ def _write_weights(trained: Iterable[tuple[str, Tensor]], reader: TensorReader, 
 
 
 def _write_the_rest(job: TrainingJob, training: Training, folder: Path) -> None:
-    write_side_files(job.model, job.model.architecture, folder)
+    write_side_files(job.source, job.source.architecture, folder)
     publish_log(job, folder)
     teacher = {"teacher": provenance.describe_source(job.teacher)} if job.teacher else {}
     stage = {"settings": job.recorded(), **teacher, "training": asdict(training)}
-    if job.inputs:
-        stage["inputs"] = job.inputs()
-    write_card(folder, provenance.write_record(folder, job.model, "uptrain", stage, job.recipe))
+    write_provenance(folder, job, "uptrain", stage)
     # Last, so that nothing loads what a killed run leaves.
-    shutil.copyfile(job.model.folder / CONFIG, folder / CONFIG)
+    shutil.copyfile(job.source.folder / CONFIG, folder / CONFIG)
 
 
 def _describe(
     job: TrainingJob, started: float, training: Training | None = None, estimate: Estimate | None = None
 ) -> Uptraining:
     return Uptraining(
-        model=job.model.name,
+        model=job.source.name,
         teacher=job.teacher.name if job.teacher else None,
         output=str(job.output.path),
         objective=job.settings.objective,
@@ -121,7 +119,7 @@ def _describe(
 
 
 def _warnings(job: TrainingJob, training: Training) -> list[str]:
-    warnings = job.model.warnings
+    warnings = job.source.warnings
     if training.steps < job.steps:
         warnings.append(f"--max-time ended training after {training.steps:,} of {job.steps:,} steps.")
     figure, label = ("kl", "KL") if job.distils else ("perplexity", "perplexity")
@@ -129,6 +127,6 @@ def _warnings(job: TrainingJob, training: Training) -> list[str]:
     if after > before:
         warnings.append(
             f"Training made the model worse: {label} on held-out text went from {before:,.4g} to "
-            f"{after:,.4g}. Keep {job.model.name}, or try again with more text or a lower --lr."
+            f"{after:,.4g}. Keep {job.source.name}, or try again with more text or a lower --lr."
         )
     return warnings

@@ -49,7 +49,7 @@ class TrainingState:
             say("Starting again. To go on from the last save, interrupt this run now and add --resume.")
             return
         self.latest = self._state.read(
-            lambda saved: migrations.training_state(saved, job.model, job.teacher, inputs)
+            lambda saved: migrations.training_state(saved, job.source, job.teacher, inputs)
         )
         self.runtimes = noted_runtimes(self.latest.runtimes, distributed.runtime.label, "the saved steps")
 
@@ -89,4 +89,4 @@ def _inputs(job: TrainingJob, stream: Mixture) -> Inputs:
         "data bytes": sum(corpus.size_on_disk() or 0 for corpus in corpora) or None,
         "data weights": [corpus.weight for corpus in corpora] if len(corpora) > 1 else None,
     }
-    return inputs_of(job.model, job.recorded() | sizes, job.teacher, stream.opening_digest)
+    return inputs_of(job.source, job.recorded() | sizes, job.teacher, stream.opening_digest)

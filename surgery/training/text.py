@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from surgery.checkpoint.shards import load_tensors
-from surgery.checkpoint.tokenizer import same_vocabulary
+from surgery.checkpoint.tokenizer import require_same_vocabulary
 from surgery.checkpoint.writer import save_tensors
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
@@ -38,17 +38,9 @@ ROWS_SEARCHED_FOR_REPLIES = 10_000
 RUN_CHARACTERS = 2**14  # of consecutive text, where a large corpus is sampled
 
 
-def require_shared_vocabulary(job: TrainingJob) -> None:
-    if job.teacher and not same_vocabulary(job.model, job.teacher):
-        raise SurgeryError(
-            f"{job.model.name} and the teacher {job.teacher.name} have different vocabularies, so their "
-            "predictions cannot be compared. Use the model that it was converted from as --teacher."
-        )
-
-
 def open_text(job: TrainingJob, distributed: Distributed, deadline: float) -> Mixture:
-    require_shared_vocabulary(job)
-    encoder, corpora = open_corpora(job.model, job.settings)
+    require_same_vocabulary(job.source, job.teacher, "--teacher")
+    encoder, corpora = open_corpora(job.source, job.settings)
     if corpora:
         return open_mixture(job, encoder, corpora, distributed.share)
     tokens = distributed.from_main(partial(_generated_text, job, encoder, distributed.runtime, deadline))
@@ -88,8 +80,8 @@ def open_mixture(job: TrainingJob, encoder: Encoder, corpora: list[Corpus], shar
             "starts with none. Leave the flag out, or give conversations."
         )
     packer: Packer | PairPacker = Packer(encoder, job.seq_len, job.settings.assistant_only, share)
-    if job.model.architecture.family.encoder_decoder:
-        packer = PairPacker(encoder, job.seq_len, job.model.architecture, share)
+    if job.source.architecture.family.encoder_decoder:
+        packer = PairPacker(encoder, job.seq_len, job.source.architecture, share)
     streams = [_open_stream(job, packer, corpus, corpus.weight / sum(weights), omitted) for corpus in corpora]
     for warning in omitted.warnings():
         say(f"Warning: {warning}")

@@ -20,7 +20,14 @@ def test_a_conversion_that_removes_nothing_keeps_the_logits(source, out):
     recipe = Recipe.build({"model": source, "output": out, "stages": [{"convert": {"groups": 1}}]})
     plan = plan_conversion(recipe, overwrite=False)
     all_heads = tuple(grouped_shapes(plan.source.architecture, tiny.HEADS).values())
-    convert_checkpoint(replace(plan, request=replace(plan.request, shapes=all_heads)))
+    convert_checkpoint(
+        replace(
+            plan,
+            request=replace(
+                plan.request, converted=plan.source.architecture.with_shapes(dict(enumerate(all_heads)))
+            ),
+        )
+    )
     assert_close(tiny.logits(out), tiny.logits(source), **CLOSE)
 
 

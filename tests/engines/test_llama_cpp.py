@@ -12,7 +12,6 @@ from benchmarks import llama_cpp_runs
 from surgery import SurgeryError
 from surgery.checkpoint.source import Source
 from surgery.engines.registry import ENGINES
-from surgery.exporting.gguf import LlamaCppTools as LlamaCpp
 from surgery.hub.upload_files import pack
 from tests import tiny
 from tests.engines import routes
@@ -41,7 +40,7 @@ def test_it_gives_the_log_probabilities_of_transformers_and_holds_the_bytes_that
     )
 
 
-def test_it_quantises_and_checks_the_tokens_and_the_template(tmp_path, out):
+def test_it_quantises_and_checks_the_tokens_and_the_template(tmp_path, out, monkeypatch):
     folder, tokenizer = routes.convert("gqa", "llama.cpp", tmp_path), routes.tokenizer()
     with pytest.raises(SurgeryError, match=r"Choose --quant from .*Q4_K_M"):
         surgery.export(folder, gguf=True, quant="Q4_X")
@@ -49,13 +48,13 @@ def test_it_quantises_and_checks_the_tokens_and_the_template(tmp_path, out):
     assert gguf.stat().st_size < (folder / "model.safetensors").stat().st_size / 2
     assert tiny.contents(out).keys() == pack(out).keys() == {gguf.name, "README.md", "surgery.json"}
 
-    llama_cpp = LlamaCpp.find(None, "F32")
-    tokenizer.add_tokens(["lighthouse counted"])
+    monkeypatch.setattr("surgery.exporting.gguf.load_tokenizer", lambda _: tokenizer)
+    tokenizer.add_tokens(["is anyone"])
     with pytest.raises(SurgeryError, match="where the model expects"):
-        llama_cpp.check(gguf, tokenizer, [PROMPT])
+        surgery.export(folder, gguf=True)
     tokenizer.chat_template += "!"
     with pytest.raises(SurgeryError, match="chat template"):
-        llama_cpp.check(gguf, tokenizer, [])
+        surgery.export(folder, gguf=True)
 
 
 @torch.no_grad()

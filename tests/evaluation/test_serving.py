@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -94,8 +95,17 @@ def test_running_out_of_memory_at_one_point_is_a_result(llama, monkeypatch):
 
 
 @pytest.mark.parametrize("room", [0, 1, 37, 100, 500])
-def test_the_largest_batch_is_found_exactly(room):
-    assert loads.largest(lambda batch: batch <= room, 100) == min(room, 100)
+def test_the_largest_batch_is_found_exactly(room, monkeypatch):
+    def advance(_, tokens, cache=None):
+        if cache and len(tokens) > room:
+            raise torch.OutOfMemoryError
+        return None, Mock()
+
+    monkeypatch.setattr(loads, "advance", advance)
+    monkeypatch.setattr(loads.LoadTimer, "_gpus", {"gpu"})
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 100))
+    timer = loads.LoadTimer(None, Mock(at=lambda _: 1), None, torch.arange(4))
+    assert timer.largest_batch(4) == min(room, 100)
 
 
 def test_a_model_that_accelerate_has_spread_scores_the_same(converted, monkeypatch):

@@ -16,8 +16,6 @@ Tensors = dict[str, Tensor]
 class ExportTarget(ABC):
     """Rewrites one model, from tensors in float32. engines/stock_forms.py says which models each can hold."""
 
-    model_type: ClassVar[str]
-    architecture: ClassVar[str]
     blocks: ClassVar[str] = "model.layers"
     converter_flags: ClassVar[tuple[str, ...]] = ()  # for llama.cpp's
 
@@ -38,12 +36,12 @@ class ExportTarget(ABC):
     @abstractmethod
     def config(self) -> dict[str, Any]: ...
 
-    @abstractmethod
-    def outside_blocks(self, tensors: Tensors) -> Tensors: ...
+    def outside_blocks(self, tensors: Tensors) -> Tensors:
+        return tensors
 
-    @abstractmethod
     def block(self, tensors: Tensors, layer: int) -> Tensors:
         """Both by their names inside the block."""
+        return tensors
 
     def with_own_head(self, tensors: Tensors) -> Tensors:
         """For an engine that never ties the head to the embedding."""

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from surgery.engines.stock_forms import BIGCODE
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, renamed
 
 OPT_NAMES = {
@@ -20,8 +19,6 @@ OPT_NAMES = {
 
 
 class BigCode(ExportTarget):
-    model_type = BIGCODE
-    architecture = "GPTBigCodeForCausalLM"
     blocks = "transformer.h"
 
     def config(self) -> dict[str, Any]:

@@ -17,9 +17,6 @@ from surgery.modeling.latent_shape import LatentShape
 
 
 class DeepSeek(ExportTarget):
-    model_type = DEEPSEEK
-    architecture = "DeepseekV3ForCausalLM"
-
     @classmethod
     def corrected_gguf(cls, model: Architecture, metadata: Metadata) -> Metadata:
         experts = "expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count"

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from surgery.engines.stock_forms import PHI
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases, renamed
 
 READERS = {
@@ -14,9 +13,6 @@ READERS = {
 
 
 class Phi(ExportTarget):
-    model_type = PHI
-    architecture = "PhiForCausalLM"
-
     def config(self) -> dict[str, Any]:
         return self.kept_as_in_llama("layer_norm_eps") | {
             "num_key_value_heads": self.model.largest_shape.cached_heads,

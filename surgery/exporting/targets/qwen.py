@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surgery.architecture.model import Architecture
-from surgery.engines.stock_forms import QWEN, softmax_interval
+from surgery.engines.stock_forms import softmax_interval
 from surgery.exporting.gguf_file import Metadata, encoded
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases
 from surgery.modeling.linear_shape import CONVOLUTION_WIDTH, EPSILON, LinearShape
@@ -20,8 +20,6 @@ NONLINEARITY, HEADROOM = 1e-3, 4
 
 
 class Qwen(ExportTarget):
-    model_type = QWEN
-    architecture = "Qwen3_5ForCausalLM"
     converter_flags = ("--no-mtp",)  # or it expects a layer that predicts further tokens
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from surgery.architecture.model import Architecture
-from surgery.engines.stock_forms import GRANITE, MELLUM, MINISTRAL, QWEN2, effective_windows
+from surgery.engines.stock_forms import GRANITE, effective_windows
 from surgery.exporting.gguf_file import Metadata, encoded
 from surgery.exporting.targets.base import ExportTarget, Tensors, fill_biases
 from surgery.modeling.softmax_shape import SINK_LOGITS
@@ -14,7 +14,7 @@ from surgery.modeling.softmax_shape import SINK_LOGITS
 NO_SINK = -1e4  # a logit that takes no attention
 
 
-class _Windowed(ExportTarget):
+class Windowed(ExportTarget):
     def config(self) -> dict[str, Any]:
         windows = effective_windows(self.model)
         return self.kept_as_in_llama("rms_norm_eps", "num_key_value_heads") | {
@@ -23,28 +23,14 @@ class _Windowed(ExportTarget):
             "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
         }
 
-    def outside_blocks(self, tensors: Tensors) -> Tensors:
-        return tensors
 
-    def block(self, tensors: Tensors, layer: int) -> Tensors:
-        return tensors
-
-
-class Ministral(_Windowed):
-    model_type, architecture = MINISTRAL, "MinistralForCausalLM"
-
-
-class Qwen2Windows(_Windowed):
-    model_type, architecture = QWEN2, "Qwen2ForCausalLM"
-
+class Qwen2Windows(Windowed):
     def config(self) -> dict[str, Any]:
         return super().config() | {"use_sliding_window": True, "max_window_layers": self.model.layers}
 
 
-class Mellum(_Windowed):
+class Mellum(Windowed):
     """Qwen3 under another name, since vLLM's own Qwen3 ignores `layer_types` in silence."""
-
-    model_type, architecture = MELLUM, "MellumForCausalLM"
 
     @classmethod
     def for_converter(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -78,14 +64,12 @@ class Mellum(_Windowed):
         return config | {"mlp_layer_types": ["dense"] * self.model.layers, "rope_parameters": rope}
 
 
-class Granite(_Windowed):
-    model_type, architecture = GRANITE, "GraniteSWAForCausalLM"
-
+class Granite(Windowed):
     @classmethod
     def corrected_gguf(cls, model: Architecture, metadata: Metadata) -> Metadata:
         # The converter takes a Granite's head size to be hidden / heads.
         keys = "attention.key_length", "attention.value_length", "rope.dimension_count"
-        return metadata | {f"{cls.model_type}.{key}": encoded(model.head_dim) for key in keys}
+        return metadata | {f"{GRANITE}.{key}": encoded(model.head_dim) for key in keys}
 
     def config(self) -> dict[str, Any]:
         biases = {"attention_bias": True, "mlp_bias": bool(self.model.config.get("mlp_bias"))}

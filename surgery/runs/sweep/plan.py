@@ -103,11 +103,8 @@ def plan_sweep(flags: dict[str, Any]) -> SweepJob:
     if scoring.cache_bits:
         raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out cache_dtype.")
     context = source.architecture.context(scoring.context)
-    flags = flags | {
-        "context": scoring.context,
-        "max_kl": None,
-        "max_cache": None,
-    }  # those two choose a point
+    # The limits choose a point, and shape none.
+    flags = flags | {"context": scoring.context, "max_kl": None, "max_cache": None}
     scoring = scoring.override(context=context)
     job = SweepJob(
         source, _candidates(source, recipe, flags, settings), training, scoring, settings, context, output
