@@ -27,7 +27,10 @@ def perplexity(folder: str, sequences: torch.Tensor, dtype: torch.dtype, bundled
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, device_map=Runtime.choose().device, trust_remote_code=bundled
     )
-    losses = [F.cross_entropy(logits_of(model, sequence[None])[:-1], sequence[1:]) for sequence in sequences]
+    losses = [
+        F.cross_entropy(logits_of(model, sequence[None], len(sequence))[:-1], sequence[1:])
+        for sequence in sequences
+    ]
     return math.exp(sum(losses) / len(losses))
 
 

@@ -20,6 +20,7 @@ from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
 from surgery.runs.planning import plan_uptraining
 from surgery.runs.recipes import load_recipe, shipped_recipes
+from surgery.runs.reuse import refuse_other_work
 from surgery.runs.runner import run_recipe
 from surgery.runs.sweep.plan import plan_sweep
 from surgery.settings.choices import (
@@ -104,7 +105,7 @@ def convert(
     """Write a copy of `model` with a smaller cache.
 
     With `max_cache` or `max_kl`, each layer's shape is planned by measurement, and the result has a verdict.
-    `layers` gives such a job. `cache_dtype` plans and tunes for a rounded cache.
+    `layers` gives such a plan. `cache_dtype` plans and tunes for a rounded cache.
     Otherwise it keeps `groups` K/V heads, or at most the share `keep` of them.
     `linear_layers`, a share such as "50%" or indices, are swapped to linear attention. That and the method
     "fit" calibrate on `data`, or on text that the model writes. The default method is "fit" beside linear
@@ -115,16 +116,16 @@ def convert(
     """
     settings = ConvertSettings.from_arguments(locals())
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"convert": settings}]})
-    job = plan_conversion(recipe, overwrite, resume)
+    job = plan_conversion(recipe, overwrite, resume, closes=settings.has_budget)
+    refuse_other_work({0: job})
     from surgery.conversion.stage import convert_checkpoint, estimate_conversion
 
     with trusting(trust_remote_code):
-        result = estimate_conversion(job) if dry_run else convert_checkpoint(job)
         if dry_run or not settings.has_budget:
-            return result
-        from surgery.conversion.closing import close_budget
+            return estimate_conversion(job) if dry_run else convert_checkpoint(job)
+        from surgery.runs.budget import convert_to_budget
 
-        return close_budget(result, job)
+        return convert_to_budget(job)
 
 
 def uptrain(
@@ -170,6 +171,7 @@ def uptrain(
     settings, started = UptrainSettings.from_arguments(locals()), time.perf_counter()
     recipe = Recipe.build({"model": model, "output": output, "stages": [{"uptrain": settings}]})
     job = plan_uptraining(recipe, overwrite, resume)
+    refuse_other_work({0: job})
     from surgery.training.stage import estimate_uptraining, uptrain_checkpoint
 
     with trusting(trust_remote_code):
@@ -248,7 +250,7 @@ def sweep(
     from surgery.runs.sweep.runner import estimate_sweep, run_sweep
 
     with trusting(trust_remote_code):
-        return estimate_sweep(job) if dry_run else run_sweep(job, overwrite, resume)
+        return estimate_sweep(job) if dry_run else run_sweep(job, afresh=overwrite)
 
 
 def export(

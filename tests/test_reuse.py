@@ -106,7 +106,9 @@ def test_any_history_ends_in_a_refusal_that_names_the_change_or_in_a_fresh_runs_
             continue
         except SurgeryError as error:
             assert re.search(
-                "|".join(["--resume` finishes", *(f"differs in .*({NAMES[each]})" for each in changed)]),
+                "|".join(
+                    ["already exists. Change -o", *(f"differs in .*({NAMES[each]})" for each in changed)]
+                ),
                 str(error),
             )
             continue
@@ -120,7 +122,7 @@ def test_a_stage_that_is_made_again_drops_those_after_it(versions, kill_at):
     for groups in (0, 1):
         kill_at("Training on", 2 - groups)
         with pytest.raises(KeyboardInterrupt):
-            outcome("run", versions | {"groups": groups})
+            outcome("run", versions | {"groups": groups}, overwrite=True)
     assert not list(Path(".out.resume").glob("*stage-2*/*.json"))
     outcome("run", versions | {"groups": 1}, resume=True)
     assert surgery.inspect("out").kv_heads == 1

@@ -344,3 +344,9 @@ def with_another_tokenizer(folder):
 
 def rounding(model, bits):
     return rounded_cache([each for each in model.modules() if "Attention" in type(each).__name__], bits)
+
+
+def zero_the_end(path):
+    """As a disk may after a power cut: the length stays."""
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) * 3 // 4].ljust(len(content), b"\0"))

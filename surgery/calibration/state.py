@@ -11,21 +11,18 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from surgery.checkpoint.shards import load_tensors
-from surgery.checkpoint.writer import save_tensors
-from surgery.common.disk import replacing
+from surgery.checkpoint.work_files import load_work, save_work
 from surgery.common.progress import say
 from surgery.data.marked import Role
 from surgery.inference.runner import Stream
 from surgery.provenance.inputs import Inputs
-from surgery.provenance.unfinished import StateFile, noted_runtimes
+from surgery.provenance.unfinished import FIT_STATE, StateFile, noted_runtimes
 from surgery.results.calibration import LayerRank, LayerReport, SearchPoint
 from surgery.results.planning import Planning
 from surgery.text.batches import Batch, CalibrationText
 from surgery.text.fitting import FitText
 
 FORMAT_VERSION = 2
-FIT_STATE = "state.json"
 # On a device, a layer takes less time than saving its hidden states would, so they are saved this seldom.
 SAVE_EVERY_SECONDS = 300
 
@@ -33,6 +30,7 @@ SAVE_EVERY_SECONDS = 300
 @dataclass
 class FitProgress:
     asked_tokens: int | None = None  # which --max-time chose
+    max_time: float | None = None
     text: str = ""  # the hash of the tokens
     plan: dict[int, str] = field(default_factory=dict)  # each layer's entry, once a budget has been met
     planning: Planning | None = None  # how it was found
@@ -51,10 +49,10 @@ class FitState:
         self.file = StateFile(folder / FIT_STATE, FORMAT_VERSION, FitProgress, inputs)
         self._streams_saved = time.perf_counter()
 
-    def resume(self, migrate: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    def resume(self, migrate: Callable[[dict[str, Any]], dict[str, Any]], is_asked: bool) -> None:
         """The saved text takes the place of any that would be generated."""
         now, self.progress = self.progress.runtimes[-1], self.file.read(migrate)
-        self.progress.runtimes = noted_runtimes(self.progress.runtimes, now, "the saved layers")
+        self.progress.runtimes = noted_runtimes(self.progress.runtimes, now, "the saved layers", is_asked)
         if self._text_path.is_file():
             self._text.whole = CalibrationText(self._text.name, _batches(self._load(self._text_path)))
         if self._text.calibrated.digest[:16] != self.progress.text:
@@ -72,13 +70,13 @@ class FitState:
     def add_layer(self, tensors: dict[str, Tensor], report: LayerReport, streams: list[Stream]) -> None:
         if not self.progress.reports:
             self.write()  # an earlier run's layers no longer count
-        _save(tensors, self._folder / f"layer-{report.layer}.safetensors")
+        save_work(tensors, self._folder / f"layer-{report.layer}.safetensors")
         self.progress.reports.append(report)
         if streams[0][0].is_cpu or time.perf_counter() - self._streams_saved > SAVE_EVERY_SECONDS:
             self.progress.streams_after = len(self.progress.reports)
             for stream in streams:
                 for index, states in enumerate(stream):
-                    _save({"activations": states}, self._stream(stream, index))
+                    save_work({"activations": states}, self._stream(stream, index))
             self._streams_saved = time.perf_counter()
         self.write()
         for folder in self._folder.glob("hidden-*"):
@@ -88,7 +86,7 @@ class FitState:
     def write(self) -> None:
         self.progress.text = self._text.calibrated.digest[:16]
         if not self._text_path.is_file():
-            _save(_tensors(self._text.whole.batches), self._text_path)
+            save_work(_tensors(self._text.whole.batches), self._text_path)
         self.file.write(self.progress)
 
     def tensors(self, layer: int) -> dict[str, Tensor]:
@@ -103,14 +101,9 @@ class FitState:
 
     def _load(self, path: Path) -> dict[str, Tensor]:
         try:
-            return load_tensors(path)
+            return load_work(path)
         except (SafetensorError, FileNotFoundError) as error:
             raise self.file.damaged(error) from error
-
-
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    with replacing(path) as draft:
-        save_tensors({name: tensor.cpu() for name, tensor in tensors.items()}, draft)
 
 
 def _tensors(batches: list[Batch]) -> dict[str, Tensor]:

@@ -20,8 +20,8 @@ def model_class(architecture: Architecture) -> Any:
 
 def model_config(architecture: Architecture) -> PreTrainedConfig:
     stated = without_kernels(architecture.config)
-    if architecture.bundled:
-        stated.pop("per_layer_config", None)
+    if architecture.bundled and "per_layer_config" in stated:
+        stated["layers_for_vllm"] = stated.pop("per_layer_config")
     stated["model_type"] = model_class(architecture).config_class.model_type
     try:
         config = model_class(architecture).config_class.from_dict(stated)

@@ -12,7 +12,7 @@ from typing import Any
 from xxhash import xxh3_128
 
 from surgery.architecture.supported import QUANTISED
-from surgery.common.digests import files_digest
+from surgery.common.digests import files_digest, sampled_digest
 from surgery.common.json_yaml import CONFIG_BYTES, read_front_matter, read_json
 from surgery.errors import SurgeryError, first_line
 
@@ -134,6 +134,11 @@ class Checkpoint:
     def sha256(self) -> str:
         """Of the same, for what is published. It takes longer than pooling does."""
         return files_digest([self.folder / CONFIG, *self.weight_files()])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of a sample of the same, which takes no time."""
+        return sampled_digest([self.folder / CONFIG, *self.weight_files()])
 
     @property
     def tokenizer_digest(self) -> str:

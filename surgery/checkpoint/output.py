@@ -3,16 +3,27 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from surgery.checkpoint.files import RECORD
+from surgery.common.digests import files_digest, sampled_digest
 from surgery.common.disk import sync
-from surgery.common.json_yaml import read_json
+from surgery.common.json_yaml import read_json, write_json
 from surgery.common.units import format_bytes
 from surgery.errors import SurgeryError
+
+STAGE_PREFIX = "stage-"  # of the folders of a recipe's earlier models
+
+
+def checksum(path: Path) -> str:
+    return (sampled_digest if path.suffix in (".safetensors", ".gguf") else files_digest)([path])[:16]
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def list_files(folder: Path) -> list[str]:
@@ -29,19 +40,29 @@ def default_output(source: Path, name: str) -> Path:
 class Output:
     path: Path
     overwrite: bool
-    is_locked: bool = False  # by the caller, for longer than this is written
+    is_held: bool = False  # by the caller, through `holding`
     before_commit: Callable[[], None] = lambda: None
+    may_be_finished: bool = False  # by this very command, which then has only its closing steps left
 
     @classmethod
-    def choose(cls, path: str | Path, source: Path, overwrite: bool) -> "Output":
-        output, source = cls(Path(path).expanduser().resolve(), overwrite), source.resolve()
-        if output.path.is_relative_to(source) or source.is_relative_to(output.path):
+    def choose(
+        cls, path: str | Path, source: Path, overwrite: bool, closes: bool = False, resume: bool = False
+    ) -> "Output":
+        """A command that `closes` has steps after the writing, and goes on with them if it was cut off."""
+        output = cls(Path(path).expanduser().resolve(), overwrite)
+        output.require_apart(source)
+        if closes and (output.path / RECORD).is_file() and (resume or output.unfinished.exists()):
+            output = replace(output, may_be_finished=True)
+        if overwrite or not output.may_be_finished:
+            output._check_replaceable()
+        return output
+
+    def require_apart(self, source: Path) -> None:
+        if self.path.is_relative_to(source := source.resolve()) or source.is_relative_to(self.path):
             raise SurgeryError(
-                f"The output {path} is the source, lies inside it or holds it, and the source is never "
+                f"The output {self.path} is the source, lies inside it or holds it, and the source is never "
                 "written to. Choose another folder with -o."
             )
-        output._check_replaceable()
-        return output
 
     @classmethod
     def for_report(
@@ -62,13 +83,13 @@ class Output:
 
     @property
     def unfinished(self) -> Path:
-        """Where work is kept for --resume. It is deleted once the output is complete."""
+        """Where work is saved. It is deleted once the command is complete."""
         return self._beside("resume")
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield an empty folder, which becomes the output if the block ends without an error."""
-        with nullcontext() if self.is_locked else self.locked():
+        with nullcontext() if self.is_held else self.holding():
             for leftover in (self._beside("replaced"), self.staging):  # of a killed run
                 shutil.rmtree(leftover, ignore_errors=True)
             self._check_replaceable()
@@ -76,9 +97,16 @@ class Output:
             try:
                 yield self.staging
                 self._commit()
-                shutil.rmtree(self.unfinished, ignore_errors=True)
+                for path in self.unfinished.iterdir():  # the folder stays, to say that steps may be left
+                    _remove(path)
             finally:
                 shutil.rmtree(self.staging, ignore_errors=True)
+
+    def discard_work(self) -> None:
+        """But for that of a recipe's earlier stages. What names a save goes before the save."""
+        for path in sorted(self.unfinished.glob("*"), key=lambda path: path.suffix != ".json"):
+            if STAGE_PREFIX not in path.name:
+                _remove(path)
 
     def require_space(self, needed: int, saved: str | None = None) -> None:
         """Refuses now what would fill the disk later. Unfinished work that matches `saved` counts as free."""
@@ -95,8 +123,8 @@ class Output:
         return self.path.with_name(f".{self.path.name}.{suffix}")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system holds the lock, so it dies with its process."""
+    def holding(self) -> Iterator[None]:
+        """Locks it for a whole command. The operating system holds the lock, so it dies with its process."""
         lock_path = self._beside("lock")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -104,6 +132,7 @@ class Output:
                 try:
                     self._put_back()
                     yield
+                    shutil.rmtree(self.unfinished, ignore_errors=True)
                 finally:
                     lock_path.unlink(missing_ok=True)
         except Timeout as error:
@@ -128,16 +157,19 @@ class Output:
                 "it. Choose another folder with -o."
             )
         if not self.overwrite:
-            raise SurgeryError(
-                f"{self.path} already exists. Change -o to keep it. `run --resume` finishes the recipe "
-                "that made it, and --overwrite replaces it."
-            )
-        written = {RECORD, *read_json(self.path / RECORD).get("files", [])}
-        if foreign := [name for name in present if name not in written]:
-            raise SurgeryError(
-                f"--overwrite would delete {', '.join(foreign[:5])}, which surgery did not write, from "
-                f"{self.path}. Move that away, or change -o."
-            )
+            raise SurgeryError(f"{self.path} already exists. Change -o to keep it, or add --overwrite.")
+        record = read_json(self.path / RECORD)
+        written, checksums = {RECORD, *record.get("files", [])}, record.get("checksums", {})
+        foreign = [name for name in present if name not in written]
+        changed = [
+            name for name in checksums.keys() & present if checksums[name] != checksum(self.path / name)
+        ]
+        for names, which in ((foreign, "surgery did not write"), (sorted(changed), "has been changed")):
+            if names:
+                raise SurgeryError(
+                    f"--overwrite would delete {', '.join(names[:5])}, which {which}, from {self.path}. "
+                    "Move that away, or change -o."
+                )
 
     def _put_back(self) -> None:
         """A run that stopped between its two renames has left the earlier output aside."""
@@ -145,9 +177,13 @@ class Output:
             replaced.rename(self.path)
 
     def _commit(self) -> None:
-        for name in list_files(self.staging):
+        names, record = list_files(self.staging), self.staging / RECORD
+        checksums = {name: checksum(self.staging / name) for name in names if name != RECORD}
+        write_json(record, read_json(record) | {"checksums": checksums})
+        for name in names:
             sync(self.staging / name)
         self._check_replaceable()
+        self.unfinished.mkdir(exist_ok=True)
         self.before_commit()
         replaced = self._beside("replaced")
         try:

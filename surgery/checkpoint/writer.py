@@ -31,11 +31,14 @@ def rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return stored
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # by the umask. safetensors would let only the owner read it
     try:
-        save_file({name: t.contiguous() for name, t in tensors.items()}, path, metadata={"format": "pt"})
+        save_file({name: t.contiguous() for name, t in tensors.items()}, path, metadata or {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
+    path.chmod(mode)
 
 
 class ShardWriter:

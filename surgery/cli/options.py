@@ -19,8 +19,8 @@ PASSING_VERBS = {"sweep": (SweepSettings, ConvertSettings, EvalSettings), "run":
 # Arguments that no recipe holds.
 NOT_SETTINGS = {
     "output": Flag("The folder to write.", "DIR", "MODEL, followed by what was done to it", ("-o",)),
-    "overwrite": Flag("Replace an earlier output."),
-    "resume": Flag("Continue from what an interrupted run had saved."),
+    "overwrite": Flag("Replace an earlier output, and discard saved work that does not suit this command."),
+    "resume": Flag("Go on from saved work even on another device or in another dtype."),
     "dry_run": Flag("Only estimate the download, disk, memory and time."),
     "trust_remote_code": Flag("Let a checkpoint's own tokenizer code run, and in eval its model's."),
 }

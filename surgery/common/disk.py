@@ -1,4 +1,4 @@
-"""Write files so that a kill or a full disk leaves the old one whole."""
+"""Write files so that a kill or a full disk leaves the old one whole, and find the user's cache."""
 
 import os
 from collections.abc import Iterator
@@ -25,3 +25,8 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("SURGERY_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "surgery")
+    return Path(root).expanduser()

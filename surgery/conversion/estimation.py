@@ -2,11 +2,11 @@
 
 import math
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import replace
 
 from surgery.architecture.model import DTYPE_BYTES
 from surgery.calibration.layerwise import OBSERVED_SEQUENCES
-from surgery.calibration.state import FIT_STATE
 from surgery.calibration.tuning import STEP_TOKENS, tuning_cost
 from surgery.checkpoint.writer import SHARD_BYTES
 from surgery.common.json_yaml import read_json
@@ -14,8 +14,10 @@ from surgery.common.progress import say
 from surgery.common.runtime import Runtime
 from surgery.common.units import format_duration
 from surgery.conversion.planning import ConvertJob
+from surgery.errors import SurgeryError
 from surgery.inference.activations import activation_budget, device_budget
 from surgery.inference.costs import ModelSize, Work
+from surgery.provenance.unfinished import FIT_STATE
 from surgery.results.estimate import Estimate
 from surgery.text.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.text.fitting import FitText
@@ -60,8 +62,10 @@ def within_time(job: ConvertJob) -> ConvertJob:
         return _Fit(with_tokens(tokens)).estimate().seconds
 
     state = job.output.unfinished / FIT_STATE
-    if job.resume and state.is_file() and (tokens := read_json(state).get("asked_tokens")):
-        return with_tokens(tokens)
+    with suppress(SurgeryError, KeyError):
+        saved = read_json(state)
+        if saved["asked_tokens"] and (job.resume or saved["max_time"] == settings.max_time):
+            return with_tokens(saved["asked_tokens"])
     fewest = max(FEWEST_TIMED_TOKENS, 2 * (settings.seq_len or 0))
     most = MOST_TIMED_TOKENS if settings.changes_weights else DEFAULT_TOKENS
     sizes = range(fewest, max(fewest, most) + 1, TIMED_STEP)

@@ -12,7 +12,6 @@ from surgery.checkpoint.reader import TensorReader
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.conversion.planning import ConvertJob
-from surgery.errors import SurgeryError
 from surgery.inference.runner import BlockRunner
 from surgery.planner.choice import choose_plan, describe_plan
 from surgery.planner.menu import Menu
@@ -21,7 +20,7 @@ from surgery.planner.search import Choice, search_layers
 from surgery.plans.request import Request, resolve
 from surgery.provenance import migrations
 from surgery.provenance.inputs import inputs_of
-from surgery.provenance.unfinished import KEEP_IT
+from surgery.provenance.unfinished import KEEP_IT, UnusableWork
 from surgery.results.calibration import Calibration
 from surgery.results.planning import Planning
 from surgery.settings.layer_specs import plan_groups, plan_text
@@ -29,9 +28,7 @@ from surgery.text.fitting import FitText
 
 
 @torch.no_grad()
-@memory_advice(
-    "Lower --seq-len or --context, or choose another --device. Finished work is kept for --resume."
-)
+@memory_advice("Lower --seq-len or --context, or choose another --device. Finished work is kept.")
 def fit(
     job: ConvertJob, scratch: Path, deadline: float
 ) -> tuple[Request, NewTensors, Calibration, Planning | None]:
@@ -73,15 +70,19 @@ def _open_state(job: ConvertJob, text: FitText, runtime: Runtime) -> FitState:
     for warning in text.omitted.warnings():
         say(f"Warning: {warning}")
     state = FitState(
-        job.output.unfinished, inputs, text, FitProgress(settings.tokens, runtimes=[runtime.label])
+        job.output.unfinished,
+        inputs,
+        text,
+        FitProgress(settings.tokens, settings.max_time, runtimes=[runtime.label]),
     )
-    if state.file.path.is_file() and job.resume:
+    if state.file.path.is_file():
         state.resume(
-            lambda saved: migrations.fit_state(saved, job.source, inputs, lambda: text.calibrated.digest[:16])
+            lambda saved: migrations.fit_state(
+                saved, job.source, inputs, lambda: text.calibrated.digest[:16]
+            ),
+            job.resume,
         )
         say(f"Resuming with {len(state.progress.reports)} of {job.converted.layers} layers done.")
-    elif state.file.path.is_file():
-        say("Starting again. To keep the unfinished run's layers, interrupt this one now and add --resume.")
     return state
 
 
@@ -94,7 +95,7 @@ def _planned(job: ConvertJob, state: FitState, rounds: Callable[[], Rounds]) -> 
         state.write()
     elif menu.bytes(saved.plan) > menu.budget or not menu.is_served(saved.plan):
         folder = job.output.unfinished
-        raise SurgeryError(
+        raise UnusableWork(
             f"The unfinished run in {folder} was planned for another budget or engine. {KEEP_IT}"
         )
     saved.planning = saved.planning or describe_plan(menu, saved.plan, {})

@@ -10,6 +10,7 @@ from surgery.engines.registry import ENGINES
 from surgery.planner.menu import Menu
 from surgery.plans.request import Request, resolve
 from surgery.plans.wording import folder_name
+from surgery.provenance import places
 from surgery.provenance.job import Job
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.recipe import Recipe
@@ -29,18 +30,27 @@ class ConvertJob(Job):
         return self.request.settings
 
 
-def plan_conversion(recipe: Recipe, overwrite: bool, resume: bool = False) -> ConvertJob:
+def plan_conversion(
+    recipe: Recipe, overwrite: bool, resume: bool = False, closes: bool = False
+) -> ConvertJob:
     """Of a recipe's first stage."""
-    source, settings = Source.locate(recipe.model or "."), recipe.stages[0].convert
+    source, settings = source_of(recipe), recipe.stages[0].convert
     assert settings is not None
     request = checked_request(source.architecture, settings)
     name = f"{Path(source.name).name}-{folder_name(request.settings, request.converted)}"
     if any(stage.uptrain for stage in recipe.stages):
         name += "-uptrained"
-    output = Output.choose(recipe.output or default_output(source.folder, name), source.folder, overwrite)
+    path = recipe.output or default_output(source.folder, name)
+    output = Output.choose(path, source.folder, overwrite, closes, resume)
     resolved = recipe.recorded()
     resolved["stages"][0] = {"convert": request.settings.recorded()}
-    return ConvertJob(source, output, resolved, resume, request)
+    return ConvertJob(
+        source, output, request, recipe=resolved, resume=resume, may_discard=overwrite and not resume
+    )
+
+
+def source_of(recipe: Recipe) -> Source:
+    return Source.of(places.find(recipe.model or ".", recipe.revision, recipe.fingerprint))
 
 
 def checked_request(source: Architecture, settings: ConvertSettings) -> Request:

@@ -3,12 +3,14 @@
 import math
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
 import yaml
+from pydantic import TypeAdapter
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.files import CONFIG
@@ -19,12 +21,15 @@ from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.planning import ConvertJob
 from surgery.conversion.warnings import conversion_warnings
+from surgery.engines.base import Serving
 from surgery.engines.registry import ENGINES, serve_commands
 from surgery.engines.stock_forms import find_route
 from surgery.methods.layer import Layer
 from surgery.plans.request import Request
 from surgery.plans.wording import describe_layers, list_layers
+from surgery.provenance import places
 from surgery.provenance import record as provenance
+from surgery.provenance.unfinished import going_on
 from surgery.reporting.card import write_provenance
 from surgery.results.calibration import Calibration
 from surgery.results.conversion import CacheShape, Conversion
@@ -59,8 +64,9 @@ def convert_checkpoint(job: ConvertJob) -> Conversion:
                 from surgery.conversion.fitting import fit
 
                 require_disk(job := within_time(job))
-                request, new_tensors, calibration, planning = fit(
-                    job, Path(scratch), started + (settings.max_time or math.inf)
+                attempt = partial(fit, job, Path(scratch), started + (settings.max_time or math.inf))
+                request, new_tensors, calibration, planning = going_on(
+                    attempt, job.may_discard, job.output.discard_work
                 )
                 job = replace(job, request=request)
             reader = TensorReader(source)
@@ -72,6 +78,15 @@ def convert_checkpoint(job: ConvertJob) -> Conversion:
         # Last, so that nothing loads what a killed run leaves.
         write_json(folder / CONFIG, job.converted.config)
     return replace(result, seconds=time.perf_counter() - started)
+
+
+def finished_conversion(job: ConvertJob) -> Conversion:
+    """Of a budget's output that an earlier run of this command wrote."""
+    stage = provenance.read_record(job.output.path)["stages"][-1]
+    planning = TypeAdapter(Planning).validate_python(stage["plan"])
+    job = replace(job, request=job.request.with_entries(planning.entries))
+    calibration = TypeAdapter(Calibration).validate_python(stage["calibration"])
+    return replace(_describe(job, calibration), plan=planning)
 
 
 def estimate_conversion(job: ConvertJob) -> Conversion:
@@ -96,10 +111,14 @@ def _describe(job: ConvertJob, calibration: Calibration | None) -> Conversion:
         export=find_route(converted) if converted.bundled else None,
         calibration=calibration,
         context=job.request.context,
-        serve=serve_commands(converted, str(job.output.path), job.request.context),
+        serve=serve_commands(converted, str(job.output.path), _serving(job)),
         chosen_layers=job.request.chosen_layers or None,
         warnings=list(filter(None, conversion_warnings(job, calibration))),
     )
+
+
+def _serving(job: ConvertJob) -> Serving:
+    return Serving(job.request.context, job.settings.cache_dtype or provenance.cache_dtype(job.source))
 
 
 def _cache_shape(model: Architecture, request: Request) -> CacheShape:
@@ -124,27 +143,32 @@ def _write_provenance(job: ConvertJob, result: Conversion, folder: Path) -> None
         "settings": job.settings.recorded(),
         "cache": cache | {"context": result.context},
     }
-    stage["serve"] = serve_commands(job.converted, "MODEL", job.request.context)
+    stage["serve"] = serve_commands(job.converted, "MODEL", _serving(job))
     if result.calibration:
         stage["calibration"] = asdict(replace(result.calibration, warnings=[]))
-    if result.plan:
+    if result.plan and result.calibration:
         stage["plan"] = asdict(result.plan)
-        recipe = yaml.safe_dump(_plan_recipe(job, result.plan), sort_keys=False, allow_unicode=True)
+        recipe = yaml.safe_dump(
+            _plan_recipe(job, result.plan, result.calibration), sort_keys=False, allow_unicode=True
+        )
         (folder / PLAN_RECIPE).write_text(recipe, encoding="utf-8")
     write_provenance(folder, job, "convert", stage)
 
 
-def _plan_recipe(job: ConvertJob, planning: Planning) -> dict[str, Any]:
+def _plan_recipe(job: ConvertJob, planning: Planning, calibration: Calibration) -> dict[str, Any]:
     """It makes the same model with no planning."""
     unneeded, context = {*PLAN_KEYS, "method", "device", "dtype", "max_time"}, job.request.context
     converting = job.settings.model_dump(exclude_defaults=True, exclude=unneeded)
+    converting |= {"context": context, "dtype": calibration.dtype}
+    if job.settings.data:
+        converting["data"] = places.relative(job.settings.data)
     scoring = {"quick": True} | job.settings.model_dump(include={"cache_dtype"}, exclude_none=True)
     return {
         "format_version": RECIPE_FORMAT,
         "description": f"A plan with {planning.cache_share:.1%} of the cache at {context:,} tokens.",
-        "model": provenance.describe_source(job.source)["model"],
+        **{key: value for key, value in places.describe(job.source).items() if value},
         "stages": [
-            {"convert": {"layers": plan_groups(planning.entries), **converting, "context": context}},
+            {"convert": {"layers": plan_groups(planning.entries), **converting}},
             {"eval": scoring},
         ],
     }

@@ -231,7 +231,7 @@ class RowGroup(Shard):
             table, number = parquet.ParquetFile(file, buffer_size=2**16, pre_buffer=False), self.first_row
             names = table.schema_arrow.names
             for batch in table.iter_batches(
-                64, [self.group], [name for name in names if name in self.columns], use_threads=False
+                64, [self.group], [name for name in names if name.lower() in self.columns], use_threads=False
             ):
                 yield from _table_rows(self, batch, number, names)
                 number += len(batch)
@@ -254,7 +254,7 @@ class Arrow(Shard):
 
     def rows_between(self, start: int, end: int) -> Iterator[Row]:
         names = self._table.column_names
-        table = self._table.select([name for name in names if name in self.columns])
+        table = self._table.select([name for name in names if name.lower() in self.columns])
         first, last = (min(offset, self.size) * len(self._table) // self.size for offset in (start, end))
         for number in range(first, last, 64):
             yield from _table_rows(self, table.slice(number, min(64, last - number)), number, names)

@@ -41,6 +41,7 @@ class Packer:
     length: int
     assistant_only: bool
     share: Share = alone
+    packs: bool = True  # False for a model that would let one segment of a sequence see another
 
     def pack(self, items: list[Item], omitted: Omissions) -> Sequences:
         encoded, dropped = self.share(self._encode_all, list(_with_lines_joined(items)))
@@ -49,7 +50,7 @@ class Packer:
         apart = ((each.tokens, each.learnt) for each in encoded if each.learnt is not None)
         segments = (part for tokens, learnt in apart for part in self._parts(tokens, learnt))
         running = self.encoder.cut(text, self.length)
-        rows = first_fit(segments, self.length)
+        rows = first_fit(segments, self.length) if self.packs else [s.padded(self.length) for s in segments]
         # Interleaved, so that the end, which is held out, has both.
         order = interleaved_order([len(running), len(rows)])
         sequences = Sequences.join([Sequences.of_text(running), *rows])[order]

@@ -87,8 +87,11 @@ class Fields:
 
     @property
     def used(self) -> set[str]:
+        """In lower case."""
         named = filter(None, (self.text, self.target))
-        return KNOWN_FIELDS | {part for name in named for part in (name, name.partition(".")[0])}
+        return KNOWN_FIELDS | {
+            part for name in named for part in (name.lower(), name.lower().partition(".")[0])
+        }
 
 
 class Omissions:
@@ -128,6 +131,7 @@ class JsonArguments(dict[str, Any]):
 
 def normalise(row: dict[str, Any], where: Where, fields: Fields, omitted: Omissions) -> Item | None:
     """None if the row has no usable text."""
+    row = {name.lower(): value for name, value in row.items()} | row  # a header may be `Prompt`
     if fields.target:
         return _pair(row, fields)
     named, reader = _field(row, fields.text), _ConversationReader(row, where, omitted)
@@ -172,6 +176,8 @@ def _completion(row: dict[str, Any], reader: "_ConversationReader") -> Item | No
         )
     if not isinstance(completion, str):
         return None
+    if prompt is None and "completion" in row:
+        reader.omitted.add("Completions with no `prompt` were read alone", reader.where)
     if _is_turns(asked):
         return reader.read([*asked, {"role": "assistant", "content": completion}])
     return Pair(prompt or "", completion) if isinstance(prompt, str | None) else None

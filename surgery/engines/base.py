@@ -1,6 +1,7 @@
 """The rules of an engine. Those of transformers are the base, since it loads every shape. No torch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
@@ -14,12 +15,22 @@ SCALED_LATENT = (
 )
 
 
+@dataclass(frozen=True)
+class Serving:
+    """What a server must be told, so that the model is the one that was measured."""
+
+    context: int
+    cache_dtype: str | None = None
+    needs_float32: bool = False
+
+
 class Engine:
     name = version = "transformers"
     tested_forms: tuple[str, ...] = ()  # those that `make test-engines` compares with transformers
     mixes_layers = True  # whether every layer may have any shape of its own
     needs_even_spacing = False  # of the softmax layers among linear ones
     latent: tuple[int, int] | None = None  # the only latent and rotary key that it takes
+    export_suffix = ""  # of the folder of the form that it loads
 
     def route(self, model: Architecture, layers_known: bool = True) -> Route:
         """The form in which it loads the model. `layers_known` is False until a search has chosen them."""
@@ -54,7 +65,9 @@ class Engine:
         """Where the form that it loads goes. None if it loads the model as it is."""
         return None
 
-    def commands(self, model: Architecture, folder: str, context: int, exported: bool = False) -> list[str]:
+    def commands(
+        self, model: Architecture, folder: str, serving: Serving, exported: bool = False
+    ) -> list[str]:
         """Those that serve a model which it loads. With `exported`, the folder holds its stock form."""
         return []
 

@@ -7,18 +7,20 @@ from pathlib import Path
 
 from surgery.architecture.model import Architecture
 from surgery.engines import stock_forms as forms
-from surgery.engines.base import SCALED_LATENT, Engine, rounded_up, stock_sink
+from surgery.engines.base import SCALED_LATENT, Engine, Serving, rounded_up, stock_sink
 from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.results.export import Route
 
 BLOCK, BATCH = 256, 512  # a window also holds the tokens of one batch
+CACHE_DTYPES: dict[str | None, str] = {"fp8": "q8_0", "q4_0": "q4_0"}  # its nearest to each of ours
 UNQUANTISED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 class LlamaCpp(Engine):
     name, version = "llama.cpp", "llama.cpp f5e6915c2"
     tested_forms = "llama", forms.GRANITE, forms.MELLUM, forms.DEEPSEEK, forms.QWEN, forms.BIGCODE
+    export_suffix = "-gguf"
     mixes_layers, needs_even_spacing = False, True
 
     def route(self, model: Architecture, layers_known: bool = True) -> Route:
@@ -35,21 +37,25 @@ class LlamaCpp(Engine):
         return stock_sink(model)
 
     def export_folder(self, model: Architecture, folder: str) -> str:
-        return f"{folder}-gguf"
+        return folder + self.export_suffix
 
-    def commands(self, model: Architecture, folder: str, context: int, exported: bool = False) -> list[str]:
+    def commands(
+        self, model: Architecture, folder: str, serving: Serving, exported: bool = False
+    ) -> list[str]:
         if exported and model.bundled:  # its GGUF is made from the model before the export
             return []
         gguf = self.export_folder(model, folder)
         file = f"{gguf}/{Path(folder).name}-{UNQUANTISED[model.dtype]}.gguf"
         return [
             shlex.join(["surgery", "export", folder, "--gguf", "-o", gguf]),
-            server_command(file, context),
+            server_command(file, serving),
         ]
 
 
-def server_command(file: str, context: int) -> str:
-    serve = shlex.join(["llama-server", "-m", file, "-c", str(context)])
+def server_command(file: str, serving: Serving) -> str:
+    serve = shlex.join(["llama-server", "-m", file, "-c", str(serving.context)])
+    if cache := CACHE_DTYPES.get(serving.cache_dtype):
+        return f"{serve} -ctk {cache} -ctv {cache}"
     return f"{serve}    # for an 8-bit cache, add -ctk q8_0 -ctv q8_0"
 
 

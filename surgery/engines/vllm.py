@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from surgery.architecture.model import Architecture
 from surgery.architecture.vllm_backend import WINDOW_FAMILIES, widening
 from surgery.engines import stock_forms as forms
-from surgery.engines.base import BUNDLED_CODE, SCALED_LATENT, Engine, rounded_up, stock_sink
+from surgery.engines.base import BUNDLED_CODE, SCALED_LATENT, Engine, Serving, rounded_up, stock_sink
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.layer_shape import LayerShape
 from surgery.results.export import Route
@@ -15,12 +15,14 @@ from surgery.results.export import Route
 BLOCK = 16
 # The one shape that all of its dense CUDA kernels for MLA take.
 LATENT_DIM, ROPE_DIM, LATENT_HEAD_DIM = 512, 64, 128
+CACHE_DTYPES = {"fp8": "fp8", "q4_0": "int4_per_token_head"}  # its nearest to each of ours
 USABLE_MEMORY = 0.9  # of a GPU, for the weights and the cache
 
 
 class Vllm(Engine):
     name, version = "vllm", "vLLM 0.36"
     tested_forms = "llama", *forms.EXPORTED, BUNDLED_CODE
+    export_suffix = "-stock"
     mixes_layers, latent = False, (LATENT_DIM, ROPE_DIM)
 
     def route(self, model: Architecture, layers_known: bool = True) -> Route:
@@ -55,15 +57,22 @@ class Vllm(Engine):
         return min(range(1, count + 1), key=lambda each: (_padded([layers - each, each])[0], each))
 
     def export_folder(self, model: Architecture, folder: str) -> str | None:
-        return f"{folder}-stock" if model.bundled and self.require(model) != BUNDLED_CODE else None
+        return folder + self.export_suffix if model.bundled and self.require(model) != BUNDLED_CODE else None
 
-    def commands(self, model: Architecture, folder: str, context: int, exported: bool = False) -> list[str]:
+    def commands(
+        self, model: Architecture, folder: str, serving: Serving, exported: bool = False
+    ) -> list[str]:
         stock = None if exported else self.export_folder(model, folder)
-        serve = ["vllm", "serve", stock or folder, "--max-model-len", str(context)]
+        serve = ["vllm", "serve", stock or folder, "--max-model-len", str(serving.context)]
         if self.require(model) == BUNDLED_CODE:
             serve += ["--trust-remote-code", "--model-impl", "transformers"]
+        if serving.needs_float32:
+            serve += ["--dtype", "float32"]
+        if serving.cache_dtype:
+            serve += ["--kv-cache-dtype", CACHE_DTYPES[serving.cache_dtype]]
+        hint = "" if serving.cache_dtype else "    # for an 8-bit cache, add --kv-cache-dtype fp8"
         export = [shlex.join(["surgery", "export", folder, "-o", stock])] if stock else []
-        return [*export, f"{shlex.join(serve)}    # for an 8-bit cache, add --kv-cache-dtype fp8"]
+        return [*export, shlex.join(serve) + hint]
 
 
 def loads_in_parallel(model: Architecture, gpus: int) -> bool:

@@ -127,9 +127,9 @@ class Replies:
     def summary(self) -> Chat:
         first = str(self.probe.tokenizer.decode(self.tokens[0], skip_special_tokens=True))
         ended, looped = map(mean, self.outcomes.values())
-        return Chat(
-            len(self.tokens), ended, looped, self.probe.questions[0], first, max(map(len, self.tokens))
-        )
+        question = self.probe.questions[0]
+        sample = (question, first) if question in QUESTIONS + ASSIGNMENTS else ("", "")  # --data is private
+        return Chat(len(self.tokens), ended, looped, *sample, max(map(len, self.tokens)))
 
     def scored(self) -> list[Scored]:
         """Of long replies, only the longest few, and those that loop last: a loop is easy to predict."""

@@ -28,6 +28,7 @@ from surgery.inference.decoding import greedy, measure_size, stop_tokens
 from surgery.inference.quality import FinalStates, TokenScores, token_scores
 from surgery.inference.rounded_cache import rounded_cache
 from surgery.inference.stored import stored
+from surgery.provenance.evaluations import Judged
 from surgery.reporting.card import record_evaluation
 from surgery.results.evaluation import Evaluation
 from surgery.settings.measuring import EvalSettings
@@ -75,6 +76,7 @@ class Evaluator:
 
     def run(self, subject: Subject, baseline: Baseline | None = None) -> Evaluation:
         """`baseline`, from `run_baseline`, saves running it again."""
+        recording = Judged.of(subject.files) if self.settings.record else None
         baseline, settings = baseline or self.run_baseline(), self.settings
         outputs = self._outputs(subject, baseline, settings.cache_bits)
         compared = [outputs.states, *outputs.rounded.values()]
@@ -104,9 +106,9 @@ class Evaluator:
         if baseline and theirs:
             result = beside(result, ours, ScoredModel(baseline.outputs, theirs, kinds, baseline.rivals))
             result = judged(result, settings)
-        if settings.record:
+        if recording:
             try:
-                record_evaluation(subject.files, self.baseline.files if self.baseline else None, result)
+                record_evaluation(recording, self.baseline.files if self.baseline else None, result)
             except (OSError, UnicodeError, SurgeryError) as error:  # the figures are still worth having
                 say(f"Warning: the result was not added to the card of {subject.name}: {error}")
         return result

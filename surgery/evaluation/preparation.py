@@ -31,22 +31,28 @@ REPORT_PROMPT = "The best way to learn a new language is"
 
 
 def prepare_evaluator(
-    subject: Subject, settings: EvalSettings, for_report: bool = False, choose: TextChoice = opening
+    subject: Subject,
+    settings: EvalSettings,
+    for_report: bool = False,
+    choose: TextChoice = opening,
+    baseline: Subject | None = None,
 ) -> Evaluator:
-    runtime, baseline = Runtime.choose(settings.device, settings.dtype), _baseline(subject, settings)
+    runtime, baseline = (
+        Runtime.choose(settings.device, settings.dtype),
+        baseline or _baseline(subject, settings),
+    )
     both, paired = [subject, baseline] if baseline else [subject], subject.encoder_decoder
     check_text({each.name: each.encoder_decoder for each in both}, settings)
 
     def fitted(requested: int | None, default: int, flag: str) -> int:
         return min(each.fit_length(requested, default, flag) for each in both)
 
-    context = fitted(settings.context, max(DEFAULT_CONTEXT, settings.seq_len or 0), "--context")
+    served = provenance.recorded_context(subject.files) or DEFAULT_CONTEXT
+    context = fitted(settings.context, max(served, settings.seq_len or 0), "--context")
     default = DEFAULT_PAIR_LEN if paired else QUICK_SCORED_LEN if settings.quick else DEFAULT_SCORED_LEN
     length = fitted(settings.seq_len, min(default, context), "--seq-len")
     fitted(max(settings.recall_lengths or [0]), length, "--recall-lengths")
     fitted(max(settings.contexts or [0]), length, "--contexts")
-    if settings.data and not settings.recall and not settings.context:
-        context = length  # nothing longer is measured
     if (shortest := min(settings.recall_lengths or [SHORTEST])) < SHORTEST:
         raise SurgeryError(
             f"A probe of {shortest} tokens has no room. Give --recall-lengths of {SHORTEST} or more."

@@ -12,6 +12,7 @@ from surgery.evaluation.preparation import prepare_evaluator
 from surgery.evaluation.subject import Subject
 from surgery.plans.wording import other_kind
 from surgery.provenance import record as provenance
+from surgery.provenance.public import for_report
 from surgery.reporting.entries import Entry, Report
 from surgery.results.evaluation import Evaluation, Measurements, PlannedEvaluation
 from surgery.settings.measuring import EvalSettings
@@ -32,7 +33,8 @@ def evaluate(
 
     with output.writing() as staging:
         result = replace(evaluator.run(subject), report=str(output.path / PAGE))
-        write_report(staging, _report(result, subject, evaluator), result, "eval")
+        shown = for_report(result)
+        write_report(staging, _report(shown, subject, evaluator), shown, "eval")
     return result
 
 
@@ -50,9 +52,9 @@ def _report(result: Evaluation, subject: Subject, evaluator: Evaluator) -> Repor
     ours = size(
         subject, result.model, 2 * ROUNDED_SHARES[result.cache_bits] if result.cache_bits else itemsize
     )
-    entries, title = [Entry(name, result.model, result, series, ours, errors)], subject.name
+    entries, title = [Entry(name, result.model, result, series, ours, errors)], result.model.name
     if evaluator.baseline and result.baseline:
         theirs = size(evaluator.baseline, result.baseline, itemsize)
         entries.insert(0, Entry("baseline", result.baseline, None, "source", theirs))
-        title += f", beside {evaluator.baseline.name}"
+        title += f", beside {result.baseline.name}"
     return Report(title, result, entries, evaluator.context, result.verdict)

@@ -22,6 +22,7 @@ from surgery.checkpoint.tokenizer import any_config
 from surgery.common.runtime import Runtime
 from surgery.errors import SurgeryError, first_line
 from surgery.inference.costs import ModelSize
+from surgery.inference.decoding import read_in_chunks
 from surgery.inference.head import Head
 from surgery.inference.model_heads import head_of
 
@@ -155,7 +156,7 @@ class Subject:
 
 
 def head_inputs(model: Any, tokens: Tensor) -> Tensor:
-    """[batch, tokens, hidden]. Only the last token's logits are computed."""
+    """[batch, tokens, hidden]. Hardly any logits are computed."""
     seen = []
 
     def capture(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -163,5 +164,5 @@ def head_inputs(model: Any, tokens: Tensor) -> Tensor:
         return inputs[0][:, -1:]
 
     with model.get_output_embeddings().register_forward_pre_hook(capture):
-        model(tokens.to(model.device), use_cache=False)
-    return seen[0]
+        list(read_in_chunks(model, tokens))
+    return torch.cat(seen, dim=1)

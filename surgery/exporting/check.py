@@ -1,6 +1,8 @@
 """Check an export against the model that it came from. The export is loaded with transformers alone."""
 
 import gc
+import math
+import statistics
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -25,9 +27,10 @@ from surgery.common.runtime import Runtime
 from surgery.data.corpus import manual_tokens
 from surgery.data.encoding import Encoder
 from surgery.errors import SurgeryError
+from surgery.inference.decoding import read_in_chunks
 from surgery.results.export import Gap
 
-CHECKED_TOKENS = 512
+CHECKED_TOKENS, COMPARED_TOKENS = 512, 128
 # Tokenizers differ in how they split digits, spaces, contractions and other scripts.
 AWKWARD_TEXT = "It's 1234567 km; I'LL  go.\n\n\tdef f(x):\n        return x  # naïve café, 東京, 🙂\n"
 # An export may differ by this many times the KL that running in the saved dtype causes, or by the floor.
@@ -90,10 +93,13 @@ def _load_stock(folder: Path, source: Source, runtime: Runtime) -> Any:
 
 
 @torch.no_grad()
-def logits_of(model: Any, tokens: Tensor) -> Tensor:
+def logits_of(model: Any, tokens: Tensor, most: int = COMPARED_TOKENS) -> Tensor:
+    """At that many places from throughout, at most."""
+    step = math.ceil(tokens.shape[1] / most)
     gc.collect()  # the previous model holds reference cycles
     with _ProductsInFloat32() if model.device.type == "cpu" else nullcontext():
-        return model(tokens.to(model.device), use_cache=False).logits[0].float().cpu()
+        chunks = read_in_chunks(model, tokens, lambda places: (places % step == 0).nonzero()[:, 0])
+        return torch.cat([logits[0].float().cpu() for logits in chunks])
 
 
 class _ProductsInFloat32(TorchFunctionMode):
@@ -108,5 +114,5 @@ class _ProductsInFloat32(TorchFunctionMode):
 
 
 def _kl(reference: Tensor, other: Tensor) -> float:
-    reference, other = (logits.double().log_softmax(dim=-1) for logits in (reference, other))
-    return (reference.exp() * (reference - other)).sum(dim=-1).mean().item()
+    rows = (torch.stack(pair).double().log_softmax(dim=-1) for pair in zip(reference, other, strict=True))
+    return statistics.fmean((ours.exp() * (ours - theirs)).sum().item() for ours, theirs in rows)

@@ -12,11 +12,12 @@ from surgery.checkpoint.side_files import copy_side_files
 from surgery.checkpoint.source import Source
 from surgery.common.json_yaml import read_json, write_json
 from surgery.common.runtime import Runtime
+from surgery.engines.base import Serving
 from surgery.engines.llama_cpp import UNQUANTISED, LlamaCpp, server_command
 from surgery.engines.registry import serve_commands
 from surgery.engines.stock_forms import find_route
 from surgery.errors import SurgeryError
-from surgery.exporting.check import checked_length
+from surgery.exporting.check import COMPARED_TOKENS, KL_CEILING, checked_length
 from surgery.exporting.gguf import LlamaCppTools
 from surgery.exporting.stock import write_stock
 from surgery.exporting.targets.base import ExportTarget
@@ -61,15 +62,18 @@ def export_checkpoint(
                     write_json(stock / CONFIG, target.for_converter(read_json(stock / CONFIG)))
                 tools.convert(stock if model.bundled else source.folder, source, target, quant, folder / gguf)
                 copy_side_files(source, folder, LICENCES)
+        context = provenance.recorded_context(source) or model.context(None)
+        serving = Serving(context, provenance.cache_dtype(source), any(gap.kl > KL_CEILING for gap in gaps))
         stage = {
             "settings": settings.model_dump(include={"gguf", "quant"}, exclude_defaults=True),
             "model_type": form,
             "gguf": gguf,
             "gaps": list(map(asdict, gaps)),
-            "serve": _serve(source, "MODEL", gguf),
+            "needs_float32": serving.needs_float32,
+            "serve": _serve(source, "MODEL", gguf, serving),
         }
-        write_provenance(folder, Job(source, output, {}, resume=False), "export", stage)
-    serve = _serve(source, result.output, result.gguf)
+        write_provenance(folder, Job(source, output), "export", stage)
+    serve = _serve(source, result.output, result.gguf, serving)
     return replace(result, gaps=gaps, serve=serve, seconds=time.perf_counter() - started)
 
 
@@ -77,17 +81,15 @@ def _work(source: Source, copies: int) -> Work:
     size = ModelSize.of(source.architecture)
     work = Work(source.download_bytes(), copies * size.stored_bytes, disk_traffic=copies * size.stored_bytes)
     if source.architecture.bundled:  # the check runs both models, in two dtypes, one at a time
-        work.device_memory = 4 * size.parameters
+        work.device_memory = 4 * (
+            size.parameters + 5 * COMPARED_TOKENS * size.head // source.architecture.hidden
+        )
         work.disk_traffic += 4 * work.device_memory
         work.float32_flops = 4 * size.flops(checked_length(source.architecture))
     return work
 
 
-def _serve(source: Source, folder: str, gguf: str | None) -> dict[str, list[str]]:
-    recorded = (
-        each["cache"]["context"] for each in reversed(provenance.earlier_stages(source)) if "cache" in each
-    )
-    context = next(filter(None, recorded), source.architecture.context(None))
+def _serve(source: Source, folder: str, gguf: str | None, serving: Serving) -> dict[str, list[str]]:
     if gguf:
-        return {LlamaCpp.name: [server_command(gguf, context)]}
-    return serve_commands(source.architecture, folder, context, exported=True)
+        return {LlamaCpp.name: [server_command(gguf, serving)]}
+    return serve_commands(source.architecture, folder, serving, exported=True)

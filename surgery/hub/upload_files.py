@@ -16,7 +16,7 @@ from surgery.checkpoint.files import (
 from surgery.common.json_yaml import json_text, read_json
 from surgery.errors import SurgeryError
 from surgery.provenance import record as provenance
-from surgery.provenance.public import without_paths
+from surgery.provenance.evaluations import still_valid
 from surgery.reporting import card
 
 PICTURES = ".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp"
@@ -31,7 +31,7 @@ def pack(folder: Path) -> UploadFiles:
     if "stages" not in record:
         raise SurgeryError(f"{folder} has no {RECORD} of a model. Give a local model that surgery wrote.")
     if record.get("evaluations"):
-        record = provenance.measured_on(record, Checkpoint.locate(folder).sha256)
+        record = still_valid(record, Checkpoint.locate(folder))
     text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).exists() else card.render_card(record)
     text = card.with_evaluations(text, record)
 
@@ -49,7 +49,7 @@ def pack(folder: Path) -> UploadFiles:
             )
         if not (folder / name).is_file():
             raise SurgeryError(f"{folder} lacks {name}, so it would not load. Make the output again.")
-    public = json_text(without_paths(record))
+    public = json_text(provenance.published(record))
     return {name: folder / name for name in sorted(names)} | {CARD: text.encode(), RECORD: public.encode()}
 
 

@@ -1,7 +1,7 @@
 """Decode with a cache, and measure that cache."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from surgery.architecture.cache_size import CacheSize
 from surgery.common.progress import track
 
+CHUNK_TOKENS = 1024
 Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
 
 
@@ -21,6 +22,27 @@ def advance(model: PreTrainedModel, tokens: Tensor, cache: Any = None) -> tuple[
     name = cache_argument(model)
     output = model(tokens.to(model.device), use_cache=True, logits_to_keep=1, **{name: cache})
     return output.logits[:, -1], output[name]
+
+
+def read_in_chunks(
+    model: Any, tokens: Tensor, keep: Callable[[Tensor], Any] = lambda _: 0
+) -> Iterator[Tensor]:
+    """Yields logits. `keep` chooses which, from a chunk's places.
+
+    With a window of its own or eager attention, transformers builds a matrix of [tokens, tokens]. Such a
+    model reads through its cache, unless its RoPE depends on the length of what it is given.
+    """
+    config, name, length = model.config.get_text_config(), cache_argument(model), tokens.shape[1]
+    is_quadratic = (getattr(config, "sliding_window", None) or length) < length
+    is_quadratic = is_quadratic or (config._attn_implementation == "eager" and name != "cache_params")
+    rope = getattr(config, "rope_parameters", None) or {}
+    size = CHUNK_TOKENS if is_quadratic and rope.get("rope_type") not in ("longrope", "dynamic") else length
+    cache = None
+    for places in torch.arange(length, device=model.device).split(size):
+        inputs = {name: cache, "use_cache": size < length, "logits_to_keep": keep(places)}
+        output = model(tokens.to(model.device)[:, places], **inputs)
+        cache = output.get(name)
+        yield output.logits
 
 
 class Seq2SeqDecoder:

@@ -492,7 +492,13 @@ WRAPPERS = {
     each.model_type: each
     for each in (
         Wrapper("mistral3", "Mistral3ForConditionalGeneration", "Mistral 3", "mistral"),
-        Wrapper("gemma3", "Gemma3ForConditionalGeneration", "Gemma 3 with images", "gemma3_text"),
+        Wrapper(
+            "gemma3",
+            "Gemma3ForConditionalGeneration",
+            "Gemma 3 with images",
+            "gemma3_text",
+            whole_images=True,
+        ),
         Wrapper("llava", "LlavaForConditionalGeneration", "LLaVA", "llama"),
         Wrapper("idefics3", "Idefics3ForConditionalGeneration", "Idefics3", "llama", "model.text_model"),
         Wrapper("smolvlm", "SmolVLMForConditionalGeneration", "SmolVLM", "llama", "model.text_model"),

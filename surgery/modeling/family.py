@@ -48,6 +48,7 @@ class Wrapper:
     title: str
     text_type: str  # unless `text_config` names another
     base: str = "model.language_model"
+    whole_images: bool = False  # an image's tokens all see each other, as `token_type_ids` marks them
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,11 @@ class Family:
     def may_ignore_packing(self) -> bool:
         """In some versions of transformers, OPT's and gpt-oss's packed sequences see each other."""
         return self.positions_from_mask or bool(self.sinks)
+
+    @property
+    def separates_packed(self) -> bool:
+        """transformers' own linear layers, and Qwen2.5-VL, let a packed sequence see those before it."""
+        return not self.linear_module and self.model_type != "qwen2_5_vl"
 
     @property
     def bundled_type(self) -> str:

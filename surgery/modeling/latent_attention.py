@@ -1,5 +1,6 @@
 """Multi-head latent attention (DeepSeek-AI, 2024). All heads read one cached latent and rotary key."""
 
+import re
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ EPSILON = 1e-6  # as in transformers' DeepSeek-V3
 
 class LatentAttention(nn.Module):
     """A head's query is its rotary part, followed by its position-free part."""
+
+    config: Any = None  # the model's
 
     def __init__(
         self, hidden: int, layer_idx: int, shape: LatentShape, scaling: float, interleaved: bool = False
@@ -40,9 +43,7 @@ class LatentAttention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         shape, tokens = self.shape, hidden_states.shape[1]
-        if attention_mask is not None and not (
-            isinstance(attention_mask, Tensor) and attention_mask.ndim == 4
-        ):
+        if self.config and re.search("flash|flex|paged", str(self.config._attn_implementation)):
             raise ValueError('Load a model with latent attention with attn_implementation="sdpa" or "eager".')
         query = self._by_head(self.q_proj(hidden_states))
         latent = self.latent_proj(hidden_states)[:, None]  # [batch, 1, tokens, latent_dim]
@@ -59,8 +60,8 @@ class LatentAttention(nn.Module):
             latent, rotary = cache.update(latent, rotary, self.layer_idx)
         # Past about a head's size in new tokens, rebuilding keys and values is the lesser work.
         few = tokens == 1 or (attention_mask is not None and tokens < min(shape.head_dim, latent.shape[2]))
-        offloaded = self.k_up_proj.weight.is_meta  # accelerate brings a weight back only to call its module
-        attend = self.absorbed if few and cache is not None and not offloaded else self.rebuilt
+        absorbs = few and cache is not None and _is_plain(self.k_up_proj) and _is_plain(self.v_up_proj)
+        attend = self.absorbed if absorbs else self.rebuilt
         return self.o_proj(attend(query, latent, rotary, attention_mask).transpose(1, 2).flatten(2)), None
 
     def rebuilt(self, query: Tensor, latent: Tensor, rotary: Tensor, mask: Tensor | None) -> Tensor:
@@ -93,3 +94,9 @@ class LatentAttention(nn.Module):
 
     def _by_head(self, projected: Tensor) -> Tensor:
         return projected.unflatten(-1, (self.shape.query_heads, -1)).transpose(1, 2)
+
+
+def _is_plain(module: Any) -> bool:
+    """Whether its weight says all that it does. An adapter, a quantiser or offloading acts only in a call."""
+    patched = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and not patched

@@ -42,7 +42,11 @@ class LatentShape(LayerShape):
     def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
         from .latent_attention import LatentAttention
 
-        return LatentAttention(config.hidden_size, index, self, stock.scaling, family.rotary_table == "pairs")
+        built = LatentAttention(
+            config.hidden_size, index, self, stock.scaling, family.rotary_table == "pairs"
+        )
+        built.config = config
+        return built
 
     def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
         gains = dict.fromkeys(

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import StaticLayer
+
+from .grouped_attention import CACHE_NAMES
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 MASKS = "real_tokens", "sequence_starts"
@@ -31,6 +34,12 @@ def supply_masks(reads_mask: bool, base: Any, args: tuple[Any, ...], kwargs: dic
             )
         if not (real := mask[:, -tokens:].bool()).all():
             kwargs = kwargs | {"real_tokens": real}
+    elif static := [kwargs[name] for name in CACHE_NAMES if _is_static(kwargs.get(name))]:
+        # Given no mask, transformers would let a single query read the empty slots.
+        length = int(static[0].get_seq_length()) + tokens
+        kwargs = kwargs | {
+            "attention_mask": torch.ones(batch, length, dtype=torch.long, device=inputs.device)
+        }
     elif (starts := _sequence_starts(positions)) is not None:
         kwargs = kwargs | {"sequence_starts": starts.expand(batch, -1)}
     if not reads_mask:
@@ -39,6 +48,17 @@ def supply_masks(reads_mask: bool, base: Any, args: tuple[Any, ...], kwargs: dic
             "attention_mask": torch.ones(batch, 1, 1, 1, dtype=torch.bool, device=inputs.device)
         }
     return args, kwargs
+
+
+def supply_images(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """In Gemma 3, the tokens of one image all see each other. Each image gets a number, and text gets -1."""
+    if (types := kwargs.get("token_type_ids")) is None or not (is_image := types == 1).any():
+        return args, kwargs
+    return args, kwargs | {"images": (~is_image).cumsum(dim=1).where(is_image, -1)}
+
+
+def _is_static(cache: Any) -> bool:
+    return any(isinstance(layer, StaticLayer) for layer in getattr(cache, "layers", ()))
 
 
 def carry_masks_through(block: nn.Module, attention: nn.Module) -> None:

@@ -21,9 +21,16 @@ from .families import every_family, wrapped
 from .family import Family
 from .grouped_attention import group_t5_attention
 from .layer_shape import LayerShape
-from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_masks
+from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_images, supply_masks
 from .shapes import FORMAT_VERSION, read_shape
 from .vllm_window import for_vllm, state_windows
+
+
+class ConfigMixin:
+    def to_dict(self) -> dict[str, Any]:
+        """A loaded model keeps `per_layer_config` under another name, and must save it under its own."""
+        stated = super().to_dict()  # type: ignore[misc]
+        return {"per_layer_config" if key == "layers_for_vllm" else key: each for key, each in stated.items()}
 
 
 class SurgeryMixin:
@@ -43,7 +50,7 @@ class SurgeryMixin:
         windows_in_vllm = self.headless and any(own_masks) and config._attn_implementation == "vllm"
         if getattr(config, "is_heterogeneous", False):  # that is for vLLM; stock modules cannot read it
             config = copy.deepcopy(config)
-            config.per_layer_config = None
+            config.per_layer_config, config.layers_for_vllm = None, given.to_dict()["per_layer_config"]
         super().__init__(config)  # type: ignore[call-arg]
         family, config = self.family, config.get_text_config() if self.family.wrapper else config
         family = (family.wrapper and wrapped(family.wrapper, config.model_type)) or family
@@ -65,6 +72,8 @@ class SurgeryMixin:
             if family.wrapper:  # it may expand the mask before its text model sees it
                 base = self.get_submodule(family.base.rpartition(".")[0])
             base.register_forward_pre_hook(partial(supply_masks, reads_mask), with_kwargs=True)
+            if family.wrapper and family.wrapper.whole_images:
+                base.register_forward_pre_hook(supply_images, with_kwargs=True)
             self.create_masks_for_generate = keep_padding_mask
             self._is_stateful = True  # so `generate` refuses what would have to take tokens back
         self.post_init()
@@ -92,7 +101,7 @@ def _define(family: Family) -> None:
         globals()[name] = type(name, bases, {"__module__": __name__, **attributes})
         return globals()[name]
 
-    config = subclass(family.config_class, model_type=family.bundled_type)
+    config = subclass(family.config_class, ConfigMixin, model_type=family.bundled_type)
     model = subclass(family.architecture, SurgeryMixin, config_class=config, family=family)
     base = transformers.MODEL_MAPPING[getattr(transformers, family.config_class)].__name__
     headless = subclass(base, SurgeryMixin, config_class=config, family=family, headless=True)

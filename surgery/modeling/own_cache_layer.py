@@ -24,6 +24,11 @@ class OwnCacheLayer(CacheLayerMixin):
         layers = cache.layers
         layers += [DynamicLayer() for _ in range(index + 1 - len(layers))]
         if not isinstance(layers[index], cls):
+            if layers[index].get_seq_length():
+                raise ValueError(
+                    "A linear or windowed layer cannot go on from keys and values that it did not cache "
+                    "itself, as in prefix tuning."
+                )
             # A family's own linear layers have no length.
             full = (layer.get_max_length() for layer in layers if not getattr(layer, "is_sliding", True))
             layers[index] = cls(max(full, default=-1))

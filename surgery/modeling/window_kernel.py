@@ -52,10 +52,11 @@ class Reach:
 
 @dataclass(frozen=True)
 class Places:
-    """Where each key lies. Both are [batch or 1, keys]."""
+    """Where each key lies. Each is [batch or 1, keys]."""
 
     ranks: Tensor  # among the real tokens of its sequence; -1 for padding
     sequences: Tensor | None = None  # which of several packed ones it belongs to
+    images: Tensor | None = None  # which image, whose tokens all see each other; -1 for text
 
 
 def first_tokens(
@@ -85,13 +86,20 @@ def attend(
     The queries are those of the last keys. `firsts` are the first tokens, if they may precede every key.
     """
     slots = torch.arange(key.shape[2], device=key.device)
-    ranks, packed = (places.ranks, places.sequences) if places else (slots[None], None)
+    ranks, packed, images = vars(places or Places(slots[None])).values()
+    ahead = 0 if images is None else int((images >= 0).sum(dim=1).max())
     past, outputs = key.shape[2] - query.shape[2], []
     wanted = torch.arange(reach.first_tokens, device=key.device)
     for start in range(past, key.shape[2], BLOCK):
-        rows, span = slice(start, start + BLOCK), slice(max(0, start - reach.window + 1), start + BLOCK)
+        rows = slice(start, start + BLOCK)
+        span = slice(max(0, start - reach.window + 1), rows.stop + ahead)
         distance, near = slots[rows, None] - slots[span], ranks[:, None, span]
-        visible = (distance >= 0) & (near >= 0) & ((distance < reach.window) | (near < reach.first_tokens))
+        ordered = distance >= 0
+        if images is not None:
+            ordered = ordered | (
+                (images[:, rows, None] == images[:, None, span]) & (images[:, rows, None] >= 0)
+            )
+        visible = ordered & (near >= 0) & ((distance < reach.window) | (near < reach.first_tokens))
         visible = visible | (distance == 0)  # or a row of padding would be all NaN
         keys, values, own = key[:, :, span], value[:, :, span], ranks
         if packed is not None:

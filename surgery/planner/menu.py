@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from surgery.architecture.cache_size import ROUNDED_SHARES
-from surgery.architecture.model import Architecture
+from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.common.units import format_bytes
 from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError
@@ -77,9 +77,11 @@ class Menu:
 
     @property
     def budget(self) -> float:
-        """In bytes."""
-        size = self.settings.max_cache or math.inf
-        return size * self.whole if size < 1 else size
+        """In bytes of a 16-bit cache. transformers holds a float32 model's in twice as many."""
+        size, width = self.settings.max_cache or math.inf, DTYPE_BYTES[self.model.dtype]
+        if size < 1:
+            return size * self.whole
+        return size if self.settings.engine or self.settings.cache_dtype else size * 2 / width
 
     @property
     def local_layers(self) -> list[int]:
@@ -168,7 +170,7 @@ class Menu:
         size = self.bytes(least)
         raise SurgeryError(
             f"At {self.context:,} tokens, the smallest plan{served} for {self.model.name} takes "
-            f"{format_bytes(size)}, or {size / self.whole:.1%} of its cache. Raise --max-cache"
+            f"{format_bytes(size)} in 16 bits, or {size / self.whole:.1%} of its cache. Raise --max-cache"
             + ("." if self.settings.cache_dtype else ", or add --cache-dtype.")
         )
 

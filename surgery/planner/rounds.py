@@ -60,7 +60,7 @@ class Rounds:
         self.reader, self.batches, self.runtime = TensorReader(source), batches, runtime
         self.runner = BlockRunner.of(self.reader, scratch, runtime)
         texts = [(batch.tokens.tolist(), batch.gaps) for batch in batches]
-        self._identity = fingerprint(STORED_FORMAT, source.digest, texts)
+        self._identity = fingerprint(STORED_FORMAT, source.digest, texts, runtime.label)
         self._tails = [trial_tokens(batch.tokens.shape[1], source.architecture.layers) for batch in batches]
         ends = [
             Batch(batch.tokens[:, -tail:], batch.role, gaps=batch.positions.last(tail).gaps)
@@ -163,10 +163,9 @@ class Rounds:
         return [states[:, -tail:] for states, tail in zip(hidden, self._tails, strict=True)]
 
     def _source_ends(self, make: Callable[[], list[Tensor]]) -> list[Tensor]:
-        causes = self._identity, self.runtime.label
         return [
             each.to(self.runtime.device)
-            for each in stored("searches", causes, lambda: [t.cpu() for t in make()])
+            for each in stored("searches", self._identity, lambda: [t.cpu() for t in make()])
         ]
 
     def _run_source(self) -> list[Tensor]:

@@ -24,7 +24,13 @@ def given_plan(model: Architecture, text: str) -> dict[int, LayerShape]:
     if (last := max(entries, default=0)) >= model.layers:
         raise SurgeryError(f"{model.name} has no layer {last}. In --layers, name 0-{model.layers - 1}.")
     require_convertible(model, [layer for layer, entry in entries.items() if entry != UNCHANGED])
-    return read_plan(model, entries)
+    shapes = read_plan(model, entries)
+    for layer, shape in shapes.items():
+        if (own := model.sliding_windows[layer]) and (shape.sliding_window or 0) > own:
+            raise SurgeryError(
+                f"Layer {layer} of {model.name} has a window of {own:,} already, which --layers cannot widen."
+            )
+    return shapes
 
 
 def read_plan(model: Architecture, entries: Mapping[int, str]) -> dict[int, LayerShape]:

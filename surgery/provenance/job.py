@@ -1,7 +1,7 @@
 """What every stage that writes a model is given. No torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from surgery.checkpoint.output import Output
@@ -13,6 +13,8 @@ from surgery.provenance.inputs import Inputs
 class Job:
     source: Source
     output: Output
-    recipe: dict[str, Any]  # resolved, as surgery.json records it
-    resume: bool
-    inputs: Callable[[], Inputs] | None = field(default=None, kw_only=True)  # if its output may be reused
+    _: KW_ONLY
+    recipe: dict[str, Any] = field(default_factory=dict)  # resolved, as surgery.json records it
+    resume: bool = False  # whether it was asked to go on, which it then does on another device too
+    may_discard: bool = False  # saved work that it cannot use
+    inputs: Callable[[], Inputs] | None = None  # if its output may be reused

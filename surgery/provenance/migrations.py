@@ -44,9 +44,9 @@ def record(saved: Saved) -> Saved:
     saved.setdefault("loader", "AutoModelForCausalLM")
     saved["recipe"] = saved.get("recipe") and recipe(saved["recipe"])
     for stage in saved["stages"]:
-        if "time limit" in stage.get(
-            "inputs", {}
-        ):  # a sweep recorded its own key for the models that it kept
+        stage["source"].setdefault("fingerprint", None)
+        # A sweep recorded its own key for the models that it kept.
+        if "time limit" in stage.get("inputs", {}):
             hashes = {
                 key: stage["inputs"].get(key) for key in (WEIGHTS_KEY, TOKENIZER_KEY, TEACHER_KEY, TEXT_KEY)
             }
@@ -56,16 +56,22 @@ def record(saved: Saved) -> Saved:
         cache["after"].setdefault("description", [])
     for evaluation in saved.get("evaluations", []):
         absent = dict.fromkeys(("verdict", "context", "cache_bits", "worst_kl", "cache_share", "task_limit"))
+        absent["tokenizer_sha256"] = None
         evaluation |= absent | {"kl_by_kind": {}, "rivals": []} | evaluation
     return saved
 
 
-def finished_stage(stage: Saved, source: Saved, current: Inputs) -> Inputs:
+def finished_stage(stage: Saved, source: Checkpoint, current: Inputs) -> Inputs:
     """Of a recipe's finished stage. The first release recorded only its settings and its source's path."""
     if "inputs" in stage:
         return dict(stage["inputs"])
     inputs = current | _without(stage["settings"], *NOT_INPUTS)
-    return inputs if stage["source"] == source else inputs | {WEIGHTS_KEY: stage["source"]["model"]}
+    place = {"model": source.name if source.revision else str(source.folder), "revision": source.revision}
+    return (
+        inputs
+        if place.items() <= stage["source"].items()
+        else inputs | {WEIGHTS_KEY: stage["source"]["model"]}
+    )
 
 
 def fit_state(saved: Saved, source: Checkpoint, current: Inputs, text_digest: Callable[[], str]) -> Saved:
@@ -114,6 +120,9 @@ def sweep_points(saved: Saved) -> Saved:
         if "linear_layers" in point:
             point["chosen_layers"] = point.pop("linear_layers")
         for evaluation in point["evaluations"]:
+            if saved["format_version"] == 1 and evaluation["data"] != "the built-in texts":
+                for model in filter(None, (evaluation["model"], evaluation.get("baseline"))):
+                    model["chat"] = model.get("chat") and model["chat"] | {"prompt": "", "reply": ""}
             if evaluation.pop("fp8_cache", False):
                 evaluation["cache_bits"] = 8
             if (kl := evaluation.pop("reply_kl", None)) is not None:

@@ -1,18 +1,17 @@
 """surgery.json: what made a checkpoint. Loading never needs it. No torch."""
 
-import re
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.files import CARD, CONFIG, RECORD, Checkpoint
 from surgery.checkpoint.output import list_files
 from surgery.checkpoint.source import Source
-from surgery.common.disk import replacing
 from surgery.common.json_yaml import read_json, write_json
 from surgery.common.versions import versions
 from surgery.errors import SurgeryError
-from surgery.provenance import migrations
+from surgery.provenance import migrations, places
+from surgery.provenance.public import for_others, is_hub_id
 from surgery.settings.fields import weighted_sources
 
 FORMAT_VERSION = 1
@@ -36,12 +35,24 @@ def origin(model: Checkpoint, flag: str) -> Checkpoint | None:
     if not (stages := earlier_stages(model)):
         return None
     try:
-        return Checkpoint.locate(**stages[0]["source"])
+        return places.find(**stages[0]["source"], near=model.folder.parent)
     except SurgeryError as error:
         raise SurgeryError(
             f"{model.name} was made from {stages[0]['source']['model']}, which cannot be opened. "
             f"Say where it is now with {flag}.\n{error}"
         ) from error
+
+
+def recorded_context(model: Checkpoint) -> int | None:
+    """The length that it was last converted for."""
+    contexts = (stage["cache"]["context"] for stage in reversed(earlier_stages(model)) if "cache" in stage)
+    return next(filter(None, contexts), None)
+
+
+def cache_dtype(model: Checkpoint) -> str | None:
+    """The rounded cache that it was made for."""
+    stated = (stage["settings"].get("cache_dtype") for stage in reversed(earlier_stages(model)))
+    return next(filter(None, stated), None)
 
 
 def layer_errors(model: Checkpoint) -> list[float]:
@@ -66,18 +77,17 @@ def _last_calibration(model: Checkpoint) -> dict[str, Any]:
     return next((s["calibration"] for s in reversed(earlier_stages(model)) if "calibration" in s), {})
 
 
-def describe_source(source: Checkpoint) -> dict[str, str | None]:
-    return {"model": source.name if source.revision else str(source.folder), "revision": source.revision}
-
-
 def write_record(
     folder: Path, source: Source, verb: str, stage: dict[str, Any], recipe: dict[str, Any]
 ) -> dict[str, Any]:
     """Adds a stage to the source's record. Its `files` are what --overwrite may delete."""
-    stage = {"verb": verb, "source": describe_source(source), **stage, "versions": versions()}
+    stage = {"verb": verb, "source": places.describe(source), **stage, "versions": versions()}
     stages, earlier = [*earlier_stages(source), stage], read_record(source.folder)
+    with suppress(SurgeryError):  # the record may know its origin only by a path, which will be cut
+        if not stages[0]["source"]["fingerprint"] and (first := origin(source, "")):
+            stages[0]["source"] = places.describe(first)
     origins = stage["source"], stage.get("teacher")
-    models = [origin["model"] for origin in origins if origin and origin["revision"]]
+    models = [each["model"] for each in origins if each and each["revision"]]
     unwritten = [CARD] if stage.get("gguf") else [CARD, CONFIG]
     record = {
         "format_version": FORMAT_VERSION,
@@ -85,58 +95,16 @@ def write_record(
         "stages": stages,
         "licence": source.licence(),
         "loader": source.architecture.auto_class,
-        "hub_ids": sorted({*earlier.get("hub_ids", []), *models, *_hub_data(stage["settings"].get("data"))}),
+        "hub_ids": sorted({*earlier.get("hub_ids", []), *models, *hub_data(stage["settings"].get("data"))}),
         "files": sorted({*list_files(folder), *unwritten}),
     }
-    write_json(folder / RECORD, record)
+    write_json(folder / RECORD, record := published(record))
     return record
 
 
-def measured_on(record: dict[str, Any], digest: str) -> dict[str, Any]:
-    """Without the evaluations of any other weights."""
-    return record | {
-        "evaluations": [e for e in record.get("evaluations", []) if e["weights_sha256"] == digest]
-    }
+def published(record: dict[str, Any]) -> dict[str, Any]:
+    return for_others(record, record.get("hub_ids", []))
 
 
-def add_evaluation(
-    source: Checkpoint, baseline: Checkpoint | None, result: dict[str, Any]
-) -> dict[str, Any] | None:
-    """To a local output of ours. It replaces an earlier one on the same text, context and baseline."""
-    if source.revision or not (record := read_record(source.folder)) or (source.folder / RECORD).is_symlink():
-        return None
-    conditions = {
-        key: result[key] for key in ("data", "seq_len", "windows", "dtype", "context", "cache_bits")
-    }
-    conditions["baseline"] = baseline and describe_source(baseline)["model"]
-    kept = "verdict", "task_limit", "kl", "kl_by_kind", "worst_kl", "cache_share", "rivals"
-    figures = {key: result[key] for key in kept}
-    figures |= {
-        "measured": _measured(result["model"]),
-        "baseline_measured": result["baseline"] and _measured(result["baseline"]),
-    }
-    earlier = measured_on(record, source.sha256)["evaluations"]
-    others = [each for each in earlier if not conditions.items() <= each.items()]
-    record["evaluations"] = [*others, conditions | figures | {"weights_sha256": source.sha256}]
-    models = [baseline.name] if baseline and baseline.revision else []
-    record["hub_ids"] = sorted({*record.get("hub_ids", []), *models, *_hub_data(conditions["data"])})
-    with replacing(source.folder / RECORD) as draft:
-        write_json(draft, record)
-    return record
-
-
-def _measured(model: dict[str, Any]) -> dict[str, Any]:
-    """Without its name or any prompt, which may be private."""
-    figures = {key: model[key] for key in ("perplexity", "recall", "tasks", "cache_bytes")}
-    for key in ("chat", "long_replies"):
-        figures[key] = model[key] and {
-            outcome: model[key][outcome] for outcome in ("turns", "ended", "looped")
-        }
-    return figures
-
-
-def _hub_data(data: str | list[str] | None) -> Iterator[str]:
-    """Text that was read, and is no file here, came from the Hub."""
-    for source, _ in weighted_sources(data):
-        if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:\S*)?", source) and not Path(source).exists():
-            yield source
+def hub_data(data: str | list[str] | None) -> list[str]:
+    return [source for source, _ in weighted_sources(data) if is_hub_id(source)]

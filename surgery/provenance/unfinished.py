@@ -14,7 +14,25 @@ from surgery.errors import SurgeryError, first_line
 from surgery.provenance.inputs import Inputs, differences
 
 State = TypeVar("State")
-KEEP_IT = "Restore that to resume it, or give another -o to start a new run and keep this one."
+Value = TypeVar("Value")
+FIT_STATE, TRAINING_STATE = "state.json", "training.json"
+KEEP_IT = "Restore that to go on with it, give another -o to keep it, or use --overwrite alone to discard it."
+
+
+class UnusableWork(SurgeryError):
+    """Saved work that is damaged, or that another command left."""
+
+
+def going_on(attempt: Callable[[], Value], may_discard: bool, discard: Callable[[], None]) -> Value:
+    """`attempt` goes on from any saved work. It is made again without that, if need be and if allowed."""
+    try:
+        return attempt()
+    except UnusableWork:
+        if not may_discard:
+            raise
+    say("The saved work does not suit this command, so --overwrite starts again.")
+    discard()
+    return attempt()
 
 
 @dataclass(frozen=True)
@@ -23,10 +41,12 @@ class StateFile(Generic[State]):
     format_version: int
     kind: type[State]  # a dataclass, whose fields are the file's other keys
     inputs: Inputs  # whatever must be the same for saved work to belong to this run
-    restart: str = "leave out --resume"
 
     def read(self, migrate: Callable[[dict[str, Any]], dict[str, Any]]) -> State:
-        saved = read_json(self.path)
+        try:
+            saved = read_json(self.path)
+        except SurgeryError as error:
+            raise self.damaged(error) from error
         try:
             if saved["format_version"] > self.format_version:
                 raise SurgeryError(
@@ -34,7 +54,7 @@ class StateFile(Generic[State]):
                 )
             saved = migrate(saved)
             if changes := differences(saved["identity"], self.inputs):
-                raise SurgeryError(
+                raise UnusableWork(
                     f"The unfinished run in {self.path.parent} differs in {changes}. {KEEP_IT}"
                 )
             return TypeAdapter(self.kind).validate_python(saved)
@@ -46,17 +66,21 @@ class StateFile(Generic[State]):
         with replacing(self.path) as draft:
             write_json(draft, {"format_version": self.format_version, "identity": self.inputs, **fields})
 
-    def damaged(self, cause: Exception) -> SurgeryError:
-        return SurgeryError(
+    def damaged(self, cause: Exception) -> UnusableWork:
+        return UnusableWork(
             f"The unfinished run in {self.path.parent} is damaged ({first_line(cause)}). "
-            f"To start again, {self.restart}."
+            "To start again, use --overwrite alone."
         )
 
 
-def noted_runtimes(earlier: list[str], now: str, done: str) -> list[str]:
-    """The devices and dtypes of a run so far, ending with this one. They may change, and that is said."""
+def noted_runtimes(earlier: list[str], now: str, done: str, resume: bool) -> list[str]:
+    """The devices and dtypes of a run so far, ending with this one. They may change only with --resume."""
     if earlier[-1:] == [now]:
         return earlier
+    if earlier and not resume:
+        raise UnusableWork(
+            f"This would run on {now}, and {done} ran on {earlier[-1]}. Add --resume to go on."
+        )
     if earlier:
         say(f"Warning: {done} ran on {earlier[-1]}, and the rest will run on {now}.")
     return [*earlier, now]

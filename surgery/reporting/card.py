@@ -3,22 +3,25 @@
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import TypeAdapter
 
-from surgery.checkpoint.files import CARD, Checkpoint
+from surgery.checkpoint.files import CARD, RECORD, Checkpoint
+from surgery.checkpoint.output import checksum
 from surgery.common import markdown
 from surgery.common.disk import replacing
+from surgery.common.json_yaml import write_json
 from surgery.common.markdown import code
+from surgery.common.progress import say
 from surgery.common.units import format_bytes
 from surgery.plans.wording import describe_conversion
 from surgery.provenance import record as provenance
+from surgery.provenance.evaluations import Judged
 from surgery.provenance.job import Job
-from surgery.provenance.public import without_paths
 from surgery.reporting.commands import commands
 from surgery.reporting.tables import side_by_side
 from surgery.results.evaluation import Evaluation, Verdict
@@ -36,16 +39,24 @@ def write_provenance(folder: Path, job: Job, verb: str, stage: dict[str, Any]) -
     (folder / CARD).write_text(render_card(record), encoding="utf-8")
 
 
-def record_evaluation(model: Checkpoint, baseline: Checkpoint | None, result: Evaluation) -> None:
-    """In the record and the card of a local output of ours."""
-    record = provenance.add_evaluation(model, baseline, asdict(result))
-    if record and (path := model.folder / CARD).is_file():
+def record_evaluation(judged: Judged, baseline: Checkpoint | None, result: Evaluation) -> None:
+    """In the record and the card."""
+    if baseline and (reason := judged.why_no_verdict(baseline, result)):
+        say(f"The card of {judged.model.name} gets these figures without the verdict, since {reason}.")
+        result = replace(result, verdict=None)
+    record, path = judged.add(baseline, result), judged.model.folder / CARD
+    if path.is_file():
+        is_as_written = record.get("checksums", {}).get(CARD) == checksum(path)
         with replacing(path) as draft:
             draft.write_text(with_evaluations(path.read_text("utf-8"), record), encoding="utf-8")
+        if is_as_written:
+            record["checksums"][CARD] = checksum(path)
+    with replacing(judged.model.folder / RECORD) as draft:
+        write_json(draft, record)
 
 
 def render_card(record: dict[str, Any]) -> str:
-    record = without_paths(record)
+    record = provenance.published(record)
     stages = record["stages"]
     parts = [
         f"---\n{yaml.safe_dump(_metadata(record), sort_keys=False, allow_unicode=True)}---",
@@ -68,7 +79,9 @@ def render_card(record: dict[str, Any]) -> str:
 
 def with_evaluations(card: str, record: dict[str, Any]) -> str:
     section = f"^{OPENING}$.*?^{CLOSING}$"
-    return re.sub(section, lambda _: _evaluations(without_paths(record)), card, count=1, flags=re.M | re.S)
+    return re.sub(
+        section, lambda _: _evaluations(provenance.published(record)), card, count=1, flags=re.M | re.S
+    )
 
 
 def _metadata(record: dict[str, Any]) -> dict[str, Any]:
@@ -157,11 +170,12 @@ def _in_transformers(record: dict[str, Any]) -> str:
         return markdown.block("sh", [shlex.join(["llama-server", "-m", gguf])])
     auto = record["loader"]
     trust = ", trust_remote_code=True" if any(name.endswith(".py") for name in record["files"]) else ""
+    dtype = ', dtype="float32"' if record["stages"][-1].get("needs_float32") else ""
     lines = [
         f"from transformers import {auto}, AutoTokenizer",
         "",
         "# MODEL is this repo's id, or its folder",
         f"tokenizer = AutoTokenizer.from_pretrained(MODEL{trust})",
-        f"model = {auto}.from_pretrained(MODEL{trust})",
+        f"model = {auto}.from_pretrained(MODEL{trust}{dtype})",
     ]
     return markdown.block("python", lines)

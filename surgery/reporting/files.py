@@ -23,7 +23,7 @@ PAGE = "report.html"
 
 
 def write_report(folder: Path, report: Report, result: Any, verb: str) -> None:
-    """`result` is what --json prints. The record comes last, so that it lists all that is in `folder`."""
+    """Both have been made public. The record comes last, so that it lists all that is in `folder`."""
     pictures, figures = plots(report), tables(report)
     for plot in pictures:
         (folder / plot.file).write_bytes(plot.png)
@@ -48,7 +48,7 @@ def _samples(report: Report) -> Iterator[tuple[str, str, dict[str, str]]]:
             report.evaluation.prompt,
             {name: each.sample or "" for name, each in measured.items()},
         )
-    if chat := report.evaluation.model.chat:
+    if (chat := report.evaluation.model.chat) and chat.prompt:
         yield "Replies", chat.prompt, {name: each.chat.reply for name, each in measured.items() if each.chat}
 
 

@@ -79,7 +79,7 @@ class Chat:
     turns: int
     ended: float  # the share of replies that stop by themselves
     looped: float  # the share that end in a loop
-    prompt: str = ""  # the first, and its reply. A card leaves them out
+    prompt: str = ""  # the first, and its reply, unless it came from --data
     reply: str = ""
     longest: int | None = None  # in tokens
 
@@ -142,7 +142,7 @@ class Evaluation:
     @property
     def misses_limits(self) -> bool:
         given = self.max_kl is not None or self.min_recall is not None
-        return given and self.verdict is not None and self.verdict.decision == DO_NOT_SHIP
+        return given and (self.verdict is None or self.verdict.decision == DO_NOT_SHIP)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from surgery.checkpoint.output import Output, default_output
+from surgery.checkpoint.output import STAGE_PREFIX, Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.digests import fingerprint
-from surgery.conversion.planning import ConvertJob, checked_request, plan_conversion
+from surgery.conversion.planning import ConvertJob, checked_request, plan_conversion, source_of
 from surgery.provenance.inputs import Inputs, inputs_of
+from surgery.provenance.job import Job
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.recipe import Recipe
 from surgery.settings.uptrain import UptrainSettings
@@ -17,26 +18,27 @@ from surgery.training.plan import TrainingJob, find_teacher, plan_training
 StageJob = ConvertJob | TrainingJob
 
 
-def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool) -> TrainingJob:
+def plan_uptraining(recipe: Recipe, overwrite: bool, resume: bool, closes: bool = False) -> TrainingJob:
     """Of a recipe's first stage."""
-    model, settings = Source.locate(recipe.model or "."), recipe.stages[0].uptrain
+    model, settings = source_of(recipe), recipe.stages[0].uptrain
     assert settings is not None
     path = recipe.output or default_output(model.folder, f"{Path(model.name).name}-uptrained")
-    output = Output.choose(path, model.folder, overwrite)
-    return plan_training(model, find_teacher(model, settings), settings, output, recipe.recorded(), resume)
+    output = Output.choose(path, model.folder, overwrite, closes, resume)
+    job = Job(model, output, recipe=recipe.recorded(), resume=resume, may_discard=overwrite and not resume)
+    return plan_training(job, find_teacher(model, settings), settings)
 
 
 def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, StageJob]:
     """Those that write a model, by their index. A later stage's model is a placeholder with the right shapes.
 
-    With `resume`, an output that is already there is left for the caller to check.
+    An output that this recipe may have finished is left for the caller to check.
     """
     first: StageJob
     if recipe.stages[0].convert:
-        first = plan_conversion(recipe, overwrite or resume, resume)
+        first = plan_conversion(recipe, overwrite, resume, closes=True)
         model = replace(first.source, architecture=first.converted)
     else:
-        first = plan_uptraining(recipe, overwrite or resume, resume)
+        first = plan_uptraining(recipe, overwrite, resume, closes=True)
         model = first.source
 
     jobs: dict[int, StageJob] = {0: first}
@@ -45,17 +47,19 @@ def plan_stages(recipe: Recipe, overwrite: bool, resume: bool) -> dict[int, Stag
             teacher = find_teacher(model, settings) or (
                 first.source if isinstance(first, ConvertJob) else None
             )
-            jobs[index] = plan_training(model, teacher, settings, first.output, first.recipe, resume)
+            jobs[index] = plan_training(replace(first, source=model), teacher, settings)
         elif stage.convert:
             request = checked_request(model.architecture, stage.convert)
-            jobs[index] = ConvertJob(model, first.output, first.recipe, resume, request)
+            jobs[index] = ConvertJob(
+                model, first.output, request, recipe=first.recipe, may_discard=first.may_discard
+            )
             model = replace(model, architecture=request.converted)
 
     # Intermediate models are kept with the last stage's unfinished work, and deleted with it.
     for index in jobs:
-        output = Output(first.output.unfinished / f"stage-{index + 1}", True)
+        output = Output(first.output.unfinished / f"{STAGE_PREFIX}{index + 1}", True)
         if index == max(jobs):
-            output = replace(first.output, overwrite=overwrite, is_locked=True)
+            output = replace(first.output, is_held=True)
         jobs[index] = replace(jobs[index], output=output)
     return jobs
 

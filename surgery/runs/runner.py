@@ -11,9 +11,10 @@ from surgery.common.progress import say
 from surgery.conversion.planning import ConvertJob
 from surgery.conversion.warnings import RUINED, TRY_FIT
 from surgery.errors import SurgeryError
+from surgery.provenance import record as provenance
 from surgery.results.recipes import Run
 from surgery.runs.planning import StageJob, on_model, plan_stages, recording_inputs, stage_inputs
-from surgery.runs.reuse import drop_work, output_is_finished, stage_is_finished
+from surgery.runs.reuse import drop_work, output_is_finished, refuse_other_work, stage_is_finished
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.recipe import Recipe
 from surgery.training.plan import TrainingJob, launched_processes
@@ -27,11 +28,12 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
         raise SurgeryError("A recipe runs in one process. Convert first, then launch `surgery uptrain`.")
     jobs = plan_stages(recipe, overwrite, resume)
     output = jobs[max(jobs)].output
-    with nullcontext() if dry_run else output.locked():
-        run = _as_one_output(_check_and_run(recipe, jobs, resume, dry_run), str(output.path))
+    with nullcontext() if dry_run else output.holding():
+        refuse_other_work(jobs)
+        run = _as_one_output(_check_and_run(recipe, jobs, dry_run), str(output.path))
         if (destination := recipe.stages[-1].push) is None or dry_run:
             return run
-        if run.evaluations and run.evaluations[-1].misses_limits:
+        if any(each.misses_limits for each in run.evaluations[-len(recipe.closing_evals) :]):
             say(f"Warning: {output.path} misses its limits, so it was not pushed.")
             return run
 
@@ -45,7 +47,7 @@ def run_recipe(recipe: Recipe, overwrite: bool, resume: bool, dry_run: bool) -> 
             ) from error
 
 
-def _check_and_run(recipe: Recipe, jobs: dict[int, StageJob], resume: bool, dry_run: bool) -> Run:
+def _check_and_run(recipe: Recipe, jobs: dict[int, StageJob], dry_run: bool) -> Run:
     started, first = time.perf_counter(), jobs[0]
     if destination := recipe.stages[-1].push:
         from surgery.hub.push import check_repo
@@ -64,26 +66,29 @@ def _check_and_run(recipe: Recipe, jobs: dict[int, StageJob], resume: bool, dry_
         from surgery.conversion.stage import estimate_conversion
 
         return Run(estimate_conversion(first) if isinstance(first, ConvertJob) else None, estimates, [])
-    return _run_stages(jobs, evaluators, resume)
+    return _run_stages(jobs, evaluators)
 
 
 def _evaluator(first: StageJob, settings: EvalSettings) -> "Evaluator":
     from surgery.evaluation.preparation import prepare_evaluator
     from surgery.evaluation.subject import Subject
 
-    origin = first.source if isinstance(first, ConvertJob) else first.teacher or first.source
     shapes = first.converted if isinstance(first, ConvertJob) else first.source.architecture
     subject = Subject(replace(first.source, architecture=shapes))
-    return prepare_evaluator(subject, settings.override(baseline=settings.baseline or origin.name))
+    if settings.baseline:
+        return prepare_evaluator(subject, settings)
+    teacher = first.teacher if isinstance(first, TrainingJob) else None
+    origin = teacher or provenance.origin(first.source, "--baseline") or first.source
+    return prepare_evaluator(subject, settings, baseline=Subject.of(origin))
 
 
-def _run_stages(jobs: dict[int, StageJob], evaluators: dict[int, "Evaluator"], resume: bool) -> Run:
+def _run_stages(jobs: dict[int, StageJob], evaluators: dict[int, "Evaluator"]) -> Run:
     from surgery.conversion.stage import convert_checkpoint
 
     run, model, indices = Run(None, [], []), jobs[0].source, sorted({*jobs, *evaluators})
     last = jobs[max(jobs)].output
     wanted = (stage_inputs(job, with_model=index == 0) for index, job in jobs.items())
-    if resume and output_is_finished(last, wanted):
+    if output_is_finished(last, wanted):
         say(f"Stages 1 to {max(jobs) + 1} had finished.")
         model, indices = Source.locate(last.path), [each for each in indices if each > max(jobs)]
     for index in indices:
@@ -94,7 +99,7 @@ def _run_stages(jobs: dict[int, StageJob], evaluators: dict[int, "Evaluator"], r
             continue
         job = on_model(jobs[index], model) if index else jobs[0]
         later = [each.output for at, each in jobs.items() if at > index]
-        if resume and later and stage_is_finished(job.output, model, partial(stage_inputs, job)):
+        if later and stage_is_finished(job, partial(stage_inputs, job)):
             say(f"Stage {index + 1} had finished.")
         else:
             if later:

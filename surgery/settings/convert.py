@@ -26,6 +26,7 @@ from surgery.settings.fields import (
     seq_len_flag,
 )
 from surgery.settings.layer_specs import GROWING, parse_layers, parse_plan, parse_ratios, plan_text
+from surgery.settings.measuring import EvalSettings
 
 # Only a conversion that reads text uses these.
 _TEXT_KEYS = "data", "default_text", "text_field", "tokens", "seq_len"
@@ -157,6 +158,11 @@ class ConvertSettings(Settings):
 
     def shape_settings(self) -> dict[str, Any]:
         return self.model_dump(include=self.shape_keys(), exclude_none=True)
+
+    def closing_eval(self) -> EvalSettings:
+        """Of a conversion to a budget."""
+        shared = self.model_dump(include={"max_kl", "context", "cache_dtype", "device", "dtype"})
+        return EvalSettings.build(shared | {"quick": True})
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide the result."""

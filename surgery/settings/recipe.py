@@ -1,6 +1,7 @@
 """A recipe: the stages to run, as data. No torch."""
 
-from typing import Any, Self
+from itertools import takewhile
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -81,6 +82,10 @@ class Versioned(Settings):
 
 
 class Recipe(Versioned):
+    alternatives: ClassVar = [{"model", "revision", "fingerprint"}]
+
+    revision: str | None = None  # of a model on the Hub
+    fingerprint: str | None = None  # of a local one, by which it is found if it has moved
     stages: list[Stage] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -95,6 +100,12 @@ class Recipe(Versioned):
                 "and converts that only widen, and at most one push, at the end."
             )
         return self
+
+    @property
+    def closing_evals(self) -> list[Stage]:
+        """Those that score the last model."""
+        stages = [stage for stage in self.stages if not stage.push]
+        return list(takewhile(lambda stage: stage.eval, reversed(stages)))
 
     def recorded(self) -> dict[str, Any]:
         """As surgery.json records it: without the output or a push."""
@@ -126,7 +137,7 @@ class Recipe(Versioned):
                 [*self.stages, Stage(push=PushSettings.build({}))] if wanted else self.stages
             )
         ]
-        return self.override(**flags, stages=stages)._with_one_context()
+        return self.override(**flags, stages=stages)._with_one_context()._with_limits_checked()
 
     def _with_one_context(self) -> Self:
         """The first stage's context holds for each later one that names none."""
@@ -135,6 +146,23 @@ class Recipe(Versioned):
             {stage.verb: stage.settings.override(context=getattr(stage.settings, "context", None) or context)}
             for stage in self.stages
         ]
+        return self.override(stages=stages)
+
+    def _with_limits_checked(self) -> Self:
+        """A budget's limit holds for each eval that names none. Any limit is checked on the last model."""
+        budget = self.stages[0].convert or ConvertSettings.build({})
+        stages = [
+            Stage(eval=stage.eval.override(max_kl=budget.max_kl))
+            if stage.eval and stage.eval.max_kl is None
+            else stage
+            for stage in self.stages
+        ]
+        limited = [stage for stage in stages if stage.eval and stage.eval.given]
+        if budget.max_kl and not limited:
+            limited = [Stage(eval=budget.closing_eval())]
+        recipe = self.override(stages=stages)
+        if limited and not any(stage in limited for stage in recipe.closing_evals):
+            stages.insert(len(stages) - 1 if stages[-1].push else len(stages), limited[-1])
         return self.override(stages=stages)
 
     def unused(self, flags: dict[str, Any]) -> list[str]:

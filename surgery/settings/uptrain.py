@@ -58,7 +58,9 @@ class UptrainSettings(Settings):
     micro_batch_size: Annotated[Count | None, Flag("Sequences in memory at once.", "B", "2048 tokens")] = None
     gradient_checkpointing: Annotated[bool, Flag("Recompute blocks to save memory.")] = False
     max_time: Annotated[Seconds | None, Flag("Finish training within this, as 45m or 2h.", "TIME")] = None
-    save_every: Annotated[Count | None, Flag("Save for --resume.", "STEPS", "every 15 minutes")] = None
+    save_every: Annotated[
+        Count | None, Flag("Save this often, to go on after an interruption.", "STEPS", "every 15 minutes")
+    ] = None
     eval_every: Annotated[Count | None, Flag("Score the held-out text.", "STEPS", "up to 250")] = None
     tracker: Annotated[Tracker | None, Flag("Also log to this.")] = None
     device: Device = "auto"

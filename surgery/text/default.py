@@ -17,6 +17,7 @@ from surgery.data.marked import GENERATED, KINDS, Marked, Positions
 from surgery.data.shipped import TEXT_KINDS
 from surgery.inference.decoding import greedy, stop_tokens
 from surgery.inference.stored import stored
+from surgery.provenance.inputs import inputs_of
 from surgery.results.evaluation import CHAT, LONG_CONTEXT
 from surgery.text.documents import Documents
 from surgery.text.forced_tokens import ForcedTokens, is_article
@@ -137,7 +138,7 @@ def _readings(source: Source, documents: Documents, count: int, runtime: Runtime
             for reply in batch
         ]
 
-    answers = stored("answers", (source.digest, prompts, READING_TOKENS), answer)
+    answers = stored("answers", (inputs_of(source, {}), prompts, READING_TOKENS, runtime.label), answer)
     return [
         Needle(
             CHAT if turns.before_answer else GENERATED,

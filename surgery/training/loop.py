@@ -30,7 +30,7 @@ from surgery.training.value_heads import ValueDropout, penalise_overlap
 
 class Loop:
     def __init__(self, job: TrainingJob, stream: Mixture, distributed: Distributed) -> None:
-        self._job, self._stream, self._distributed = job, stream, distributed
+        self._job, self.stream, self._distributed = job, stream, distributed
         self._state = TrainingState(job, stream, distributed)
         if resumed := self._state.latest:
             stream.seek(resumed.positions)
@@ -61,7 +61,7 @@ class Loop:
         job, distributed, start = self._job, self._distributed, self._start
         schedule = Schedule(job, start.step, start.progress, deadline - self._closing_seconds)
         step, progress, latest, busy = start.step, start.progress, start.before, 0.0
-        say(f"Training on {job.tokens:,} tokens of {self._stream.name}...")
+        say(f"Training on {job.tokens:,} tokens of {self.stream.name}...")
         announced: set[str] = set()
         while progress < 1:
             started = distributed.runtime.clock()
@@ -70,7 +70,7 @@ class Loop:
             step, busy = step + 1, busy + seconds
             decision = distributed.from_main(partial(schedule.after, step))
             progress = decision.progress
-            for name, repeats in self._stream.repeats(job.steps * job.batch_size).items():
+            for name, repeats in self.stream.repeats(job.steps * job.batch_size).items():
                 if repeats > 1 and name not in announced:
                     announced.add(name)
                     say(
@@ -82,13 +82,13 @@ class Loop:
             if decision.measure:
                 latest = self._measure(step)
             if decision.save:
-                saved = Saved(step, progress, start.before, start.relative_rate, self._stream.positions)
+                saved = Saved(step, progress, start.before, start.relative_rate, self.stream.positions)
                 self._state.save(saved, self.optimiser)
         return self._report(step, latest, busy)
 
     def _step(self, step: int, share_of_peak: float) -> dict[str, float]:
         job = self._job
-        batch = self._stream.take(job.batch_size)
+        batch = self.stream.take(job.batch_size)
         if step % 2 and job.span > job.seq_len and batch.positions[:, 1:].all():  # none is packed
             batch = Skipping.of(batch, job.span, random.Random(f"{job.settings.seed} {step}"))
         loss = self._accumulate(batch, step)
@@ -103,7 +103,7 @@ class Loop:
                 kept = f"The save of step {saved.step:,} is kept in {self._job.output.unfinished}."
             raise SurgeryError(
                 f"The loss or its gradient is not finite at step {step + 1:,}. {kept} "
-                "Try --resume with --dtype float32, or start again with a lower --lr."
+                "Try --resume with --dtype float32, or --overwrite with a lower --lr."
             )
         self.optimiser.step(norms, share_of_peak)
         return {"loss": loss, "schedule": share_of_peak, **penalties} | {
@@ -136,7 +136,7 @@ class Loop:
         before = self._measure(0)
         rate = relative_rate(before.kl, self._job.source.architecture.hidden, self._job.distils)
         # Devices can differ in their last digits, and replicas must take exactly the same steps.
-        return self._distributed.from_main(lambda: Saved(0, 0.0, before, rate, self._stream.positions))
+        return self._distributed.from_main(lambda: Saved(0, 0.0, before, rate, self.stream.positions))
 
     def _measure(self, step: int) -> HeldOut:
         result = self._held_out.measure(self._student)
@@ -148,11 +148,11 @@ class Loop:
         start = self._start
         tokens_a_step = self._job.batch_size * self._job.seq_len
         return Training(
-            data=self._stream.name,
-            data_sha256=self._stream.digest,
+            data=self.stream.name,
+            data_sha256=self.stream.digest,
             steps=steps,
             tokens=steps * tokens_a_step,
-            repeats=max(self._stream.repeats(steps * self._job.batch_size).values(), default=None),
+            repeats=max(self.stream.repeats(steps * self._job.batch_size).values(), default=None),
             resumed_from_step=start.step,
             held_out_tokens=self._held_out.tokens,
             before=start.before,

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from surgery.checkpoint.output import Output
 from surgery.checkpoint.source import Source
 from surgery.errors import SurgeryError
 from surgery.plans.linear import check_value_head_options
@@ -15,7 +14,6 @@ from surgery.provenance.job import Job
 from surgery.settings.uptrain import UptrainSettings
 from surgery.text.spec import DEFAULT_PAIR_LEN, TextSpec, check_text, default_sequence
 
-STATE = "training.json"
 DEFAULT_TOKENS = 2**20
 PAPER_SHARE = "5%"  # of the pre-training tokens (Ainslie et al., 2023)
 # The default batch grows as the root of the budget, from one sequence for a run of this many.
@@ -80,14 +78,8 @@ def launched_processes() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def plan_training(
-    model: Source,
-    teacher: Source | None,
-    settings: UptrainSettings,
-    output: Output,
-    recipe: dict[str, Any],
-    resume: bool,
-) -> TrainingJob:
+def plan_training(job: Job, teacher: Source | None, settings: UptrainSettings) -> TrainingJob:
+    model = job.source
     if settings.objective == "distill" and teacher is None:
         raise SurgeryError(
             f"{model.name} does not record a model that it was converted from. "
@@ -101,7 +93,7 @@ def plan_training(
         raise SurgeryError(f"{needing} needs text to train on. Give --data.")
     check_value_head_options(model.architecture, settings)
     if teacher is not None:
-        Output.choose(output.path, teacher.folder, output.overwrite)
+        job.output.require_apart(teacher.folder)
     model.architecture.context(settings.context)  # refuses one that is too long
     tokens, processes = _budget(settings), launched_processes()
     # A sequence that shrank with the budget would cut pairs short.
@@ -118,7 +110,10 @@ def plan_training(
         )
     micro = min(settings.micro_batch_size or max(1, MICRO_BATCH_TOKENS // seq_len), batch_size // processes)
     steps = math.ceil(sequences / batch_size)
-    return TrainingJob(model, output, recipe, resume, teacher, settings, seq_len, batch_size, micro, steps)
+    own = teacher, settings, seq_len, batch_size, micro, steps
+    return TrainingJob(
+        model, job.output, *own, recipe=job.recipe, resume=job.resume, may_discard=job.may_discard
+    )
 
 
 def find_teacher(model: Source, settings: UptrainSettings) -> Source | None:

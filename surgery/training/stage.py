@@ -17,7 +17,9 @@ from surgery.checkpoint.side_files import write_side_files
 from surgery.checkpoint.writer import ShardWriter, rounded
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.errors import SurgeryError
+from surgery.provenance import places
 from surgery.provenance import record as provenance
+from surgery.provenance.unfinished import going_on
 from surgery.reporting.card import write_provenance
 from surgery.results.estimate import Estimate
 from surgery.results.training import Training, Uptraining
@@ -31,7 +33,7 @@ from surgery.training.text import open_text
 
 OUT_OF_MEMORY = (
     "Lower --micro-batch-size or --seq-len, add --gradient-checkpointing, use --train lora, "
-    "or launch with FSDP. The last save is kept for --resume."
+    "or launch with FSDP. The last save is kept."
 )
 
 
@@ -46,8 +48,11 @@ def uptrain_checkpoint(job: TrainingJob, started: float) -> Uptraining:
         provenance.earlier_stages(job.source)  # refuses a later format before any work
         distributed.from_main(lambda: require_disk(job))
         deadline = started + (job.settings.max_time or math.inf)
-        text = open_text(job, distributed, deadline)
-        loop = Loop(job, text, distributed)
+        loop = going_on(
+            lambda: Loop(job, open_text(job, distributed, deadline), distributed),
+            job.may_discard,
+            lambda: distributed.from_main(job.output.discard_work),
+        )
         training = loop.run(deadline)
         trained = distributed.gathered(loop.optimiser.trained.items())
         if folder is None:
@@ -57,7 +62,7 @@ def uptrain_checkpoint(job: TrainingJob, started: float) -> Uptraining:
             _write_weights(checkpoint_tensors(trained, loop.tied_names, reader), reader, folder)
             _write_the_rest(job, training, folder)
     result = _describe(job, started, training=training)
-    return replace(result, warnings=[*text.omitted.warnings(), *result.warnings])
+    return replace(result, warnings=[*loop.stream.omitted.warnings(), *result.warnings])
 
 
 def estimate_uptraining(job: TrainingJob, started: float) -> Uptraining:
@@ -90,7 +95,7 @@ def _write_weights(trained: Iterable[tuple[str, Tensor]], reader: TensorReader, 
 def _write_the_rest(job: TrainingJob, training: Training, folder: Path) -> None:
     write_side_files(job.source, job.source.architecture, folder)
     publish_log(job, folder)
-    teacher = {"teacher": provenance.describe_source(job.teacher)} if job.teacher else {}
+    teacher = {"teacher": places.describe(job.teacher)} if job.teacher else {}
     stage = {"settings": job.recorded(), **teacher, "training": asdict(training)}
     write_provenance(folder, job, "uptrain", stage)
     # Last, so that nothing loads what a killed run leaves.

@@ -6,20 +6,21 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_128
 
 from surgery.checkpoint.writer import ShardWriter
+from surgery.common.digests import files_digest
 from surgery.common.disk import sync
-from surgery.common.progress import say
 from surgery.data.corpus import Corpus
 from surgery.provenance import migrations
 from surgery.provenance.inputs import Inputs, inputs_of
-from surgery.provenance.unfinished import StateFile, noted_runtimes
+from surgery.provenance.unfinished import TRAINING_STATE, StateFile, noted_runtimes
 from surgery.results.training import HeldOut
 from surgery.settings.fields import weighted_sources
 from surgery.training.distributed import Distributed
 from surgery.training.logger import LOG
 from surgery.training.optimiser import Optimiser
-from surgery.training.plan import STATE, TrainingJob
+from surgery.training.plan import TrainingJob
 from surgery.training.stream import Mixture, Position
 
 FORMAT_VERSION = 2
@@ -33,6 +34,7 @@ class Saved:
     relative_rate: float
     positions: list[Position]  # in each text
     folder: str = ""  # of its tensors
+    checksum: str = ""
     runtimes: list[str] = field(default_factory=list)
 
 
@@ -41,17 +43,18 @@ class TrainingState:
         self._folder, self._distributed = job.output.unfinished, distributed
         self.runtimes = [distributed.runtime.label]
         inputs = distributed.from_main(lambda: _inputs(job, stream))
-        self._state = StateFile(self._folder / STATE, FORMAT_VERSION, Saved, inputs)
+        self._state = StateFile(self._folder / TRAINING_STATE, FORMAT_VERSION, Saved, inputs)
         self.latest: Saved | None = None
         if not distributed.from_main(self._state.path.is_file):
             return
-        if not job.resume:
-            say("Starting again. To go on from the last save, interrupt this run now and add --resume.")
-            return
-        self.latest = self._state.read(
-            lambda saved: migrations.training_state(saved, job.source, job.teacher, inputs)
+        self.latest = saved = self._state.read(
+            lambda found: migrations.training_state(found, job.source, job.teacher, inputs)
         )
-        self.runtimes = noted_runtimes(self.latest.runtimes, distributed.runtime.label, "the saved steps")
+        self.runtimes = noted_runtimes(
+            self.latest.runtimes, distributed.runtime.label, "the saved steps", job.resume
+        )
+        if saved.checksum and saved.checksum != distributed.from_main(lambda: self._checksum(saved.folder)):
+            raise self._state.damaged(ValueError("its tensors do not match their checksum"))
 
     def restore(self, optimiser: Optimiser) -> None:
         assert self.latest is not None
@@ -74,12 +77,19 @@ class TrainingState:
                 for name, tensor in tensors:
                     writer.add(name, tensor)
             sync(shutil.copyfile(self._folder / LOG, folder / LOG))
-            self._state.write(replace(saved, folder=folder.name, runtimes=self.runtimes))
+            self._state.write(
+                replace(
+                    saved, folder=folder.name, checksum=self._checksum(folder.name), runtimes=self.runtimes
+                )
+            )
             for earlier in set(self._folder.glob("step-*")) - {folder}:
                 shutil.rmtree(earlier)
         else:
             list(tensors)
         self.latest = saved
+
+    def _checksum(self, folder: str) -> str:
+        return files_digest(sorted((self._folder / folder).glob("*.safetensors")), xxh3_128)
 
 
 def _inputs(job: TrainingJob, stream: Mixture) -> Inputs:

@@ -10,8 +10,7 @@ import torch
 
 from surgery.data.rows import Item, Omissions
 from surgery.data.sequences import Sequences
-from surgery.errors import SurgeryError
-from surgery.provenance.unfinished import KEEP_IT
+from surgery.provenance.unfinished import KEEP_IT, UnusableWork
 from surgery.settings.fields import MIXTURE_SEPARATOR
 
 HELD_OUT_SHARE = 1 / 16  # of the first chunk, at most
@@ -83,7 +82,7 @@ class SequenceStream:
         if position.chunk:
             chunk = next(islice(self._chunks, position.chunk - 1, None), None)
             if chunk is None or chunk.digest != position.digest:
-                raise SurgeryError(f"{self.name} is not the text that the unfinished run read. {KEEP_IT}")
+                raise UnusableWork(f"{self.name} is not the text that the unfinished run read. {KEEP_IT}")
             self._chunk, self._sequences = chunk, chunk.sequences()
         self.position = position
 

@@ -11,9 +11,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from surgery.checkpoint.shards import load_tensors
 from surgery.checkpoint.tokenizer import require_same_vocabulary
-from surgery.checkpoint.writer import save_tensors
+from surgery.checkpoint.work_files import load_work, save_work
 from surgery.common.progress import say
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import RUN_SEQUENCES, Corpus, name_of
@@ -23,11 +22,12 @@ from surgery.data.pairs import PairPacker
 from surgery.data.rows import Conversation, Item, Omissions, Pair
 from surgery.data.sequences import Sequences
 from surgery.errors import SurgeryError
+from surgery.provenance.unfinished import TRAINING_STATE
 from surgery.text.default import default_text
 from surgery.text.generated import generate_sequences
 from surgery.text.sources import open_corpora
 from surgery.training.distributed import Distributed
-from surgery.training.plan import STATE, TrainingJob
+from surgery.training.plan import TrainingJob
 from surgery.training.stream import Chunk, Mixture, SequenceStream, read_chunks
 
 # Sequences are shuffled within a chunk. Between these limits, one holds several times what the run needs.
@@ -55,17 +55,16 @@ def _generated_text(job: TrainingJob, encoder: Encoder, runtime: Runtime, deadli
     """Kept with the run's saves, since another device or another deadline would write other text."""
     assert job.teacher is not None
     folder = job.output.unfinished
-    if job.resume and (folder / STATE).is_file() and (folder / WRITTEN).is_file():
+    if (folder / TRAINING_STATE).is_file() and (folder / WRITTEN).is_file():
         with suppress(SafetensorError):
-            return encoder.with_bos(load_tensors(folder / WRITTEN)["windows"])
+            return encoder.with_bos(load_work(folder / WRITTEN)["windows"])
     spec, halfway = job.written_text, (time.perf_counter() + deadline) / 2
     if spec.has_documents:
         fitted, held_out = default_text(job.teacher, encoder, spec, runtime, halfway)
         sequences = encoder.with_bos(torch.stack([each.tokens for each in fitted + held_out]))
     else:
         sequences = generate_sequences(job.teacher, encoder, spec, runtime, halfway)
-    folder.mkdir(exist_ok=True)
-    save_tensors({"windows": sequences}, folder / WRITTEN)
+    save_work({"windows": sequences}, folder / WRITTEN)
     return sequences
 
 
@@ -79,7 +78,8 @@ def open_mixture(job: TrainingJob, encoder: Encoder, corpora: list[Corpus], shar
             f"--assistant-only needs rows of `messages` in which an assistant speaks, and {name_of(corpora)} "
             "starts with none. Leave the flag out, or give conversations."
         )
-    packer: Packer | PairPacker = Packer(encoder, job.seq_len, job.settings.assistant_only, share)
+    packs = all(each.architecture.family.separates_packed for each in (job.source, job.teacher) if each)
+    packer: Packer | PairPacker = Packer(encoder, job.seq_len, job.settings.assistant_only, share, packs)
     if job.source.architecture.family.encoder_decoder:
         packer = PairPacker(encoder, job.seq_len, job.source.architecture, share)
     streams = [_open_stream(job, packer, corpus, corpus.weight / sum(weights), omitted) for corpus in corpora]

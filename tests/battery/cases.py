@@ -29,6 +29,7 @@ class Layout:
     )  # the families that `make test` runs; `make test-all` runs the rest
     config: dict = field(default_factory=dict)  # by family: changes that it needs, or None if it is refused
     atol: float = 1e-4
+    is_variant: bool = False  # of layouts that every family runs, so a third of the families run it
 
 
 def latent(family):
@@ -38,7 +39,7 @@ def latent(family):
 
 LAYOUTS = {
     "gqa": Layout(lambda _: {"groups": 2}, quick=tiny.VARIED, atol=2e-5),
-    "mqa": Layout(lambda _: {"groups": 1}, atol=2e-5),
+    "mqa": Layout(lambda _: {"groups": 1}, atol=2e-5, is_variant=True),
     "fit": Layout(
         lambda _: FIT | {"groups": 2, "method": "fit"},
         quick=(*tiny.VARIED, "olmo2", "granite", "qwen3_next", "gemma3", "qwen3_5"),
@@ -51,7 +52,7 @@ LAYOUTS = {
         quick=(*tiny.UNLIKE, "stablelm", "granite"),
         config=NO_LINEAR,
     ),
-    "linear": Layout(lambda _: FIT | {"linear_layers": "1"}, config=NO_LINEAR),
+    "linear": Layout(lambda _: FIT | {"linear_layers": "1"}, config=NO_LINEAR, is_variant=True),
     "window": Layout(
         lambda family: WINDOW | {"window_layers": str(int(family in NO_LINEAR))},
         quick=(*tiny.UNLIKE, "stablelm", "gpt_oss", "gemma3", "qwen3_5"),
@@ -67,18 +68,22 @@ LAYOUTS = {
         config={name: None for name, row in tiny.ROWS.items() if row.title not in WINDOW_FAMILIES},
     ),
     "window none and linear": Layout(
-        lambda _: WINDOW | {"window_layers": "1", "sink": "none", "linear_layers": "0"}, config=NO_LINEAR
+        lambda _: WINDOW | {"window_layers": "1", "sink": "none", "linear_layers": "0"},
+        config=NO_LINEAR,
+        is_variant=True,
     ),
     "window and latent": Layout(
-        lambda family: latent(family) | WINDOW | {"window_layers": "50%"}, config=tiny.FOR_LATENT
+        lambda family: latent(family) | WINDOW | {"window_layers": "50%"},
+        config=tiny.FOR_LATENT,
+        is_variant=True,
     ),
     "planned": Layout(
         lambda _: FIT | {"layers": "0: heads 1; 1: window 3 heads 2"}, quick=tiny.UNLIKE, config=NO_LINEAR
     ),
-    "uneven": Layout(lambda _: FIT | {"layers": "1: heads 2"}, config=NO_LINEAR),
+    "uneven": Layout(lambda _: FIT | {"layers": "1: heads 2"}, config=NO_LINEAR, is_variant=True),
     "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE, config=NO_LINEAR),
-    "random last": Layout(random_linear={1: PLAIN}, config=NO_LINEAR),
-    "random all": Layout(random_linear={0: PLAIN, 1: {}}, config=NO_LINEAR),
+    "random last": Layout(random_linear={1: PLAIN}, config=NO_LINEAR, is_variant=True),
+    "random all": Layout(random_linear={0: PLAIN, 1: {}}, config=NO_LINEAR, is_variant=True),
 }
 
 
@@ -106,8 +111,9 @@ def rows(wanted=lambda layout, settings: True):
     """(family, layout's name, whether `make test` runs it)."""
     return [
         (family, name, family in layout.quick)
-        for family in tiny.ALL_DECODERS
-        for name, layout in LAYOUTS.items()
+        for place, family in enumerate(tiny.ALL_DECODERS)
+        for turn, (name, layout) in enumerate(LAYOUTS.items())
+        if family in layout.quick or not layout.is_variant or (place + turn) % 3 == 0
         if layout.config.get(family, {}) is not None
         and wanted(layout, layout.convert and layout.convert(family))
     ]

@@ -139,3 +139,18 @@ def test_layers_for_speculative_decoding_are_left_out_and_said_to_be(family, dra
     result = surgery.convert(source, groups=2, method="fit", **FIT, output=out)
     assert not parts(out, [draft]) and "speculative decoding" in result.warnings[0]
     assert json.loads((out / "config.json").read_text())["num_nextn_predict_layers"] == 0
+
+
+@pytest.mark.parametrize("block", [2, 256])
+@torch.no_grad()
+def test_an_image_that_fits_a_window_is_read_as_in_the_source(text, out, monkeypatch, block):
+    model = tiny.build("gemma3")
+    source = tiny.save(model, "source")
+    surgery.convert(source, **FIT, data=text, window_layers="1", window=16, output=out)
+    monkeypatch.setattr("surgery.modeling.window_kernel.BLOCK", block)
+    tokens = torch.tensor([[0, 0, 5, 6, 7, 8, 9, 10, 11], [5, 6, 7, 8, 9, 10, 11, 12, 13]])
+    marks = torch.tensor([[0, 0, 0, 1, 1, 1, 0, 1, 1], [0, 1, 1, 1, 1, 0, 0, 0, 0]])
+    inputs = {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "token_type_ids": marks}
+    ours, theirs = (tiny.load(each)(**inputs).logits[tokens > 0] for each in (out, source))
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(theirs, model(tokens, attention_mask=tokens > 0).logits[tokens > 0], atol=1e-3)

@@ -18,7 +18,7 @@ FIT = {"groups": 2, "method": "fit", "tokens": 2048, "dtype": "float32"}
 def test_each_layers_error_is_shown_and_recorded(llama, text, out, capsys):
     calibration = surgery.convert(llama, data=text, output=out, **FIT).calibration
     (stage,) = json.loads((out / "surgery.json").read_text())["stages"]
-    assert stage["calibration"] == asdict(calibration)
+    assert stage["calibration"] == asdict(calibration) | {"data": "./text.txt"}
     shown = capsys.readouterr().err
     assert [report.layer for report in calibration.layers] == [0, 1]
     assert all(f"held-out error {report.error:.3f}" in shown for report in calibration.layers)

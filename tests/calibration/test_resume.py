@@ -86,16 +86,34 @@ def test_changed_text_or_weights_are_refused(interrupted, text, llama):
         surgery.convert(**interrupted, resume=True)
 
 
-def test_without_resume_it_starts_again_and_says_so(interrupted, capsys):
-    assert surgery.convert(**interrupted | {"groups": 1}).calibration.resumed_from_layer == 0
-    assert "add --resume" in capsys.readouterr().err
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_the_same_command_goes_on_from_its_saved_work(interrupted, overwrite):
+    assert surgery.convert(**interrupted, overwrite=overwrite).calibration.resumed_from_layer == 1
+
+
+@pytest.mark.parametrize("change", [{"groups": 1}, {"dtype": "bfloat16"}, {"method": "mean"}], ids=str)
+def test_another_command_is_refused_until_overwrite(interrupted, change):
+    saved = (Path(".out.resume") / "layer-0.safetensors").read_bytes()
+    with pytest.raises(surgery.SurgeryError, match=r"--overwrite|--resume"):
+        surgery.convert(**interrupted | change)
+    assert (Path(".out.resume") / "layer-0.safetensors").read_bytes() == saved
+    found = surgery.convert(**interrupted | change, overwrite=True).calibration
+    assert not found or found.resumed_from_layer == 0
+
+
+@pytest.mark.parametrize("pattern", ["layer-0.*", "text-*"])
+def test_a_damaged_save_is_refused_and_overwrite_starts_again(interrupted, pattern):
+    tiny.zero_the_end(next(Path(".out.resume").glob(pattern)))
+    with pytest.raises(surgery.SurgeryError, match=r"damaged.*checksum"):
+        surgery.convert(**interrupted)
+    assert surgery.convert(**interrupted, overwrite=True).calibration.resumed_from_layer == 0
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda folder: (folder / "state.json").write_text('{"format_version": 3}'), "Upgrade surgery"),
-        (lambda folder: (folder / "layer-0.safetensors").write_bytes(b"cut"), "leave out --resume"),
+        (lambda folder: (folder / "layer-0.safetensors").write_bytes(b"cut"), "use --overwrite alone"),
     ],
 )
 def test_saved_state_that_cannot_be_read_is_refused(interrupted, damage, message):

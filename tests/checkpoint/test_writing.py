@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -55,7 +56,7 @@ def test_the_record_lists_every_stage(llama):
     settings = [stage["settings"] for stage in record["stages"]]
     assert [(s["groups"], s["method"], s["seed"]) for s in settings] == [(2, "first", 0), (1, "mean", 7)]
     assert record["format_version"] == 1
-    assert record["stages"][0]["source"]["model"] == str(llama)
+    assert record["stages"][0]["source"]["model"] == "./llama"
     assert record["stages"][0]["versions"]["surgery"] == surgery.__version__
 
 
@@ -93,6 +94,7 @@ def test_overwrite_never_deletes_the_users_own_files(llama, out, is_earlier_outp
 def test_a_second_run_on_one_output_is_refused(llama, out):
     with Output.choose(out, llama, overwrite=False).writing() as folder:
         (folder / "first").touch()
+        (folder / "surgery.json").write_text("{}")
         with pytest.raises(SurgeryError, match="Another run"):
             surgery.convert(llama, groups=2, output=out)
     assert (out / "first").exists()
@@ -146,3 +148,35 @@ def test_an_output_moved_aside_by_a_killed_run_is_put_back(llama, out):
     with pytest.raises(SurgeryError, match="already exists"):
         surgery.convert(llama, groups=1, output=out)
     assert tiny.contents(out) == earlier
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "model.safetensors"])
+def test_overwrite_keeps_a_file_that_has_been_changed(llama, out, name):
+    surgery.convert(llama, groups=2, output=out)
+    with (out / name).open("ab") as file:
+        file.write(b"\n")
+    before = tiny.contents(out)
+    with pytest.raises(SurgeryError, match=f"{name}, which has been changed"):
+        surgery.convert(llama, groups=1, output=out, overwrite=True)
+    assert tiny.contents(out) == before
+
+
+def test_the_figures_that_eval_adds_are_no_change_but_an_edit_before_them_is(llama, out):
+    quick = {"windows": 1, "speed": False, "recall": False}
+    surgery.convert(llama, groups=2, output=out)
+    surgery.eval(out, **quick)
+    surgery.convert(llama, groups=1, output=out, overwrite=True)
+    (out / "README.md").write_text((out / "README.md").read_text() + "My notes.")
+    surgery.eval(out, **quick)
+    with pytest.raises(SurgeryError, match="has been changed"):
+        surgery.convert(llama, groups=2, output=out, overwrite=True)
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o027])
+def test_every_file_follows_the_umask(llama, out, umask):
+    before = os.umask(umask)
+    try:
+        surgery.convert(llama, groups=2, output=out)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in out.iterdir()} == {0o666 & ~umask}

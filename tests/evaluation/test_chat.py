@@ -41,7 +41,7 @@ def test_kl_is_measured_on_the_baselines_replies_alone(chatty, out):
         ours, theirs = (m(whole).logits[0, prompt.shape[1] - 1 : -1].log_softmax(-1) for m in (model, source))
         kl += F.kl_div(ours, theirs, log_target=True, reduction="none").sum(dim=-1)
     assert result.kl_by_kind["chat"] == pytest.approx(torch.stack(kl).mean().item(), rel=1e-3)
-    assert (result.model.chat.turns, result.baseline.chat.prompt) == (2, "Hi")
+    assert (result.model.chat.turns, result.baseline.chat.prompt) == (2, "")
     assert "chat" not in surgery.eval(out, baseline=chatty, chat=False, **QUICK).kl_by_kind
 
 

@@ -1,10 +1,14 @@
+from pathlib import Path
+
 import pytest
 import torch
+from datasets import Dataset
 from torch.nn import functional as F
 from transformers import AutoTokenizer
 
 import surgery
 from surgery import SurgeryError
+from surgery.evaluation.subject import head_inputs
 from tests import tiny
 
 EXACT = {"dtype": "float32", "device": "cpu", "seq_len": 32, "windows": 5}
@@ -89,3 +93,32 @@ def test_a_gpu_is_used_and_agrees_with_the_cpu(source, out, text):
     )
     assert gpu.device == "cuda"
     assert gpu.kl == pytest.approx(cpu.kl, rel=1e-2)
+
+
+def test_a_damaged_cache_file_is_made_again(llama):
+    first = surgery.eval(llama, baseline=llama, quick=True)
+    for path in Path("cache").rglob("*.safetensors"):
+        tiny.zero_the_end(path)
+    assert surgery.eval(llama, baseline=llama, quick=True).kl_by_kind == first.kl_by_kind
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss"])
+def test_a_model_that_builds_whole_masks_is_read_in_chunks_with_the_same_result(family, monkeypatch):
+    model, lengths = tiny.build(family, sliding_window=8), []
+    whole = head_inputs(model, tiny.tokens())
+    monkeypatch.setattr("surgery.inference.decoding.CHUNK_TOKENS", 6)
+    model.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
+    torch.testing.assert_close(head_inputs(model, tiny.tokens()), whole, atol=1e-4, rtol=1e-4)
+    assert lengths == [6, 6, 6, 2]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_the_case_of_a_column_does_not_matter(llama, suffix):
+    found = []
+    for names in ("prompt", "completion"), ("Prompt", "completion"), ("PROMPT", "Completion"):
+        rows = Dataset.from_list(
+            [dict(zip(names, (f"what is {n}? ", str(n * n)), strict=True)) for n in range(40)]
+        )
+        getattr(rows, f"to_{suffix.removesuffix('l')}")(f"rows.{suffix}")
+        found.append(surgery.eval(llama, data=f"rows.{suffix}", windows=2, quick=True).model.perplexity)
+    assert len(set(found)) == 1

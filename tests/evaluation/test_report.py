@@ -34,7 +34,7 @@ def test_the_report_stands_alone_and_any_text_in_it_stays_text(text, out):
     surgery.convert(source, groups=2, method="fit", data=text, tokens=256, tune=False, output=HOSTILE)
     flags = ["--baseline", "source", "--prompt", f"{HOSTILE}\n```\n<b>", "--report", str(out), "--json"]
     printed = json.loads(CliRunner().invoke(main, ["eval", HOSTILE, *flags], catch_exceptions=False).stdout)
-    assert json.loads((out / "report.json").read_text("utf-8")) == printed
+    assert json.loads((out / "report.json").read_text("utf-8")) == printed | {"report": "./report.html"}
 
     page = Page((out / "report.html").read_text("utf-8"))
     markdown = Page(MarkdownIt().enable("table").render((out / "report.md").read_text("utf-8")))

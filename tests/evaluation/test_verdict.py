@@ -78,7 +78,7 @@ def test_each_data_is_a_kind_of_its_own(llama, out, text):
         )
     assert all(kl.low < kl.value < kl.high for kl in both.kl_intervals.values())
     short = surgery.eval(out, data=text, recall=False, **options)
-    assert (short.context, list(short.kl_by_kind)) == (32, ["text.txt"])
+    assert (short.context, list(short.kl_by_kind)) == (64, ["text.txt", "long context"])
 
 
 def test_a_baselines_results_are_reused_until_its_weights_change(out, monkeypatch):

@@ -195,3 +195,11 @@ def test_special_tokens_that_a_class_implied_are_stated_and_the_export_is_refuse
     assert AutoTokenizer.from_pretrained(out).eos_token == tiny.END
     with pytest.raises(SurgeryError, match="model that it was exported from"):
         surgery.uptrain(out)
+
+
+def test_an_export_that_16_bits_damage_is_served_in_float32(out, monkeypatch):
+    surgery.convert(tiny.save(tiny.build("gpt_neox").bfloat16(), "source"), groups=2, output="pooled")
+    assert "--dtype" not in surgery.export("pooled", output="sound").serve["vllm"][0]
+    monkeypatch.setattr("surgery.exporting.stage.KL_CEILING", 1e-9)
+    assert "--dtype float32" in surgery.export("pooled", output=out).serve["vllm"][0]
+    assert 'MODEL, dtype="float32"' in (out / "README.md").read_text()

@@ -1,4 +1,6 @@
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -279,3 +281,42 @@ def test_a_sweep_shows_planned_points_at_their_real_size_and_skips_needless_ones
     )
     for point, folder in zip(sweep.points, ("model-plan-50", "model-plan-25"), strict=True):
         assert point.cache_share == pytest.approx(live_share(kept / folder, model), abs=0.01)
+
+
+def test_a_budget_in_bytes_holds_for_a_float32_model_as_it_loads(planned, out):
+    planned(max_cache="40K")
+    assert 20 * 1024 < measure_size(tiny.load(out)).at(128) <= 40 * 1024
+
+
+def test_measurements_in_another_dtype_are_not_reused(planned):
+    planned("first", max_cache="30%", dtype="bfloat16")
+    second = planned("second", max_cache="30%").plan.tried
+    shutil.rmtree("cache")
+    assert planned("fresh", max_cache="30%").plan.tried == second
+
+
+def test_the_serve_command_turns_on_the_cache_that_the_budget_counted_on(planned, out):
+    result = planned(max_cache="20%", cache_dtype="fp8", engine="vllm")
+    lines = [*result.serve["vllm"], *(out / "README.md").read_text().splitlines()]
+    served = [line for line in lines if line.startswith("vllm serve")]
+    assert len(served) == 2 and all(
+        line.endswith(" --kv-cache-dtype fp8") and "#" not in line for line in served
+    )
+
+
+def test_only_the_export_of_the_output_that_is_replaced_is_replaced(text, out):
+    source, job = tiny.save(tiny.build("gpt_neox"), "source"), FIT | {"data": text, "engine": "vllm"}
+    surgery.convert(source, max_cache="55%", output=out, **job)
+    first = tiny.contents(Path("out-stock"))
+    surgery.convert(source, max_cache="30%", output=out, overwrite=True, **job)
+    assert (second := tiny.contents(Path("out-stock"))) != first
+    shutil.rmtree(out)
+    with pytest.raises(surgery.SurgeryError, match="out-stock, which was not made from"):
+        surgery.convert(source, max_cache="55%", output=out, overwrite=True, **job)
+    assert tiny.contents(Path("out-stock")) == second and not out.exists()
+
+
+def test_a_plan_cannot_widen_a_familys_own_window():
+    source = tiny.save(tiny.build("gemma2"), "source")
+    with pytest.raises(surgery.SurgeryError, match="window of 8 already"):
+        surgery.convert(source, layers="0: window 32")

@@ -150,7 +150,11 @@ def test_the_report_and_the_command_name_a_failure(llama, monkeypatch):
     result = CliRunner().invoke(main, ["sweep", str(llama), *flags], catch_exceptions=False)
     assert result.exit_code == 0
     assert all(part in result.stdout for part in ("failed", "the best is", "surgery convert"))
-    assert "OutOfMemoryError: &lt;b&gt;full" in Path("out/report.html").read_text("utf-8")
+    assert "OutOfMemoryError: <b>full" in result.stderr
+    page = Path("out/report.html").read_text("utf-8")
+    assert (
+        "The run printed why" in page and "OutOfMemoryError" not in page
+    )  # an error may quote a path or the text
 
 
 def test_every_point_can_be_uptrained_on_the_same_tokens(llama, text):

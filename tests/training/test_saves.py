@@ -17,7 +17,7 @@ KILLED_WHILE_SAVING = """
 import json, os, sys, torch, surgery, surgery.provenance.unfinished as saves
 torch.set_num_threads(1)
 write = saves.write_json
-saves.write_json = lambda to, what: os.kill(os.getpid(), 9) if what["saved"]["step"] > 3 else write(to, what)
+saves.write_json = lambda to, what: os.kill(os.getpid(), 9) if what["step"] > 3 else write(to, what)
 surgery.uptrain(**json.loads(sys.argv[1]))
 """
 
@@ -67,7 +67,7 @@ def test_resuming_in_a_later_epoch_is_exact(job, out, more, interrupt):
     interrupt(surgery.uptrain, 5, **job)
     shutil.rmtree("cache", ignore_errors=True)
     assert surgery.uptrain(**job, resume=True).resumed_from_step == 4
-    assert not Path("cache").exists()  # the teacher wrote nothing again
+    assert not Path("cache/text").exists()  # the teacher wrote nothing again
     surgery.uptrain(**job | {"output": "unbroken"})
     assert outcome(out) == outcome("unbroken")
 
@@ -139,3 +139,18 @@ def test_a_recipe_resumes_without_repeating_a_finished_stage(llama, text, out, i
     result = surgery.run("gqa-paper", llama, **flags, resume=True)
     assert (result.conversion, result.uptrainings[0].resumed_from_step) == (None, 2)
     assert not list(out.parent.glob(".out*"))
+
+
+def test_a_damaged_save_is_refused_and_overwrite_starts_again(job, interrupt):
+    interrupt(surgery.uptrain, 5, **job | {"save_every": 2})
+    tiny.zero_the_end(next(Path(".out.resume").glob("step-*/*.safetensors")))
+    with pytest.raises(surgery.SurgeryError, match=r"damaged.*checksum"):
+        surgery.uptrain(**job)
+    assert surgery.uptrain(**job, overwrite=True).resumed_from_step == 0
+
+
+def test_the_same_command_goes_on_and_a_conversion_leaves_its_work_alone(job, interrupt):
+    interrupt(surgery.uptrain, 5, **job | {"save_every": 2})
+    with pytest.raises(surgery.SurgeryError, match="unfinished work of another command"):
+        surgery.convert(job["model"], groups=1, output=job["output"])
+    assert surgery.uptrain(**job).resumed_from_step == 4

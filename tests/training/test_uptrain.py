@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -273,3 +274,18 @@ def test_a_teacher_with_a_padded_vocabulary_teaches_the_same(job, llama):
     model.resize_token_embeddings(320)
     padded = surgery.uptrain(**job | {"output": "padded"}, teacher=tiny.save(model, "teacher")).training
     assert padded.after.kl == pytest.approx(surgery.uptrain(**job).training.after.kl, rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "qwen2_5_vl"])
+def test_no_conversation_sees_another(family, loops):
+    source = tiny.save(tiny.build(family), "source", chat=True)
+    turns = ([{"role": "user", "content": f"{n}?"}] for n in range(200))
+    Path("chat.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in turns))
+    surgery.uptrain(source, objective="lm", data="chat.jsonl", tokens=64, seq_len=32, dtype="float32")
+    batch, model = loops[0].stream.take(1), tiny.load(source)
+    starts = [*(batch.positions[0] == 0).nonzero()[:, 0].tolist(), 32]
+    counted = [(a, b) for a, b in itertools.pairwise(starts) if batch.counted[0, a]]
+    assert (len(counted) > 1) == (family == "llama")
+    for start, end in counted:
+        alone = batch[:, start:end].states(model)
+        assert_close(batch.states(model)[:, start:end], alone, atol=1e-4, rtol=1e-4)

@@ -16,6 +16,8 @@ from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError
 from surgery.plans.request import Request
 from surgery.plans.wording import labels, other_kind
+from surgery.provenance.job import Job
+from surgery.provenance.public import for_report
 from surgery.reporting.commands import command
 from surgery.runs.sweep.defaults import default_points
 from surgery.runs.sweep.recipe import SweepRecipe
@@ -49,6 +51,7 @@ class SweepJob:
     settings: SweepSettings
     context: int
     output: Output
+    for_others: bool = False  # whether its commands leave out local paths
 
     @property
     def scores_fp8(self) -> bool:
@@ -71,9 +74,12 @@ class SweepJob:
     def command(self, candidate: Candidate) -> str:
         name = self.folder_name(candidate)
         start = f"{name}-start" if self.training else name
-        commands = [command("convert", self.source.name, candidate.settings.recorded(), start)]
+        given = {"model": self.source.name, "convert": candidate.settings.recorded()}
+        given["uptrain"] = self.training.model_dump() if self.training else {}
+        shown: Any = for_report(given) if self.for_others else given
+        commands = [command("convert", shown["model"], shown["convert"], start)]
         if self.training:
-            commands.append(command("uptrain", start, self.training.model_dump(), name))
+            commands.append(command("uptrain", start, shown["uptrain"], name))
         return " && ".join(commands)
 
 
@@ -112,7 +118,7 @@ def plan_sweep(flags: dict[str, Any]) -> SweepJob:
     for candidate in job.candidates:
         if training:
             model = replace(source, architecture=candidate.request.converted)
-            plan_training(model, Source.locate(str(training.teacher)), training, output, {}, resume=False)
+            plan_training(Job(model, output), Source.locate(str(training.teacher)), training)
     return job
 
 

@@ -15,6 +15,7 @@ from surgery.evaluation.subject import Subject
 from surgery.provenance import migrations
 from surgery.provenance import record as provenance
 from surgery.provenance.inputs import NOT_INPUTS, Inputs, inputs_of
+from surgery.provenance.public import for_report
 from surgery.reporting.files import PAGE, write_report
 from surgery.results.evaluation import Evaluation
 from surgery.results.sweep import Sweep
@@ -28,11 +29,11 @@ from surgery.settings.measuring import Limits
 from surgery.training.plan import OPERATIONAL_KEYS
 
 
-def run_sweep(job: SweepJob, afresh: bool, resume: bool) -> Sweep:
+def run_sweep(job: SweepJob, afresh: bool) -> Sweep:
     started = time.perf_counter()
     with job.output.writing() as folder:
         state = SweepState(job.output, afresh)
-        runner = _Runner(job, state, afresh, resume)
+        runner = _Runner(job, state, afresh)
         control = runner.control()
         outcomes: list[Outcome] = []
         for number, candidate in enumerate(job.candidates, start=1):
@@ -40,11 +41,27 @@ def run_sweep(job: SweepJob, afresh: bool, resume: bool) -> Sweep:
             outcomes.append((candidate, runner.outcome(candidate)))
         if not any(isinstance(outcome, Finished) for _, outcome in outcomes):
             raise SurgeryError(f"Every point failed. The first: {outcomes[0][1]}")
-        sweep, report = summarise(job, control, outcomes)
-        sweep = replace(sweep, report=str(job.output.path / PAGE), seconds=time.perf_counter() - started)
-        state.save(folder)
-        write_report(folder, report, sweep, "sweep")
-    return sweep
+        _publish(job, control, outcomes, state, folder, seconds := time.perf_counter() - started)
+    return replace(summarise(job, control, outcomes)[0], report=str(job.output.path / PAGE), seconds=seconds)
+
+
+def _publish(
+    job: SweepJob,
+    control: list[Evaluation],
+    outcomes: list[Outcome],
+    state: SweepState,
+    folder: Path,
+    seconds: float,
+) -> None:
+    """An error may name a path or quote the text, so the report says only that the point failed."""
+    shown: list[Outcome] = [
+        (candidate, "The run printed why." if isinstance(outcome, str) else for_report(outcome))
+        for candidate, outcome in outcomes
+    ]
+    sweep, report = summarise(replace(job, for_others=True), for_report(control), shown)
+    state.points = for_report(state.points)
+    state.save(folder)
+    write_report(folder, report, for_report(replace(sweep, seconds=seconds)), "sweep")
 
 
 def estimate_sweep(job: SweepJob) -> Sweep:
@@ -61,8 +78,8 @@ def estimate_sweep(job: SweepJob) -> Sweep:
 
 
 class _Runner:
-    def __init__(self, job: SweepJob, state: SweepState, afresh: bool, resume: bool) -> None:
-        self._job, self._state, self._afresh, self._resume = job, state, afresh, resume
+    def __init__(self, job: SweepJob, state: SweepState, afresh: bool) -> None:
+        self._job, self._state, self._afresh = job, state, afresh
         self._evaluator = evaluator = unseen_evaluator(job)
         untimed = {"cache_dtype": "fp8", "contexts": None, "batch_sizes": None, "largest_batch": False}
         rounded = replace(evaluator, settings=evaluator.settings.model_copy(update=untimed))
@@ -101,8 +118,6 @@ class _Runner:
         key, scratch = fingerprint(self._scoring, inputs), self._job.output.unfinished / fingerprint(inputs)
         is_made, started = False, time.perf_counter()
         if kept or key not in self._state.points:
-            if not self._resume:
-                shutil.rmtree(scratch, ignore_errors=True)
             recipe = self._job.recipe(candidate, kept or scratch / "model")
             run = run_recipe(recipe, self._afresh, not self._afresh, dry_run=False)
             is_made = bool(run.conversion or run.uptrainings)

@@ -51,4 +51,4 @@ class SweepState:
 
 
 def _file(folder: Path) -> StateFile[_Saved]:
-    return StateFile(folder / NAME, FORMAT_VERSION, _Saved, {}, restart="add --overwrite")
+    return StateFile(folder / NAME, FORMAT_VERSION, _Saved, {})

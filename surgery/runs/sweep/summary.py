@@ -73,7 +73,7 @@ def summarise(job: SweepJob, control: list[Evaluation], outcomes: list[Outcome])
     )
     failures = {point.name: point.error for point in points if point.error}
     report = Report(
-        f"Conversions of {job.source.name}", judged(evaluation, job.scoring), entries, job.context
+        f"Conversions of {evaluation.baseline.name}", judged(evaluation, job.scoring), entries, job.context
     )
     if best and best.evaluation:
         report = replace(report, verdict=best.evaluation.verdict, best=best.name, command=best.command)
