@@ -164,6 +164,7 @@ class _Fit:
         spec, width = self.text.spec, self._model.mlp_width
         batch = max(BATCH_TOKENS, spec.long_length)
         solving = 4 * width * (2 * width + 3 * self._model.hidden + 4 * batch)
+        solving += self._size.pair_bytes * (self.text.default_spec or spec).long_length ** 2
         block = (
             self._size.in_blocks // self._model.layers * (self._itemsize + 2 * self.runtime.dtype.itemsize)
         )

@@ -4,6 +4,7 @@ from surgery.evaluation.chat import SCORED_LONG_REPLIES
 from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.subject import Subject
 from surgery.inference.costs import Work
+from surgery.inference.decoding import CHUNK_TOKENS
 from surgery.results.evaluation import LONG_REPLIES, PlannedEvaluation
 
 # Of a large matrix product's rate, a forward pass reaches this share, and a decoding step costs as much as
@@ -27,7 +28,8 @@ def plan_evaluation(subject: Subject, evaluator: Evaluator) -> PlannedEvaluation
             sum(size.flops(n, n) for n in lengths) + size.flops(STEP_IN_TOKENS * steps)
         ) / EFFICIENCY
         activations = hidden * (32 * max(lengths) + sum(lengths) + 2 * model.vocabulary_size)
-        work.device_memory = max(work.device_memory, (size.parameters + activations) * itemsize)
+        matrices = size.pair_bytes * min(CHUNK_TOKENS, max(lengths)) * max(lengths)
+        work.device_memory = max(work.device_memory, (size.parameters + activations) * itemsize + matrices)
         work.disk = sum(lengths) * hidden * itemsize if evaluator.baseline else 0
     baseline, cost = evaluator.baseline.name if evaluator.baseline else None, work.estimate(evaluator.runtime)
     return PlannedEvaluation(

@@ -10,6 +10,7 @@ from surgery.checkpoint.configs import count_parameters
 from surgery.common.runtime import Runtime
 from surgery.results.estimate import Estimate
 
+MASK_BYTES, SCORE_BYTES = 5, 12  # as bools and as floats; three copies in float32
 INTERPRETER_BYTES = 600 * 2**20
 DISK_BYTES_A_SECOND = 2**30
 BUS_BYTES_A_SECOND = 10**10  # between host and device, from memory that is not pinned
@@ -22,13 +23,17 @@ class ModelSize:
     head: int  # the parameters of the output layer
     attention_width: int  # of the queries, summed over the layers
     stored_bytes: int = 0
+    pair_bytes: int = 0  # in a layer, for each query and key, where transformers builds whole masks or scores
 
     @classmethod
     def of(cls, model: Architecture) -> Self:
         in_blocks, outside = count_parameters(model)
         parameters, head = in_blocks + outside, model.setting("vocab_size") * model.hidden
         width = model.layers * model.query_heads * model.head_dim
-        return cls(parameters, in_blocks, head, width, parameters * DTYPE_BYTES[model.dtype])
+        has_masks = any(shape.sliding_window and not shape.own_masks for shape in model.shapes)
+        pair = SCORE_BYTES * model.query_heads if model.attention_kernel == "eager" else 0
+        pair += MASK_BYTES if has_masks else 0
+        return cls(parameters, in_blocks, head, width, parameters * DTYPE_BYTES[model.dtype], pair)
 
     def flops(self, tokens: float, length: int = 0, with_head: bool = True) -> float:
         """Of a forward pass, over sequences of that length."""

@@ -20,29 +20,38 @@ Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one m
 def advance(model: PreTrainedModel, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
     """Feed [batch, n] tokens. Returns the next token's logits and the grown cache."""
     name = cache_argument(model)
-    output = model(tokens.to(model.device), use_cache=True, logits_to_keep=1, **{name: cache})
-    return output.logits[:, -1], output[name]
+    for chunk in tokens.to(model.device).split(_chunk_size(model, tokens.shape[1]), dim=1):
+        output = model(chunk, use_cache=True, logits_to_keep=1, **{name: cache})
+        cache = output[name]
+    return output.logits[:, -1], cache
 
 
 def read_in_chunks(
     model: Any, tokens: Tensor, keep: Callable[[Tensor], Any] = lambda _: 0
 ) -> Iterator[Tensor]:
-    """Yields logits. `keep` chooses which, from a chunk's places.
-
-    With a window of its own or eager attention, transformers builds a matrix of [tokens, tokens]. Such a
-    model reads through its cache, unless its RoPE depends on the length of what it is given.
-    """
-    config, name, length = model.config.get_text_config(), cache_argument(model), tokens.shape[1]
-    is_quadratic = (getattr(config, "sliding_window", None) or length) < length
-    is_quadratic = is_quadratic or (config._attn_implementation == "eager" and name != "cache_params")
-    rope = getattr(config, "rope_parameters", None) or {}
-    size = CHUNK_TOKENS if is_quadratic and rope.get("rope_type") not in ("longrope", "dynamic") else length
+    """Yields logits. `keep` chooses which, from a chunk's places."""
+    name, length = cache_argument(model), tokens.shape[1]
+    size = _chunk_size(model, length)
     cache = None
     for places in torch.arange(length, device=model.device).split(size):
         inputs = {name: cache, "use_cache": size < length, "logits_to_keep": keep(places)}
         output = model(tokens.to(model.device)[:, places], **inputs)
         cache = output.get(name)
         yield output.logits
+
+
+def _chunk_size(model: Any, length: int) -> int:
+    """With a window of its own or eager attention, transformers builds a matrix of [tokens, tokens].
+
+    Such a model reads through its cache, unless its RoPE depends on the length of what it is given.
+    """
+    if length <= CHUNK_TOKENS:
+        return length
+    config = model.config.get_text_config()
+    is_eager = config._attn_implementation == "eager" and cache_argument(model) != "cache_params"
+    is_quadratic = is_eager or (getattr(config, "sliding_window", None) or length) < length
+    rope = getattr(config, "rope_parameters", None) or {}
+    return CHUNK_TOKENS if is_quadratic and rope.get("rope_type") not in ("longrope", "dynamic") else length
 
 
 class Seq2SeqDecoder:

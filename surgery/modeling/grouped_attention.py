@@ -19,7 +19,14 @@ def find_cache(arguments: dict[str, Any]) -> Any:
     cache = next((candidate for candidate in found if candidate is not None), None)
     if cache is None and arguments.get("use_cache") and not torch.is_grad_enabled():
         raise RuntimeError("use_cache is set, but this transformers passes its cache under an unknown name.")
+    if cache is not None and not hasattr(cache, "layers"):
+        raise ValueError("This model's own attention cannot use a paged cache, as `generate_batch` does.")
     return cache
+
+
+def require_causal(arguments: dict[str, Any]) -> None:
+    if arguments.get("is_causal") is False:
+        raise ValueError("Linear, latent and windowed layers cannot read in both directions.")
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

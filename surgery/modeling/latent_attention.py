@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .grouped_attention import find_cache, rotate
+from .grouped_attention import find_cache, require_causal, rotate
 from .latent_shape import BUFFERS, LatentShape
 
 EPSILON = 1e-6  # as in transformers' DeepSeek-V3
@@ -45,6 +45,7 @@ class LatentAttention(nn.Module):
         shape, tokens = self.shape, hidden_states.shape[1]
         if self.config and re.search("flash|flex|paged", str(self.config._attn_implementation)):
             raise ValueError('Load a model with latent attention with attn_implementation="sdpa" or "eager".')
+        require_causal(kwargs)
         query = self._by_head(self.q_proj(hidden_states))
         latent = self.latent_proj(hidden_states)[:, None]  # [batch, 1, tokens, latent_dim]
         if shape.normed:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import StaticLayer
 
-from .grouped_attention import CACHE_NAMES
+from .grouped_attention import CACHE_NAMES, require_causal
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 MASKS = "real_tokens", "sequence_starts"
@@ -15,6 +15,7 @@ MASKS = "real_tokens", "sequence_starts"
 
 def supply_masks(reads_mask: bool, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Runs before the base model, which hands unknown keyword arguments on to every attention module."""
+    require_causal(kwargs)
     if len(args) > 1:
         kwargs = kwargs | dict(
             zip(list(inspect.signature(base.forward).parameters)[1:], args[1:], strict=False)

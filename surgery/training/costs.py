@@ -66,6 +66,8 @@ def _memory(job: TrainingJob, runtime: Runtime, shards: int) -> int:
     block = KEPT_HIDDEN * architecture.hidden + KEPT_MLP * architecture.mlp_width
     kept = block + architecture.layers * (architecture.hidden if settings.gradient_checkpointing else block)
     activations = job.micro_batch_size * job.seq_len * kept * width
+    layers = 2 if settings.gradient_checkpointing else architecture.layers
+    activations += job.micro_batch_size * job.seq_len**2 * layers * ModelSize.of(architecture).pair_bytes
     return weights + activations + 4 * LOGIT_CHUNKS_HELD * chunk_logits(runtime.device)
 
 

@@ -99,3 +99,16 @@ def test_every_way_of_running_gives_the_plain_logits(case):
         if hasattr(model.base_model, "rope_deltas"):
             model.base_model.rope_deltas = None  # M-RoPE keeps the last call's
         way(model, case)
+
+
+@pytest.mark.parametrize("layout", ["latent", "linear", "window"])
+def test_a_paged_cache_and_reading_in_both_directions_are_refused(built, layout):
+    model = tiny.load(built("llama", layout).folder)
+    with pytest.raises(ValueError, match="both directions"):
+        model(TOKENS, is_causal=False)
+    with pytest.raises(ValueError, match="paged cache"):
+        model.model.layers[int(layout == "linear")].self_attn(
+            torch.zeros(1, 1, model.config.hidden_size),
+            position_embeddings=model.model.rotary_emb(torch.zeros(1), torch.zeros(1, 1)),
+            past_key_values=object(),
+        )
