@@ -11,7 +11,7 @@ PRETEND := $(abspath $(VENV))/libpretend.so
 CUDA_ONLY := extra ==|^(torch|pynv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming)
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: test test-all test-oldest test-pretend lint test-slow test-engines test-gguf demo format
+.PHONY: ready test test-all test-oldest test-pretend lint test-slow test-engines test-gguf demo format
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -40,6 +40,9 @@ $(VLLM)/.ready: | $(READY)
 	sed -n 's/^Requires-Dist: //p' $(VLLM)/lib/*/site-packages/vllm-*/METADATA | grep -viE '$(CUDA_ONLY)' > $(VLLM)/needs.txt
 	$(VLLM)/bin/pip install --quiet --constraint constraints.txt --requirement $(VLLM)/needs.txt
 	touch $@
+
+# Each of these uses one core, so CI makes them side by side.
+ready: lint $(OLDEST)/.ready $(PRETEND)
 
 test: lint $(OLDEST)/.ready
 	$(PYTEST)

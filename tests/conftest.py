@@ -41,6 +41,7 @@ def isolated(request, tmp_path, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A test that takes the `family` fixture runs on five in `make test`, unless it is marked otherwise."""
+    items[:] = [item for item in items if not _repeats(item)]
     for item in items:
         if "family" in item.fixturenames and (family := _family_of(item)):
             named = item.get_closest_marker("families")
@@ -53,6 +54,10 @@ def pytest_collection_modifyitems(items):
             )
             if family not in quick:
                 item.add_marker(pytest.mark.exhaustive)
+
+
+def _repeats(item):
+    return item.get_closest_marker("unlike_families") and _family_of(item) not in tiny.UNLIKE
 
 
 def _family_of(item):

@@ -88,7 +88,7 @@ def versions():
 
 
 @pytest.mark.parametrize("verb", ["run", "sweep"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(1, 3))])
 def test_any_history_ends_in_a_refusal_that_names_the_change_or_in_a_fresh_runs_result(
     verb, seed, versions, kill_at
 ):

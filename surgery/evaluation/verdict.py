@@ -79,6 +79,14 @@ def _recall(result: Evaluation) -> Iterator[Finding]:
 
 
 def _replies(result: Evaluation) -> Iterator[Finding]:
+    theirs = (
+        list(filter(None, (result.baseline.chat, result.baseline.long_replies))) if result.baseline else []
+    )
+    if theirs and not any(each.ended for each in theirs):
+        yield (
+            BORDERLINE,
+            "None of the baseline's replies ended in time, so the model's endings are unchecked.",
+        )
     for name, changes in result.reply_changes.items():
         looped, ended = changes["looped"], changes["ended"]
         faults = (looped.value, looped.low, "loop"), (-ended.value, -ended.high, "fail to end")

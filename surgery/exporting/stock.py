@@ -1,5 +1,6 @@
 """Write a bundled checkpoint as a stock one, a block at a time."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,9 @@ def _keys_of_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
 
 def write_stock(source: Source, model_type: str, folder: Path, runtime: Runtime) -> list[Gap]:
     reader, model = TensorReader(source), source.architecture
-    rewriter, dtype = TARGETS[model_type](reader), reader.read(model.embedding_weight).dtype
+    # An embedding or a norm may have been saved in float32, beside blocks in 16 bits.
+    largest = max(reader.names(0), key=lambda name: math.prod(reader.shape(name)))
+    rewriter, dtype = TARGETS[model_type](reader), reader.read(largest).dtype
 
     def read(layer: int | None, prefix: str) -> Tensors:
         names = reader.names(layer)

@@ -53,7 +53,7 @@ class LatentAttention(nn.Module):
             latent = (normed * self.latent_gain).to(latent)
         rotary = latent[..., :0]
         if shape.rope_dim and position_embeddings is not None:
-            columns = (self.rope_frequencies.long() * self._columns_a_frequency).repeat(2)
+            columns = (self.rope_frequencies.round().long() * self._columns_a_frequency).repeat(2)
             cos, sin = (table[..., columns] for table in position_embeddings)
             query = rotate(query, cos, sin).to(latent)
             rotary = rotate(self.rope_proj(hidden_states)[:, None], cos, sin).to(latent)

@@ -78,10 +78,13 @@ LAYOUTS = {
         is_variant=True,
     ),
     "planned": Layout(
-        lambda _: FIT | {"layers": "0: heads 1; 1: window 3 heads 2"}, quick=tiny.UNLIKE, config=NO_LINEAR
+        lambda _: FIT | {"layers": "0: heads 1; 1: window 3 heads 2"},
+        quick=tiny.UNLIKE,
+        config=NO_LINEAR,
+        is_variant=True,
     ),
     "uneven": Layout(lambda _: FIT | {"layers": "1: heads 2"}, config=NO_LINEAR, is_variant=True),
-    "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE, config=NO_LINEAR),
+    "random first": Layout(random_linear={0: {}}, quick=tiny.UNLIKE, config=NO_LINEAR, is_variant=True),
     "random last": Layout(random_linear={1: PLAIN}, config=NO_LINEAR, is_variant=True),
     "random all": Layout(random_linear={0: PLAIN, 1: {}}, config=NO_LINEAR, is_variant=True),
 }

@@ -11,7 +11,7 @@ import torch
 import surgery
 from surgery.checkpoint.source import Source
 from tests import tiny
-from tests.battery.cases import rows
+from tests.battery.cases import LAYOUTS, rows
 from tests.released.test_checkpoints import CHECKPOINTS, FROZEN, frozen_logits
 
 FRESH_PROCESS = """
@@ -67,8 +67,13 @@ def folders(request, built):
     def first(family, name):
         return name in ("gqa", "latent", "linear and gqa", "window") and family in ("llama", "gpt2", "gemma2")
 
+    def repeats(family, name):
+        """A fit writes the modules that pooling does, and a variant those of other layouts."""
+        return family != "llama" and (name == "fit" or LAYOUTS[name].is_variant)
+
     wanted = request.param != "the rest"
-    return [built(family, name).folder for family, name, _ in rows() if first(family, name) == wanted]
+    cases = [(family, name) for family, name, _ in rows() if not repeats(family, name)]
+    return [built(*case).folder for case in cases if first(*case) == wanted]
 
 
 def test_outputs_and_frozen_checkpoints_load_with_their_own_code(folders):

@@ -112,3 +112,13 @@ def test_a_paged_cache_and_reading_in_both_directions_are_refused(built, layout)
             position_embeddings=model.model.rotary_emb(torch.zeros(1), torch.zeros(1, 1)),
             past_key_values=object(),
         )
+
+
+@torch.no_grad()
+def test_the_average_of_equal_checkpoints_is_the_same_latent_model(built):
+    model = tiny.load(built("llama", "latent").folder)
+    before = model(TOKENS).logits
+    for buffer in (block.self_attn.rope_frequencies for block in model.model.layers):
+        buffer.add_(1e-6 - 2e-6 * (buffer > 0))  # as sums of tenths leave them
+    assert any(block.self_attn.rope_frequencies.max() > 0.5 for block in model.model.layers)
+    assert_close(model(TOKENS).logits, before)

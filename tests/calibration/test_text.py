@@ -71,6 +71,7 @@ def test_bos_starts_every_sequence_where_the_tokenizer_adds_it(llama, text):
 
 
 @pytest.mark.families("llama")
+@pytest.mark.unlike_families
 def test_with_no_data_the_fit_beats_pooling(source, text):
     surgery.convert(source, groups=2, output="mean")
     surgery.convert(source, tokens=2048, output="fit", **FIT)

@@ -45,6 +45,32 @@ def model(tmp_path):
     return tiny.save(tiny.build("llama", **PLAIN), tmp_path / "model", chat=True)
 
 
+def test_a_fit_moves_little_more_than_its_checkpoint_and_a_dry_run_counts_it(text, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 3}
+    source = tiny.save(tiny.build("llama", **PLAIN, **sizes).bfloat16(), tmp_path / "wide")
+    checkpoint = (source / "model.safetensors").stat().st_size
+
+    def moved(**more):
+        settings = {"groups": 2, "method": "fit", "data": text, "overwrite": True} | TEXT | THERE | more
+        with pretend.Rules() as rules:
+            surgery.convert(source, **settings)
+        return rules.moved_bytes, surgery.convert(source, **settings, dry_run=True).estimate.transfer_bytes
+
+    (layer_pass, predicted), (tuned, predicted_tuned) = moved(tune=False), moved()
+    print(
+        f"The layer pass moved {layer_pass / checkpoint:.2f} checkpoints, and with tuning "
+        f"{tuned / checkpoint:.2f}."
+    )
+    assert layer_pass <= 3 * checkpoint
+    assert predicted == pytest.approx(layer_pass, rel=0.35)
+    assert predicted_tuned == pytest.approx(tuned, rel=0.35)
+
+    monkeypatch.setattr(activations, "ACTIVATION_SHARE_OF_DEVICE", 0)
+    spilled, predicted = moved(tune=False)
+    assert spilled > 3 * checkpoint
+    assert predicted == pytest.approx(spilled, rel=0.35)
+
+
 def test_the_rules_catch_faults(rules):
     there = torch.ones(2, 2, device=pretend.NAME)
     with pytest.raises(RuntimeError, match="two devices"):
@@ -56,7 +82,13 @@ def test_the_rules_catch_faults(rules):
             there.double()
 
 
-@pytest.mark.parametrize("method", METHODS)
+# CUDA differs only in solving on the device, so fewer methods run as it.
+RUNS = [("as MPS", method) for method in METHODS] + [
+    ("as CUDA", method) for method in ("fit", "latent", "linear")
+]
+
+
+@pytest.mark.parametrize(("rules", "method"), RUNS, indirect=["rules"])
 def test_a_method_gives_what_it_does_on_the_cpu(model, text, method, rules):
     settings = METHODS[method] | TEXT | {"data": text, "dtype": "float32"}
     on_cpu, there = (
@@ -117,35 +149,3 @@ def test_a_recipe_and_a_sweep(model, text, rules, tmp_path):
     assert surgery.run("gqa-fit", model, **brief).evaluations[0].device.startswith(pretend.NAME)
     (tmp_path / "sweep.yaml").write_text("points: [{groups: 1}]")
     assert [point.error for point in surgery.sweep(model, recipe="sweep.yaml", **brief).points] == [None] * 3
-
-
-def test_a_fit_moves_little_more_than_its_checkpoint_and_a_dry_run_counts_it(text, tmp_path, monkeypatch):
-    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 3}
-    source = tiny.save(tiny.build("llama", **PLAIN, **sizes).bfloat16(), tmp_path / "wide")
-    checkpoint = (source / "model.safetensors").stat().st_size
-
-    def moved(**more):
-        settings = (
-            {"groups": 2, "method": "fit", "data": text, "overwrite": True}
-            | TEXT
-            | {"tokens": 512}
-            | THERE
-            | more
-        )
-        with pretend.Rules() as rules:
-            surgery.convert(source, **settings)
-        return rules.moved_bytes, surgery.convert(source, **settings, dry_run=True).estimate.transfer_bytes
-
-    (layer_pass, predicted), (tuned, predicted_tuned) = moved(tune=False), moved()
-    print(
-        f"The layer pass moved {layer_pass / checkpoint:.2f} checkpoints, and with tuning "
-        f"{tuned / checkpoint:.2f}."
-    )
-    assert layer_pass <= 3 * checkpoint
-    assert predicted == pytest.approx(layer_pass, rel=0.35)
-    assert predicted_tuned == pytest.approx(tuned, rel=0.35)
-
-    monkeypatch.setattr(activations, "ACTIVATION_SHARE_OF_DEVICE", 0)
-    spilled, predicted = moved(tune=False)
-    assert spilled > 3 * checkpoint
-    assert predicted == pytest.approx(spilled, rel=0.35)

@@ -203,3 +203,12 @@ def test_an_export_that_16_bits_damage_is_served_in_float32(out, monkeypatch):
     monkeypatch.setattr("surgery.exporting.stage.KL_CEILING", 1e-9)
     assert "--dtype float32" in surgery.export("pooled", output=out).serve["vllm"][0]
     assert 'MODEL, dtype="float32"' in (out / "README.md").read_text()
+
+
+def test_an_embedding_in_float32_leaves_the_rest_of_an_export_in_16_bits(out):
+    source = tiny.save(tiny.build("gpt_neox").bfloat16(), "source")
+    tiny.edit_tensors(
+        source, lambda found: {n: t.float() if "embed_in" in n else t for n, t in found.items()}
+    )
+    surgery.export(surgery.convert(source, groups=2).output, output=out)
+    assert {tensor.dtype for tensor in tiny.tensors(out).values()} == {torch.bfloat16}

@@ -50,6 +50,7 @@ def test_it_beats_pooling_in_the_same_architecture(source, text, other_text, tmp
 
 
 @pytest.mark.families("llama", "gpt2")
+@pytest.mark.unlike_families
 def test_a_grouped_model_is_fitted_further(family, source, text, other_text):
     surgery.convert(source, groups=2, output="two")
     surgery.convert("two", groups=1, output="mean")
@@ -119,6 +120,7 @@ def test_the_same_seed_gives_the_same_weights(llama, text, tmp_path):
 
 
 @pytest.mark.families("llama", "gpt2")
+@pytest.mark.unlike_families
 def test_text_of_one_repeated_token_gives_finite_weights(source, text, out):
     text.write_text("a" * 4000)
     result = surgery.convert(source, groups=2, data=text, output=out, **FIT)

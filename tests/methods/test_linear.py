@@ -80,6 +80,7 @@ def test_a_share_takes_the_layers_that_matter_least(job, out, idle):
 
 
 @pytest.mark.families("llama")
+@pytest.mark.unlike_families
 def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, capsys):
     flags = ["--linear-layers", "50%", "--data", str(text), "--tokens", "512", "--dtype", "bfloat16"]
     main(["convert", str(source), *flags, "--value-heads", "4"], standalone_mode=False)

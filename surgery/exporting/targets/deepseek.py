@@ -70,7 +70,9 @@ class DeepSeek(ExportTarget):
             return F.pad(heads, (0, 0, 0, self._head_dim - shape.head_dim))
 
         spacing = shape.head_dim // shape.rope_dim
-        if take("rope_frequencies").tolist() != list(range(0, spacing * shape.rope_dim // 2, spacing)):
+        if take("rope_frequencies").round().tolist() != list(
+            range(0, spacing * shape.rope_dim // 2, spacing)
+        ):
             raise SurgeryError(
                 f"{DEEPSEEK} spaces its frequencies evenly, and this fit did not. Convert again."
             )
