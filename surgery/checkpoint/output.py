@@ -1,7 +1,8 @@
 """Write an output folder atomically, without ever deleting a user's own files. No torch."""
 
+import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from surgery.common.json_yaml import read_json, write_json
 from surgery.common.units import format_bytes
 from surgery.errors import SurgeryError
 
+SWEEP_POINTS = "points.json"
 STAGE_PREFIX = "stage-"  # of the folders of a recipe's earlier models
 
 
@@ -75,7 +77,10 @@ class Output:
             raise SurgeryError(
                 f"{path} holds a model, which a report never replaces. Choose another folder with -o."
             )
-        return cls.choose(path, source, overwrite or (verb is not None and verb == continues))
+        output = cls.choose(path, source, overwrite or (verb is not None and verb == continues))
+        if not overwrite:
+            output.refuse_other_work([SWEEP_POINTS] if continues else [])
+        return output
 
     @property
     def staging(self) -> Path:
@@ -101,6 +106,17 @@ class Output:
                     _remove(path)
             finally:
                 shutil.rmtree(self.staging, ignore_errors=True)
+
+    def refuse_other_work(self, own: Collection[str] = ()) -> None:
+        """Finishing would delete what another kind of command has saved. `own` names states and stages."""
+        names = (
+            re.search(rf"{STAGE_PREFIX}\d+|^\w+\.json$", path.name) for path in self.unfinished.glob("*")
+        )
+        if any(name[0] not in own for name in names if name):
+            raise SurgeryError(
+                f"{self.unfinished} holds the unfinished work of another command. Give another -o to keep "
+                "it, or use --overwrite alone to discard it."
+            )
 
     def discard_work(self) -> None:
         """But for that of a recipe's earlier stages. What names a save goes before the save."""

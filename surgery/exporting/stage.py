@@ -43,6 +43,8 @@ def export_checkpoint(
     tools = LlamaCppTools.find(settings.llama_cpp, quant) if settings.gguf else None
     path = path or default_output(source.folder, f"{name}-{'gguf' if tools else 'stock'}")
     output, runtime = Output.choose(path, source.folder, overwrite), Runtime.choose(settings.device)
+    if not overwrite:
+        output.refuse_other_work()
     gguf = f"{name}-{quant}.gguf" if tools else None
     result = Export(source.name, str(output.path), form, gguf and str(output.path / gguf), [], 0)
     # On disk at the fullest moment: any stock form, and a GGUF file before and after it is corrected.

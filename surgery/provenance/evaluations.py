@@ -1,5 +1,6 @@
 """The evaluations in a record. Each names what it judged, and is void if that changes. No torch."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -19,8 +20,12 @@ class Judged:
 
     @classmethod
     def of(cls, model: Checkpoint) -> "Judged | None":
-        is_ours = not model.revision and (model.folder / RECORD).is_file()
-        return cls(model, _stamps(model)) if is_ours and not (model.folder / RECORD).is_symlink() else None
+        with suppress(SurgeryError):
+            if not (model.revision or (model.folder / RECORD).is_symlink()) and provenance.earlier_stages(
+                model
+            ):
+                return cls(model, _stamps(model))
+        return None
 
     def why_no_verdict(self, baseline: Checkpoint, result: Evaluation) -> str | None:
         """A card's verdict is against the model's original source, at the context that it was made for."""

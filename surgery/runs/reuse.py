@@ -1,11 +1,10 @@
 """Decide which of a recipe's stages have finished with the inputs that it has now. No torch."""
 
-import re
 import shutil
 from collections.abc import Callable, Iterable
 
 from surgery.checkpoint.files import RECORD
-from surgery.checkpoint.output import STAGE_PREFIX, Output
+from surgery.checkpoint.output import Output
 from surgery.errors import SurgeryError
 from surgery.provenance import migrations
 from surgery.provenance import record as provenance
@@ -57,14 +56,9 @@ def drop_work(later: list[Output]) -> None:
 
 
 def refuse_other_work(jobs: dict[int, StageJob]) -> None:
-    """Finishing would delete what another kind of command has saved for the same output."""
     last = jobs[max(jobs)]
     own = {job.output.path.name for job in jobs.values() if job is not last}
     if isinstance(last, TrainingJob) or last.settings.calibrates:
         own.add(TRAINING_STATE if isinstance(last, TrainingJob) else FIT_STATE)
-    names = (path.name for path in last.output.unfinished.glob("*"))
-    saved = {found[0] for name in names if (found := re.search(rf"{STAGE_PREFIX}\d+|^\w+\.json$", name))}
-    if saved - own and not last.may_discard:
-        raise SurgeryError(
-            f"{last.output.unfinished} holds the unfinished work of another command. {KEEP_IT}"
-        )
+    if not last.may_discard:
+        last.output.refuse_other_work(own)

@@ -129,3 +129,11 @@ def test_layers_whose_hidden_states_were_not_saved_are_kept(interrupted, out):
     assert surgery.convert(**interrupted, resume=True).calibration.resumed_from_layer == 1
     surgery.convert(**interrupted | {"output": "unbroken"})
     assert_close(tiny.logits(out), tiny.logits(Path("unbroken")), atol=1e-2, rtol=0)
+
+
+def test_no_other_verb_deletes_the_saved_work(interrupted, gpt2):
+    pooled, out = surgery.convert(gpt2, groups=1, output="pooled").output, interrupted["output"]
+    for verb in (surgery.export, surgery.eval, surgery.sweep, surgery.uptrain):
+        with pytest.raises(surgery.SurgeryError, match="unfinished work of another command"):
+            verb(gpt2 if verb is surgery.sweep else pooled, output=out)
+    assert surgery.convert(**interrupted).calibration.resumed_from_layer == 1

@@ -4,14 +4,13 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from surgery.checkpoint.output import Output
+from surgery.checkpoint.output import SWEEP_POINTS, Output
 from surgery.provenance import migrations
 from surgery.provenance.inputs import Inputs
 from surgery.provenance.unfinished import StateFile
 from surgery.results.evaluation import Evaluation
 
 FORMAT_VERSION = 2
-NAME = "points.json"
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class SweepState:
                 shutil.rmtree(scratch)
         # An unfinished run's file has all the points that still count, so the report's are then ignored.
         elif folder := next(
-            (each for each in (output.unfinished, output.path) if (each / NAME).is_file()), None
+            (each for each in (output.unfinished, output.path) if (each / SWEEP_POINTS).is_file()), None
         ):
             self.points = _file(folder).read(migrations.sweep_points).points
 
@@ -51,4 +50,4 @@ class SweepState:
 
 
 def _file(folder: Path) -> StateFile[_Saved]:
-    return StateFile(folder / NAME, FORMAT_VERSION, _Saved, {})
+    return StateFile(folder / SWEEP_POINTS, FORMAT_VERSION, _Saved, {})
