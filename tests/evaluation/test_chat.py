@@ -79,11 +79,3 @@ def test_rows_that_stop_leave_the_batch_and_the_rest_go_on_as_they_would_alone(f
         model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist() for prompt in prompts
     ]
     assert greedy(model, prompts, 12, stops) == alone
-
-
-def test_replies_that_the_baseline_never_ends_are_no_pass(chatty, monkeypatch):
-    monkeypatch.setattr(
-        "surgery.evaluation.chat.greedy", lambda _, prompts, *__: [[5, 6, 7] for _ in prompts]
-    )
-    verdict = surgery.eval(chatty, baseline=chatty, **QUICK).verdict
-    assert verdict.decision == "borderline" and "endings are unchecked" in verdict.reasons[0]

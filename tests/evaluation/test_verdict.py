@@ -29,7 +29,11 @@ def invoke(*words):
 def test_a_model_ships_beside_itself_and_probes_that_it_fails_say_nothing():
     model = tiny.save(tiny.build("llama", max_position_embeddings=256), "model", chat=True)
     result = surgery.eval(model, baseline=model, seq_len=32, **QUICK)
-    assert (result.verdict.decision, result.context, result.worst_kl) == ("ship", 256, 0)
+    assert (result.context, result.worst_kl, result.baseline.chat.ended) == (256, 0, 0)
+    assert result.verdict.decision == "borderline" and "unchecked" in result.verdict.reasons[0]
+    assert (
+        surgery.eval(model, baseline=model, seq_len=32, **QUICK | {"chat": False}).verdict.decision == "ship"
+    )
     assert set(result.kl_by_kind) == {"prose", "technical", "code", "chat", "long context"}
     assert "facts" in result.recall_kept[-1].says_nothing
     assert any("say nothing" in reason for reason in result.verdict.reasons)
@@ -95,7 +99,7 @@ def test_a_baselines_results_are_reused_until_its_weights_change(out, monkeypatc
 @pytest.fixture(scope="module")
 def clean():
     model = Measurements("model", 1.0, 1, 1, 0)
-    blank = Evaluation(model, model, 0.0, 0.0, 1.0, None, "text", 32, 1, 1, None, "cpu", "float32")
+    blank = Evaluation(model, "text", 32, 1, "float32", baseline=model, kl=0.0)
     return replace(blank, context=4096, cache_share=0.5, kl_intervals={"code": Interval(0.05, 0.04, 0.06)})
 
 
