@@ -140,7 +140,7 @@ class Checkpoint:
         """Of a sample of the same, which takes no time."""
         return sampled_digest([self.folder / CONFIG, *self.weight_files()])
 
-    @property
+    @cached_property
     def tokenizer_digest(self) -> str:
         """With the chat template and the generation config."""
         return files_digest(path for path in self.side_files() if not any(map(path.match, LICENCES)))

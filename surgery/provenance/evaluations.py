@@ -20,10 +20,10 @@ class Judged:
 
     @classmethod
     def of(cls, model: Checkpoint) -> "Judged | None":
+        if model.revision or (model.folder / RECORD).is_symlink():
+            return None
         with suppress(SurgeryError):
-            if not (model.revision or (model.folder / RECORD).is_symlink()) and provenance.earlier_stages(
-                model
-            ):
+            if provenance.earlier_stages(model):
                 return cls(model, _stamps(model))
         return None
 
@@ -36,10 +36,8 @@ class Judged:
             is_origin = not provenance.earlier_stages(baseline)
         if not is_origin:
             return f"{baseline.name} is not its original source, {origin['model']}"
-        context, is_paired = (
-            provenance.recorded_context(self.model),
-            result.model.cache_bytes_per_source_token,
-        )
+        context = provenance.recorded_context(self.model)
+        is_paired = result.model.cache_bytes_per_source_token
         if context and (result.context or 0) < context and not is_paired:
             return f"it was made for {context:,} tokens"
         return None
