@@ -24,7 +24,7 @@ from surgery.inference.reserved_cache import reserved_cache
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.modeling.linear_state import StateLayer
-from surgery.modeling.window_attention import WindowLayer
+from surgery.modeling.window_cache import WindowLayer
 from surgery.plans.request import resolve
 from surgery.settings.convert import ConvertSettings
 

@@ -84,6 +84,7 @@ def convert(
     window_layers: str | Sequence[int] | None = None,
     window: int | str | None = None,
     sink: Sink | None = None,
+    tensor_parallel: int | None = None,
     context: int | str | None = None,
     engine: EngineName | None = None,
     seed: int = 0,

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from surgery.architecture.cache_size import DEFAULT_CONTEXT, CacheSize
 from surgery.architecture.supported import family_of
-from surgery.architecture.vllm_backend import head_sizes, runs_in_backend
+from surgery.architecture.vllm_backend import head_counts, runs_in_backend
 from surgery.errors import SurgeryError
 from surgery.modeling.families import LINEAR_LAYER
 from surgery.modeling.family import Family, HeadNorms, Packing
@@ -245,8 +245,10 @@ class Architecture:
 
     def cache_size(self, dtype: str) -> CacheSize:
         """Of an encoder-decoder, for as many source tokens as target tokens."""
-        layers = [(shape.cache_bytes(1, DTYPE_BYTES[dtype]), shape.sliding_window) for shape in self.shapes]
-        return CacheSize(list(layers), self.state_bytes(dtype))
+        parts = (part for shape in self.shapes for part in shape.cached_parts)
+        return CacheSize(
+            [(size * DTYPE_BYTES[dtype], window) for size, window in parts], self.state_bytes(dtype)
+        )
 
     def state_bytes(self, dtype: str) -> int:
         """What one sequence holds at any length."""
@@ -291,7 +293,7 @@ class Architecture:
             config.pop("per_layer_config", None)
             if runs_in_backend(self.family, shapes):
                 config["auto_map"]["AutoModel"] = f"modeling_surgery.{model_class}Base"
-                config |= head_sizes(shapes, self.head_dim)
+                config |= head_counts(shapes)
         return self.read(self.name, config)
 
 

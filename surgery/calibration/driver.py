@@ -12,9 +12,10 @@ from torch import Tensor
 from surgery.architecture.model import Architecture
 from surgery.calibration.held_out import HeldOutScores
 from surgery.calibration.layerwise import LayerwisePass
-from surgery.calibration.state import FitState
+from surgery.calibration.state import FitProgress, FitState
 from surgery.calibration.tuning import Tuner, tuning_cost
 from surgery.common.progress import say
+from surgery.common.runtime import Runtime
 from surgery.common.units import format_duration
 from surgery.inference.block_loader import BlockLoader
 from surgery.inference.model_heads import read_head
@@ -22,6 +23,7 @@ from surgery.inference.quality import mean
 from surgery.inference.runner import BlockRunner, Visit
 from surgery.results.calibration import Calibration, LayerReport, Tuning
 from surgery.settings.convert import ConvertSettings
+from surgery.text.batches import CalibrationText
 from surgery.text.fitting import FitText
 
 # The tensors that differ from the source's in a block, or with None, outside the blocks.
@@ -80,23 +82,31 @@ def calibrate(
         tuner = Tuner(replace(runner, loader=loader), state.tensors, norm, head, kl)
         scores, tuning = _best_share(tuner, tuner.tune(unseen or text, source, deadline), scores, score)
 
-    return tuner.tensors if tuning and tuning.kept else new_tensors, Calibration(
+    found = calibration_of(text, scores, runner.runtime, saved, texts.omitted.warnings())
+    tensors = tuner.tensors if tuning and tuning.kept else new_tensors
+    return tensors, replace(found, resumed_from_layer=first, tuning=tuning)
+
+
+def calibration_of(
+    text: CalibrationText, scores: HeldOutScores, runtime: Runtime, saved: FitProgress, warnings: list[str]
+) -> Calibration:
+    return Calibration(
         data=text.name,
         data_sha256=text.digest,
         tokens=text.tokens,
         held_out_tokens=sum(map(len, text.sequences("held_out"))),
         seq_len=text.seq_len,
-        device=str(runner.runtime.device),
-        dtype=runner.runtime.dtype_name,
-        resumed_from_layer=first,
+        device=str(runtime.device),
+        dtype=runtime.dtype_name,
+        resumed_from_layer=0,
         **scores.figures(),
         context=text.span,
         curve=saved.curve,
         runtimes=saved.runtimes,
         layers=saved.reports,
-        tuning=tuning,
+        tuning=None,
         ranking=saved.ranking or None,
-        warnings=texts.omitted.warnings(),
+        warnings=warnings,
     )
 
 

@@ -14,7 +14,7 @@ from surgery.results.estimate import Estimate
 from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push
 from surgery.results.inspection import GroupOption, Inspection
-from surgery.results.planning import PlannedLayer, Planning, TriedPlan
+from surgery.results.planning import PlannedLayer, Planning
 from surgery.results.recipes import RecipeList, Run
 from surgery.results.sweep import Sweep
 from surgery.results.training import Uptraining
@@ -65,7 +65,7 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         line(f"Its stock {result.exported.model_type} form is in {result.exported.output}.")
     elif result.export and result.export.model_type:
         line(f"`surgery export` can rewrite it as stock {result.export.model_type}.")
-    elif result.export:
+    elif result.export and not result.serve:
         line(f"It does not export to a stock architecture. {result.export.obstacle}")
     if result.plan:
         _planning(result.plan)
@@ -120,12 +120,10 @@ def _sizes(result: Conversion) -> None:
 
 def _search(result: Calibration, chosen: list[int]) -> None:
     if result.ranking:
-        rows = [
-            [str(r.layer), f"{r.kl:.4f}", f"{r.recall_kl:.4f}", _tick(r.layer in chosen)]
-            for r in result.ranking
-        ]
-        table(["Layer", "KL with a stand-in", "On recall", "Converted"], rows)
-    records([{"Layers searched": str(len(point.layers))} | _losses(point) for point in result.curve])
+        rows = [[str(r.layer), f"{r.kl:.4f}", _tick(r.layer in chosen)] for r in result.ranking]
+        table(["Layer", "Estimated loss", "Converted"], rows)
+    for_steps = enumerate(result.curve, start=1)
+    records([{"Step of the search": str(number)} | _losses(point) for number, point in for_steps])
 
 
 def _planning(plan: Planning) -> None:
@@ -134,16 +132,16 @@ def _planning(plan: Planning) -> None:
         return cells | {"Estimated loss": None if each.cost is None else f"{each.cost:.4f}"}
 
     records(list(map(row, plan.layers)))
-    records([{"Run with rough layers": p.name, **_losses(p), "Chosen": _tick(p.chosen)} for p in plan.tried])
+    records([{"Budget": f"{each.cache_share:.1%}", "Estimated KL": f"{each.kl:.3f}"} for each in plan.curve])
     line(
-        f"Planning took {format_duration(plan.seconds)}. A sequence takes {format_bytes(plan.cache_bytes)}, "
+        f"The search took {format_duration(plan.seconds)}. A sequence takes {format_bytes(plan.cache_bytes)}, "
         f"or {plan.cache_share:.1%} of the source's 16-bit cache. To change the plan, edit and run the "
         "output's plan.yaml."
     )
 
 
-def _losses(run: SearchPoint | TriedPlan) -> dict[str, str]:
-    kls = {"KL at the end": f"{run.kl:.4f}", "On recall": f"{run.recall_kl:.4f}"}
+def _losses(run: SearchPoint) -> dict[str, str]:
+    kls = {"KL": f"{run.kl:.4f}", "On answers": f"{run.recall_kl:.4f}"}
     return {"Cache": f"{run.cache_share:.1%}", **kls, "Recalled": f"{run.recalled:.0%}"}
 
 

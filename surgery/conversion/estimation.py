@@ -21,8 +21,9 @@ from surgery.provenance.unfinished import FIT_STATE
 from surgery.results.estimate import Estimate
 from surgery.text.batches import BATCH_TOKENS, PREFIX_SHARES
 from surgery.text.fitting import FitText
-from surgery.text.generated import Generation
-from surgery.text.spec import DEFAULT_TOKENS, search_length
+from surgery.text.generated import SAMPLING_COST, Generation
+from surgery.text.readings import READING_TOKENS
+from surgery.text.spec import DEFAULT_TOKENS, SearchSpec
 from surgery.transforms.registry import TRANSFORMS
 
 # In forward passes over the calibration text. Measured on CPUs.
@@ -30,8 +31,8 @@ FIT_COST, CHECKING_COST, TUNING_COST = 3, 0.9, 5  # checking is all that is done
 SOLVING_COST = 1  # which 16-bit hardware does not speed up
 OBSERVING_COST = 3.5  # nor this, which is only for the few sequences that statistics read
 UNACCELERATED_WIDTH = 300  # nor the work between products, whose share is about this over the hidden size
-SEARCH_COST, PLANNING_COST = 54, 81  # in passes over one document of the search's length
-SEARCH_ROUNDS = 8
+SEARCH_COST = 7  # for each of its documents
+SEARCH_ROUNDS = 22
 STREAM_COPIES = 36  # of the hidden stream in each layer, if none of it stays on the device
 FEWEST_TIMED_TOKENS, MOST_TIMED_TOKENS, TIMED_STEP = 2**12, 2**23, 2**10
 
@@ -95,7 +96,9 @@ class _Fit:
         self.runtime = Runtime.choose(job.settings.device, job.settings.dtype)
         self.text, self._size = FitText(job.source, job.settings, self.runtime), ModelSize.of(self._model)
         self._output, self._itemsize = _output_bytes(job), DTYPE_BYTES[self._model.dtype]
-        self._searches = bool(job.request.candidates) or job.settings.has_budget
+        self._searches = (
+            bool(job.request.candidates) or job.settings.has_budget or job.settings.only_summarises
+        )
         self._distils = job.settings.tune and job.settings.changes_weights
         hidden, width = self._model.hidden, self._model.mlp_width
         self._new_bytes = (
@@ -135,14 +138,15 @@ class _Fit:
         settings, spec, converted = self._settings, self.text.spec, self._job.converted
         length = (spec if settings.data else self.text.default_spec or spec).length
         forward = self._size.flops(spec.tokens, spec.length, with_head=False)
-        passes = FIT_COST if settings.changes_weights else CHECKING_COST
+        passes = FIT_COST if settings.changes_weights else 0 if settings.only_summarises else CHECKING_COST
         flops = forward * (passes + TUNING_COST * tuning_cost(length) if self._distils else passes)
         shapes = (shape for shape in converted.shapes if shape.convertible)
         flops += spec.tokens * sum(TRANSFORMS[type(shape)].extra_flops(converted, shape) for shape in shapes)
         if self._searches:
-            searched = search_length(self._model, settings)
-            document = self._size.flops(searched, searched, with_head=False)
-            flops += document * (PLANNING_COST if settings.has_budget else SEARCH_COST)
+            search = SearchSpec.of(self._model, settings)
+            flops += SEARCH_COST * sum(self._size.flops(each, each) for each in search.lengths)
+            if self.text.has_room_to_write:
+                flops += SAMPLING_COST * self._size.flops(search.passages * READING_TOKENS)
         observed = min(1, OBSERVED_SEQUENCES * length / spec.tokens)
         return flops, forward * (SOLVING_COST + OBSERVING_COST * observed) if settings.changes_weights else 0
 

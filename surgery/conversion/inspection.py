@@ -7,7 +7,8 @@ from typing import Any
 from surgery.architecture.cache_size import ROUNDED_SHARES
 from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.conversion.planning import checked_request
-from surgery.engines.vllm import USABLE_MEMORY, Vllm, loads_in_parallel
+from surgery.engines.base import loads_in_parallel
+from surgery.engines.vllm import USABLE_MEMORY, Vllm
 from surgery.errors import SurgeryError
 from surgery.plans.heads import grouped_shapes, valid_groups
 from surgery.plans.latent import default_rope_dim

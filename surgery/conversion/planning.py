@@ -1,12 +1,13 @@
 """Work out a conversion from the config alone, so that a refusal comes before any download. No torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.engines.registry import ENGINES
+from surgery.planner.allocation import Costs, best_within
 from surgery.planner.menu import Menu
 from surgery.plans.request import Request, resolve
 from surgery.plans.wording import folder_name
@@ -58,7 +59,11 @@ def checked_request(source: Architecture, settings: ConvertSettings) -> Request:
     request = resolve(source, settings)
     if settings.calibrates:
         TextSpec.for_fit(source, settings)
-    if settings.has_budget:  # until the planner has run, any plan within the budget stands in
-        return request.with_entries(Menu(source, settings).provisional())
+    if settings.has_budget:  # until the search has run, any choice within the budget stands in
+        (menu := Menu.of(request)).require_reachable()
+        even = Costs({(layer, head): head + layer % 2 / 2 + 1 for layer, head in menu.units})
+        choice = best_within(menu, even, min(menu.budget, menu.whole - 1))
+        assert choice is not None
+        return replace(request, converted=source.with_shapes(choice.changes(menu)))
     ENGINES[settings.engine].require(request.converted, layers_known=not request.candidates)
     return request

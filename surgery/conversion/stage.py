@@ -21,8 +21,8 @@ from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.planning import ConvertJob
 from surgery.conversion.warnings import conversion_warnings
-from surgery.engines.base import Serving
-from surgery.engines.registry import ENGINES, serve_commands
+from surgery.engines.base import Engine, Serving
+from surgery.engines.registry import serve_commands
 from surgery.engines.stock_forms import find_route
 from surgery.methods.layer import Layer
 from surgery.plans.request import Request
@@ -118,11 +118,13 @@ def _describe(job: ConvertJob, calibration: Calibration | None) -> Conversion:
 
 
 def _serving(job: ConvertJob) -> Serving:
-    return Serving(job.request.context, job.settings.cache_dtype or provenance.cache_dtype(job.source))
+    cache_dtype = job.settings.cache_dtype or provenance.cache_dtype(job.source)
+    return Serving(job.request.context, cache_dtype, gpus=job.settings.tensor_parallel or 1)
 
 
 def _cache_shape(model: Architecture, request: Request) -> CacheShape:
-    engine = request.settings.engine
+    engine, gpus = request.engine, request.settings.tensor_parallel or 1
+    in_engine = engine.cache_bytes(model.shapes, request.context, gpus=gpus)
     return CacheShape(
         attention=model.largest_shape.label,
         kv_heads=model.largest_shape.cached_heads,
@@ -133,7 +135,7 @@ def _cache_shape(model: Architecture, request: Request) -> CacheShape:
         description=describe_layers(model),
         cache_bytes=model.cache_size(model.dtype).at(request.context),
         windows=model.sliding_windows,
-        engine_cache_bytes=ENGINES[engine].cache_bytes(model.shapes, request.context) if engine else None,
+        engine_cache_bytes=None if type(engine) is Engine else in_engine,
     )
 
 

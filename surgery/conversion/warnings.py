@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from surgery.architecture.model import Architecture
 from surgery.conversion.planning import ConvertJob
+from surgery.engines.base import loads_in_parallel
 from surgery.engines.registry import ENGINES
-from surgery.engines.vllm import loads_in_parallel
 from surgery.plans.heads import grouped_shapes, valid_groups
 from surgery.results.calibration import Calibration, SearchPoint
 from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
-from surgery.text.spec import search_length
+from surgery.text.spec import SearchSpec
 
 RUINED = (
     "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until "
@@ -27,10 +27,10 @@ def conversion_warnings(job: ConvertJob, calibration: Calibration | None) -> Ite
     if calibration:
         yield from calibration.warnings
         yield _too_much(calibration, exact_search=not settings.changes_weights)
-        searched, context = search_length(model, settings), job.request.context
+        searched, context = max(SearchSpec.of(model, settings).lengths), job.request.context
         if (settings.has_budget or calibration.curve) and searched < context:
             yield (
-                f"The layers were chosen on {searched:,} tokens, and may lose more at {context:,}. "
+                f"The search read {searched:,} tokens at a time, and the model may lose more at {context:,}. "
                 f"Check recall with `surgery eval --context {context}`."
             )
     if settings.groups:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.modeling.layer_shape import LayerShape
+from surgery.modeling.window_shape import FITTED
 from surgery.results.export import Route
 
 BUNDLED_CODE = "bundled code"  # the form of a model that is loaded as it is
@@ -22,12 +23,14 @@ class Serving:
     context: int
     cache_dtype: str | None = None
     needs_float32: bool = False
+    gpus: int = 1
 
 
 class Engine:
     name = version = "transformers"
     tested_forms: tuple[str, ...] = ()  # those that `make test-engines` compares with transformers
     mixes_layers = True  # whether every layer may have any shape of its own
+    pads_heads = False  # whether a layer's groups of heads take whole units
     needs_even_spacing = False  # of the softmax layers among linear ones
     latent: tuple[int, int] | None = None  # the only latent and rotary key that it takes
     export_suffix = ""  # of the folder of the form that it loads
@@ -49,13 +52,24 @@ class Engine:
             return None
         return f"That {self.version} loads {form} was read from its source, and has not been run."
 
-    def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1) -> int:
+    def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1, gpus: int = 1) -> int:
         """Of one sequence while it decodes, with keys and values in that share of 16 bits."""
         cached = sum(shape.cache_bytes(context, 2) for shape in shapes)
         return round(share * cached) + sum(shape.state_bytes(2) for shape in shapes)
 
+    def is_quick(self, shapes: Sequence[LayerShape], context: int, gpus: int) -> bool:
+        """Whether it serves these layers without many more kernels and cache groups than usual."""
+        return True
+
+    def require_parallel(self, model: Architecture, gpus: int) -> None:
+        if not loads_in_parallel(model, gpus):
+            raise SurgeryError(
+                f"The {model.query_heads} query and {model.largest_shape.cached_heads} K/V heads of "
+                f"{model.name} do not divide among {gpus} GPUs. Change --tensor-parallel."
+            )
+
     def default_sink(self, model: Architecture, has_budget: bool) -> str:
-        return "first"
+        return FITTED if has_budget else "first"
 
     def worth_converting(self, count: int, layers: int) -> int:
         """The fewest of a model's layers that save as much as `count` of them do."""
@@ -77,5 +91,7 @@ def stock_sink(model: Architecture) -> str:
     return "logit" if model.family.title in LOGIT_FAMILIES else "none"
 
 
-def rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+def loads_in_parallel(model: Architecture, gpus: int) -> bool:
+    """Query heads must split evenly, and K/V heads either split evenly or be replicated evenly."""
+    kv_heads = model.largest_shape.cached_heads
+    return model.query_heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from surgery.architecture.model import Architecture
 from surgery.engines import stock_forms as forms
-from surgery.engines.base import SCALED_LATENT, Engine, Serving, rounded_up, stock_sink
+from surgery.engines.base import SCALED_LATENT, Engine, Serving, stock_sink
 from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.linear_shape import LinearShape
+from surgery.modeling.vllm_cache import rounded_up
 from surgery.results.export import Route
 
 BLOCK, BATCH = 256, 512  # a window also holds the tokens of one batch
@@ -26,7 +27,7 @@ class LlamaCpp(Engine):
     def route(self, model: Architecture, layers_known: bool = True) -> Route:
         return forms.find_route(model, partial(_obstacles, model, layers_known))
 
-    def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1) -> int:
+    def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1, gpus: int = 1) -> int:
         held = (
             rounded_up(min(context, (shape.sliding_window or context) + BATCH), BLOCK) for shape in shapes
         )

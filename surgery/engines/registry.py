@@ -5,7 +5,12 @@ from surgery.engines.base import Engine, Serving
 from surgery.engines.llama_cpp import LlamaCpp
 from surgery.engines.vllm import Vllm
 
-ENGINES: dict[str | None, Engine] = {None: Engine(), Vllm.name: Vllm(), LlamaCpp.name: LlamaCpp()}
+ENGINES: dict[str | None, Engine] = {
+    None: Engine(),
+    Engine.name: Engine(),
+    Vllm.name: Vllm(),
+    LlamaCpp.name: LlamaCpp(),
+}
 
 
 def serve_commands(

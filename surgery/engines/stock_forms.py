@@ -27,6 +27,10 @@ SCALINGS_BY_FREQUENCY = "default", "linear", "llama3"
 
 def find_route(model: Architecture, engine_obstacles: Callable[[str], Iterable[str]] = lambda _: ()) -> Route:
     """The first form that holds the model and that the engine loads, or else the first obstacle."""
+    if any(shape.global_heads for shape in model.layers_of(WindowShape).values()):
+        return Route(
+            None, "No stock architecture has windows by head. For whole layers, give --for llama.cpp."
+        )
     if len({(type(s) is LatentShape, s.cached_numbers) for s in model.shapes if s.cached_numbers}) > 1:
         return Route(
             None, "Its layers cache different sizes, which no stock architecture holds. Convert with --for."
@@ -84,7 +88,7 @@ def _window_obstacles(model: Architecture, form: str, sinks: set[str]) -> Iterat
     if sinks.intersection(SUMMARISED_SINKS):
         sink = "none" if form == MELLUM else "logit"
         refit = f"surgery convert MODEL --sink {sink}"
-        yield f"No stock architecture keeps a window's first tokens. Refit it with `{refit}`."
+        yield f"No stock architecture has a window's summary. Refit it with `{refit}`."
     if not all(isinstance(shape, SoftmaxShape) for shape in model.shapes):
         yield f"{form} has no latent or linear layers beside windows. Use them alone, or with --groups."
     if len(set(effective_windows(model)) - {None}) > 1:

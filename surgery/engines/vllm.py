@@ -5,17 +5,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from surgery.architecture.model import Architecture
-from surgery.architecture.vllm_backend import WINDOW_FAMILIES, widening
 from surgery.engines import stock_forms as forms
-from surgery.engines.base import BUNDLED_CODE, SCALED_LATENT, Engine, Serving, rounded_up, stock_sink
+from surgery.engines.base import BUNDLED_CODE, SCALED_LATENT, Engine, Serving, stock_sink
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.layer_shape import LayerShape
+from surgery.modeling.softmax_shape import SoftmaxShape
+from surgery.modeling.vllm_cache import Entry, Units, allocate, best_units, is_divided, padded
+from surgery.modeling.window_shape import FITTED
 from surgery.results.export import Route
 
-BLOCK = 16
 # The one shape that all of its dense CUDA kernels for MLA take.
 LATENT_DIM, ROPE_DIM, LATENT_HEAD_DIM = 512, 64, 128
 CACHE_DTYPES = {"fp8": "fp8", "q4_0": "int4_per_token_head"}  # its nearest to each of ours
+# Those whose windows by head `make test-engines` also runs on two ranks.
+WINDOW_FAMILIES = "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "olmo2", "phi3"
 USABLE_MEMORY = 0.9  # of a GPU, for the weights and the cache
 
 
@@ -23,7 +26,7 @@ class Vllm(Engine):
     name, version = "vllm", "vLLM 0.36"
     tested_forms = "llama", *forms.EXPORTED, BUNDLED_CODE
     export_suffix = "-stock"
-    mixes_layers, latent = False, (LATENT_DIM, ROPE_DIM)
+    mixes_layers, pads_heads, latent = False, True, (LATENT_DIM, ROPE_DIM)
 
     def route(self, model: Architecture, layers_known: bool = True) -> Route:
         route = forms.find_route(
@@ -32,29 +35,25 @@ class Vllm(Engine):
         runs_our_code = model.bundled and "AutoModel" in model.config.get("auto_map", {})
         return Route(BUNDLED_CODE, None) if route.obstacle and runs_our_code else route
 
-    def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1) -> int:
-        """With its blocks and its padding, but not its padding of a fixed state."""
-        # Layers that differ only in their heads share one group.
-        grouped = len({(shape.state_bytes(2), shape.sliding_window) for shape in shapes}) > 1
-        widest = max(shape.cached_numbers * widening(shape) for shape in shapes)
+    def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1, gpus: int = 1) -> int:
+        if is_divided(shapes) and (units := _units(shapes, context, gpus)):
+            return round(2 * share * gpus * units.allocation.numbers)
+        entries = Counter(
+            Entry(numbers * max(1, gpus // (shape.cached_heads or 1)), window, shape.state_bytes(2))
+            for shape in shapes
+            for numbers, window in shape.cached_parts
+        )
+        found = allocate(entries, context)
+        return round(2 * share * found.numbers) + found.state_bytes
 
-        def numbers(shape: LayerShape) -> int:
-            own, block = shape.cached_numbers * widening(shape), BLOCK
-            window = shape.sliding_window or context
-            if grouped and own:  # pages are of one size, so a narrower layer's has more tokens, or padding
-                own, block = (widest, block) if widest % own else (own, block * widest // own)
-            # A window may straddle one more block.
-            return own * min(rounded_up(context, block), rounded_up(window, block) + block)
-
-        layers = Counter((2 * numbers(shape), shape.state_bytes(2), shape.sliding_window) for shape in shapes)
-        pairs = zip(_padded(list(layers.values())) if grouped else layers.values(), layers, strict=True)
-        return round(sum(count * (cache * share + state) for count, (cache, state, _) in pairs))
+    def is_quick(self, shapes: Sequence[LayerShape], context: int, gpus: int) -> bool:
+        return not (units := _units(shapes, context, gpus)) or units.is_quick
 
     def default_sink(self, model: Architecture, has_budget: bool) -> str:
-        return "constant" if has_budget and model.family.title in WINDOW_FAMILIES else stock_sink(model)
+        return FITTED if has_budget else stock_sink(model)
 
     def worth_converting(self, count: int, layers: int) -> int:
-        return min(range(1, count + 1), key=lambda each: (_padded([layers - each, each])[0], each))
+        return min(range(1, count + 1), key=lambda each: (padded([layers - each, each])[0][0], each))
 
     def export_folder(self, model: Architecture, folder: str) -> str | None:
         return folder + self.export_suffix if model.bundled and self.require(model) != BUNDLED_CODE else None
@@ -66,25 +65,22 @@ class Vllm(Engine):
         serve = ["vllm", "serve", stock or folder, "--max-model-len", str(serving.context)]
         if self.require(model) == BUNDLED_CODE:
             serve += ["--trust-remote-code", "--model-impl", "transformers"]
+        is_twinned = is_divided(model.shapes)  # its twins' weights underflow in float16, and in Triton's FP8
         if serving.needs_float32:
             serve += ["--dtype", "float32"]
+        elif is_twinned and model.dtype != "bfloat16":
+            serve += ["--dtype", "bfloat16"]
+        if serving.gpus > 1:
+            serve += ["--tensor-parallel-size", str(serving.gpus)]
+        hint = (
+            f"    # for an 8-bit cache, add --kv-cache-dtype {'int8_per_token_head' if is_twinned else 'fp8'}"
+        )
         if serving.cache_dtype:
-            serve += ["--kv-cache-dtype", CACHE_DTYPES[serving.cache_dtype]]
-        hint = "" if serving.cache_dtype else "    # for an 8-bit cache, add --kv-cache-dtype fp8"
+            serve, hint = [*serve, "--kv-cache-dtype", CACHE_DTYPES[serving.cache_dtype]], ""
+        if is_twinned and serving.cache_dtype == "fp8":
+            serve, hint = [*serve, "--attention-backend", "FLASH_ATTN"], "    # on an H100 or later"
         export = [shlex.join(["surgery", "export", folder, "-o", stock])] if stock else []
         return [*export, shlex.join(serve) + hint]
-
-
-def loads_in_parallel(model: Architecture, gpus: int) -> bool:
-    """Query heads must split evenly, and K/V heads either split evenly or be replicated evenly."""
-    kv_heads = model.largest_shape.cached_heads
-    return model.query_heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
-
-
-def _padded(counts: list[int]) -> list[int]:
-    """It puts each kind of layer in groups of one size, and pads each kind's last group."""
-    fewest, most = min(filter(None, counts)), max(counts)
-    return [rounded_up(count, most if most < 1.5 * fewest else fewest) for count in counts]
 
 
 def _latent_obstacles(model: Architecture) -> Iterator[str]:
@@ -95,3 +91,8 @@ def _latent_obstacles(model: Architecture) -> Iterator[str]:
         yield f"Its MLA kernels need heads of size {ROPE_DIM} to {LATENT_HEAD_DIM}. Use --groups."
     if (shape.latent_dim, shape.rope_dim) != (LATENT_DIM, ROPE_DIM):
         yield f"Its MLA kernels need --latent-dim {LATENT_DIM} --rope-dim {ROPE_DIM}."
+
+
+def _units(shapes: Sequence[LayerShape], context: int, gpus: int) -> Units | None:
+    softmax = [shape for shape in shapes if isinstance(shape, SoftmaxShape)]
+    return best_units(softmax, context, gpus) if len(softmax) == len(shapes) else None

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surgery.inference.blocked_attention import BLOCK, blocked_attention
 from surgery.modeling import window_kernel
 from surgery.modeling.window_kernel import Reach
 
@@ -30,12 +31,27 @@ class Heads:
         if self.sinks is not None:
             reach = replace(reach or Reach(tokens), sink_logits=self.sinks)
         if reach is None and self.cap is None and self.query.shape[2] == tokens:
+            if self.value.is_cpu and self.value.dtype == torch.bfloat16 and tokens > 4 * BLOCK:
+                return blocked_attention(self.query * self.scaling, self.key, self.value).transpose(1, 2)
             query, key = self.query.to(self.value), self.key.to(self.value)
             return F.scaled_dot_product_attention(
                 query, key, self.value, is_causal=True, scale=self.scaling, enable_gqa=True
             ).transpose(1, 2)
         return window_kernel.attend(
             self.query, self.key, self.value, self.scaling, reach or Reach(tokens), self.cap
+        )
+
+    def only(self, heads: list[int], readers: list[int]) -> "Heads":
+        """Those K/V heads, and the query heads that read them."""
+        if len(heads) == self.key.shape[1]:
+            return self
+        sinks = None if self.sinks is None else self.sinks[readers]
+        return replace(
+            self,
+            query=self.query[:, readers],
+            key=self.key[:, heads],
+            value=self.value[:, heads],
+            sinks=sinks,
         )
 
     def visible(self, rows: Tensor) -> Tensor:

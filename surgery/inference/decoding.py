@@ -2,18 +2,39 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from surgery.architecture.cache_size import CacheSize
 from surgery.common.progress import track
 
 CHUNK_TOKENS = 1024
 Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
+
+
+@contextmanager
+def shared_heads_read_once() -> Iterator[None]:
+    """While decoding, a group's queries are passed to SDPA as tokens. A CPU would read each head again."""
+    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **options: Any) -> Any:
+        if query.shape[2] > 1 or query.shape[1] == key.shape[1] or args or (mask is not None and mask.shape[1] > 1) or options.get("position_bias") is not None:
+            return stock(module, query, key, value, mask, *args, **options)
+        grouped = query.reshape(*key.shape[:2], -1, query.shape[3])
+        mixed = F.scaled_dot_product_attention(grouped, key, value, mask, scale=options.get("scaling"))
+        return mixed.reshape(len(query), 1, query.shape[1], -1), None
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 @torch.no_grad()
@@ -85,16 +106,21 @@ def layer_bytes(layer: Any) -> int:
     return sum(value.nbytes for value in held if isinstance(value, Tensor) and value.is_floating_point())
 
 
+def _entries(cache: Any) -> list[Any]:
+    """A windowed layer has one for each group of heads."""
+    return [entry for layer in cache.layers for entry in getattr(layer, "groups", [layer])]
+
+
 def cache_bytes(cache: Any) -> int:
-    return sum(map(layer_bytes, cache.layers))
+    return sum(map(layer_bytes, _entries(cache)))
 
 
 def measure_size(model: PreTrainedModel) -> CacheSize:
     """Of one sequence, from the live cache."""
     token = torch.zeros(1, 1, dtype=torch.long)
     _, cache = advance(model, token)
-    first = list(map(layer_bytes, cache.layers))
-    layers = advance(model, token, cache)[1].layers
+    first = list(map(layer_bytes, _entries(cache)))
+    layers = _entries(advance(model, token, cache)[1])
     growth = [layer_bytes(layer) - held for layer, held in zip(layers, first, strict=True)]
     windows = (getattr(layer, "sliding_window", None) or getattr(layer, "window", None) for layer in layers)
     return CacheSize(list(zip(growth, windows, strict=True)), sum(first) - sum(growth))
@@ -107,6 +133,7 @@ def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> l
 
 
 @torch.no_grad()
+@shared_heads_read_once()
 def greedy(
     model: Any, prompts: list[list[int]], count: int, stops: list[int], description: str = "Generating"
 ) -> list[list[int]]:

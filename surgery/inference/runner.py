@@ -162,13 +162,16 @@ class BlockRunner:
         self.run(stream, step, description)
         return stream
 
+    def kept_input(self, stream: Stream, layer: int) -> Tensor:
+        return stream.beside(f"{stream.name}-input-{layer}").pop(0)
+
     def backward(self, stream: Stream, gradient: Tensor, step: Callable[[Visit, Back], None]) -> None:
         """Of a stream of one batch, from the gradient by its last states. Each block is run again."""
         (positions,) = stream.positions
 
         def back(layer: int, block: Block, names: list[str]) -> dict[str, Tensor]:
             nonlocal gradient
-            hidden = stream.beside(f"{stream.name}-input-{layer}").pop(0)
+            hidden = self.kept_input(stream, layer)
             inner = [name.removeprefix(self.reader.architecture.block_prefix(layer)) for name in names]
             gradient, *by_weights = block.at(positions).gradients(hidden, gradient, inner)
             return dict(zip(names, by_weights, strict=True))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -113,14 +113,6 @@ class Layer:
             named = named | new.attention
         tensors |= {converted.attention_prefix(self.index) + name: t for name, t in named.items()}
         return {name: rounded(name, tensor, own.dtype).to(own.device) for name, tensor in tensors.items()}
-
-
-class RoughFits(Protocol):
-    """One method's quick, closed-form fits of a layer, by their shapes."""
-
-    def fit(self, shape: Any) -> AttentionWeights | dict[str, Tensor]: ...
-    def error(self, shape: Any) -> float:
-        """The mean squared error of the attention's output."""
 
 
 StandIn = Callable[[Heads], Attend]  # from a layer's heads on one whole sequence

@@ -125,15 +125,6 @@ class SampledQueries:
         from_keys = ((drift @ source.output_metric()[order]) * drift).sum(dim=2).mean(dim=1)
         return Errors(total / drift.shape[1], from_keys.to(solver).double())
 
-    def key_error(self, weights: AttentionWeights) -> float:
-        """The total error if only the queries and keys are new, and the heads keep their order."""
-        weights, errors = weights.to(torch.float32).to(self.source.q.device), []
-        for sample in self._measured():
-            attention = sample.attention(weights).view(len(sample.values), -1, len(sample.inputs))
-            mixed = (attention @ sample.values.float()).view_as(sample.mixed)
-            errors.append((_output(weights, mixed) - _output(weights, sample.mixed)) * sample.scale)
-        return torch.cat(errors).square().sum(dim=1).mean().item()
-
     def _measured(self) -> list[Sample]:
         return [whole.first(MEASURED_QUERIES) for whole in self.samples[:MEASURED_SEQUENCES]]
 

@@ -16,7 +16,8 @@ from surgery.architecture.weights import AttentionWeights
 from surgery.inference.call import Attend, Heads
 from surgery.methods.layer import Layer, Replacement
 from surgery.methods.sampled_queries import heads_of
-from surgery.modeling.window_kernel import Reach, Summary
+from surgery.modeling.summary import Summary
+from surgery.modeling.window_kernel import Reach
 from surgery.modeling.window_shape import WindowShape
 
 SAMPLED_QUERIES, QUERIES_AT_ONCE, MOST_SEQUENCES = 256, 64, 6

@@ -44,6 +44,14 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class HeadGroup:
+    """K/V heads that share one cache entry."""
+
+    heads: tuple[int, ...]
+    window: int | None
+
+
+@dataclass(frozen=True)
 class LayerShape(ABC):
     """Each kind of layer subclasses this, and is listed in shapes.py. config.json stores its fields."""
 
@@ -90,9 +98,16 @@ class LayerShape(ABC):
         """For a layer that has no RoPE."""
         return self
 
+    @property
+    def cached_parts(self) -> list[tuple[int, int | None]]:
+        """For each entry of its cache: the numbers that a token adds, and its window."""
+        return [(self.cached_numbers, self.sliding_window)]
+
     def cache_bytes(self, tokens: int, itemsize: int) -> int:
         """Of one sequence, without the fixed state."""
-        return min(tokens, self.sliding_window or tokens) * self.cached_numbers * itemsize
+        return itemsize * sum(
+            min(tokens, window or tokens) * numbers for numbers, window in self.cached_parts
+        )
 
     def state_bytes(self, itemsize: int) -> int:
         return 0

@@ -6,7 +6,6 @@ Surgery + that class + Base has no head, and is what vLLM's Transformers backend
 
 import copy
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import transformers
@@ -23,7 +22,7 @@ from .grouped_attention import group_t5_attention
 from .layer_shape import LayerShape
 from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_images, supply_masks
 from .shapes import FORMAT_VERSION, read_shape
-from .vllm_window import for_vllm, state_windows
+from .vllm_window import serve_in_vllm
 
 
 class ConfigMixin:
@@ -64,9 +63,7 @@ class SurgeryMixin:
             for index, (block, shape) in enumerate(zip(blocks, shapes, strict=True)):
                 _install(block, index, shape, config, family)
         if windows_in_vllm:
-            state_windows(given, shapes)
-            for block in compress(blocks, own_masks):
-                setattr(block, family.attention, for_vllm(getattr(block, family.attention)))
+            serve_in_vllm([getattr(block, family.attention) for block in blocks], shapes, family)
         elif any(own_masks):
             reads_mask = bool(family.positions_from_mask or family.wrapper or not all(own_masks))
             if family.wrapper:  # it may expand the mask before its text model sees it

@@ -7,10 +7,10 @@ from .latent_shape import LatentShape
 from .layer_shape import LayerShape, ModelSizes
 from .linear_shape import LinearShape
 from .softmax_shape import STOCK_ENTRY, SoftmaxShape
-from .window_shape import WindowShape
+from .window_shape import FITTED_FORMAT, WindowShape
 
 SHAPES: tuple[type[LayerShape], ...] = (SoftmaxShape, LinearShape, LatentShape, WindowShape)
-FORMAT_VERSION = max(shape.first_format for shape in SHAPES)  # a checkpoint states the lowest that holds it
+FORMAT_VERSION = FITTED_FORMAT  # a checkpoint states the lowest that holds it
 
 
 def layout_of(shapes: Sequence[LayerShape], model: ModelSizes) -> dict[str, Any]:

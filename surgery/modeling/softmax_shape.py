@@ -1,11 +1,12 @@
 """The shape of an ordinary attention layer: MHA, GQA or MQA. No torch."""
 
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
 from .family import Family
-from .layer_shape import Gain, LayerShape, ModelSizes, Part, TensorSpec
+from .layer_shape import Gain, HeadGroup, LayerShape, ModelSizes, Part, TensorSpec
 
 STOCK_ENTRY = {"kind": "stock"}  # in config.json, a layer that the family's own keys describe
 SINK_LOGITS = "sinks"
@@ -37,6 +38,19 @@ class SoftmaxShape(LayerShape):
     @property
     def cached_numbers(self) -> int:
         return 2 * self.kv_heads * self.head_dim
+
+    @property
+    def groups(self) -> tuple[HeadGroup, ...]:
+        return (HeadGroup(tuple(range(self.kv_heads)), self.window),)
+
+    @property
+    def cached_parts(self) -> list[tuple[int, int | None]]:
+        return [(2 * len(group.heads) * self.head_dim, group.window) for group in self.groups]
+
+    def readers(self, heads: Iterable[int]) -> list[int]:
+        """The query heads that read those K/V heads."""
+        each = self.query_heads // self.kv_heads
+        return [head * each + place for head in heads for place in range(each)]
 
     @property
     def head_counts(self) -> list[int]:

@@ -1,112 +1,228 @@
-"""Windowed layers in vLLM's Transformers backend, which supplies their kernel and their cache."""
+"""Windowed layers in vLLM's Transformers backend. Each group of heads gets kernels and a cache of its own.
 
+A layer keeps its family's projections, norms and RoPE. Only the call of its kernel comes here.
+"""
+
+from collections.abc import Sequence
+from copy import copy
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .grouped_attention import rotate
+from .family import Family
 from .layer_shape import LayerShape
-from .softmax_shape import SINK_LOGITS
-from .window_kernel import Reach, Summary
-from .window_shape import VLLM_WIDENING
+from .softmax_shape import SINK_LOGITS, SoftmaxShape
+from .summary import LEVEL_RANGE, FittedSummary, Seen
+from .vllm_cache import best_units, heads_on, is_divided, most_on_a_gpu, rounded_up, window_of
+from .window_attention import summary_of, use_kernel
+from .window_kernel import Reach
+from .window_shape import WindowShape
 
-# A shift of the logits is written in base 8, from this unit down. Even FP8 holds the digits and the units.
-LARGEST_UNIT, BASE, DIGITS = 256.0, 8, 6
-LARGEST_SHIFT = 128.0  # in nats. It leaves the sink nothing
-
-
-def state_windows(config: Any, shapes: list[LayerShape | None]) -> None:
-    """vLLM reads these keys once the model is built. In config.json, they would mislead the stock code."""
-    windows = [shape.sliding_window if shape else None for shape in shapes]
-    config.layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
-    config.sliding_window = max(filter(None, windows))
+# The sinks of a head and of its twin. The first takes nothing, and the second nearly all, so the ratio of
+# their outputs gives the window's log-sum-exp, which vLLM's kernels do not return.
+NO_SINK, HIGH_SINK = -1e4, LEVEL_RANGE + 6
+LEVELS = "summary_levels"
 
 
-class VllmWindow(nn.Module):
-    """Takes a windowed module's weights. vLLM finds the scale and the sinks in the source of `forward`."""
+def serve_in_vllm(attentions: Sequence[Any], shapes: Sequence[LayerShape | None], family: Family) -> None:
+    """A shape is None for the family's own layer."""
+    layers = []
+    for attention, shape in zip(attentions, shapes, strict=True):
+        if not isinstance(shape, WindowShape):
+            shape = _own_shape(attention, shape, family)
+            use_kernel(attention, _kernel)
+        elif shape.first_tokens:
+            raise ValueError("vLLM cannot keep a window's first tokens. Convert with --sink fitted.")
+        attention.window_kernel = _kernel
+        attention.register_forward_pre_hook(_pass_positions, with_kwargs=True)
+        layers.append(shape)
+    for index, attention in enumerate(attentions):
+        attention.kernels = Kernels(attention, layers, index)
 
-    is_causal = True
 
-    def __init__(self, windowed: Any) -> None:
+def _own_shape(attention: Any, shape: LayerShape | None, family: Family) -> SoftmaxShape:
+    config = attention.config
+    types, window = (
+        getattr(config, k) if k in family.defaults else None for k in ("layer_types", "sliding_window")
+    )
+    window = window if not types or types[attention.layer_idx] == "sliding_attention" else None
+    kv_heads = shape.cached_heads if shape else config.num_key_value_heads
+    return SoftmaxShape(config.num_attention_heads, kv_heads, attention.head_dim, window)
+
+
+def _pass_positions(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"attention_mask": kwargs["position_ids"]}
+
+
+def _kernel(
+    attention: Any, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    return attention.kernels(attention, query, key, value, positions), None
+
+
+def _indices(places: list[int], device: torch.device) -> Tensor:
+    return nn.Buffer(torch.tensor(places, dtype=torch.long, device=device), persistent=False)
+
+
+class Unit(nn.Module):
+    """Some of this GPU's heads, in one of vLLM's kernels."""
+
+    def __init__(
+        self,
+        kernel: nn.Module,
+        heads: list[int],
+        readers: list[int],
+        sinks: Tensor | None,
+        device: torch.device,
+    ) -> None:
         super().__init__()
-        self.config, self.layer_idx = windowed.model_config, windowed.layer_idx
-        self.head_dim, self.scaling = windowed.head_dim, windowed.scaling
-        self.window = windowed.window_shape.window
-        self.q_proj, self.k_proj, self.v_proj = windowed.q_proj, windowed.k_proj, windowed.v_proj
-        self.o_proj, self.sinks = windowed.o_proj, getattr(windowed, SINK_LOGITS, None)
-        self.q_norm, self.k_norm = (getattr(windowed, name, nn.Identity()) for name in ("q_norm", "k_norm"))
-
-    def _heads(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
-        """Queries, keys and values, [batch, heads, tokens, head_dim]."""
-        if getattr(getattr(self, "attn", None), "sliding_window", self.window) != self.window:
-            raise ValueError("This vLLM did not give the layer its window, so its output would be wrong.")
-        by_head = (*hidden_states.shape[:2], -1, self.head_dim)
-        query = self.q_norm(self.q_proj(hidden_states).view(by_head)).transpose(1, 2)
-        key = self.k_norm(self.k_proj(hidden_states).view(by_head)).transpose(1, 2)
-        value = self.v_proj(hidden_states).view(by_head).transpose(1, 2)
-        return rotate(query, *position_embeddings), rotate(key, *position_embeddings), value
-
-    def forward(
-        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any
-    ) -> tuple[Tensor, None]:
-        query, key, value = self._heads(hidden_states, position_embeddings)
-        attend = ALL_ATTENTION_FUNCTIONS["vllm"]
-        mixed, _ = attend(self, query, key, value, None, scaling=self.scaling, s_aux=self.sinks)
-        return self.o_proj(mixed.reshape(*hidden_states.shape[:2], -1)), None
+        self.attn = kernel  # the backend's attention function looks for this name
+        self.heads, self.readers = _indices(heads, device), _indices(readers, device)
+        self.sinks = None if sinks is None else nn.Buffer(sinks, persistent=False)
 
 
-class VllmSummarisedWindow(VllmWindow):
-    """The kernel has only a fixed sink logit, of value 0, and the summary's logit differs for each query.
+class Kernels(nn.Module):
+    """The backend takes this for a layer's attention, and gives it one kernel. It makes its own instead."""
 
-    So heads are padded. Spare dimensions of the queries and keys shift the window's logits, which is the same
-    as moving the sink's. A spare dimension of the values is 1, and returns the window's share of attention.
-    """
+    def __init__(self, attention: Any, layers: list[SoftmaxShape], index: int) -> None:
+        super().__init__()
+        self.config, self.layer_idx, self.scaling = attention.model_config, index, attention.scaling
+        self.layers, self.shape, self.units = layers, layers[index], nn.ModuleDict()
+        self.is_twinned = isinstance(self.shape, WindowShape) and self.shape.summary
+        self.owner = [attention]  # in a list, so that it is not taken for a part of this module
 
-    def __init__(self, windowed: Any) -> None:
-        super().__init__(windowed)
-        self.summary_logits, self.summary_slopes = windowed.summary_logits, windowed.summary_slopes
-        self.summary_values = windowed.summary_values
-        self.first_keys, self.first_values = windowed.first_keys, windowed.first_values
-        # An import statement would make transformers demand vLLM of everyone who loads the checkpoint.
-        self.rank = import_module("vllm.distributed").get_tensor_model_parallel_rank()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "attn":
+            self._divide(value)
+        else:
+            super().__setattr__(name, value)
 
-    def forward(
-        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any
-    ) -> tuple[Tensor, None]:
-        query, key, value = self._heads(hidden_states, position_embeddings)
-        # Of these weights, vLLM divides only the sinks among its GPUs.
-        own = slice(self.rank * query.shape[1], (self.rank + 1) * query.shape[1])
-        others = self.summary_slopes, self.summary_values, self.first_keys, self.first_values
-        summary = Summary(self.summary_logits, *(each[own] for each in others))
-        evicted = Reach(self.window).evicted(kwargs["position_ids"])
-        logits, values = summary.seen_by(query, self.scaling, evicted)
-        shift = (summary.logits[:, None] - logits).clamp(-LARGEST_SHIFT, LARGEST_SHIFT) / self.scaling
-        units = LARGEST_UNIT / BASE ** torch.arange(DIGITS, device=query.device)
-        digits = (shift[..., None] / units).round()
-        digits = digits - BASE * F.pad(digits[..., :-1], (1, 0))
-
-        attend = ALL_ATTENTION_FUNCTIONS["vllm"]
-        padded = (
-            self._padded(query, digits),
-            self._padded(key, units),
-            self._padded(value, torch.ones_like(units)),
+    def forward(self, attention: Any, query: Tensor, key: Tensor, value: Tensor, positions: Tensor) -> Tensor:
+        """From [1, heads, tokens, head_dim] to [1, tokens, heads, head_dim]."""
+        attend = ALL_ATTENTION_FUNCTIONS["vllm"]  # the backend looks for this line in the source
+        outputs = []
+        if completes := self.is_twinned and self.count > 0:
+            summary: Any = summary_of(attention, slice(self.first_row, self.first_row + self.count))
+            # Keys are moved so that each log-sum-exp is near a known level, below the twin's sink.
+            centres = (summary.centres if isinstance(summary, FittedSummary) else summary.first_keys)[
+                :: self.each
+            ]
+            moves = centres.new_zeros(key.shape[1], key.shape[3]).index_copy(0, self.windowed_heads, centres)
+            key = key - moves[:, None]
+        for unit in self.units.values():
+            heads = query[:, unit.readers], key[:, unit.heads], value[:, unit.heads]
+            mixed, _ = attend(unit, *heads, None, scaling=self.scaling)
+            outputs.append(mixed.view(query.shape[2], -1, self.shape.head_dim))
+        mixed = torch.cat(outputs, dim=1)[None]
+        if not completes:
+            return mixed[:, :, self.order]
+        plain, damped = (mixed[:, :, twin : 2 * self.count : 2].transpose(1, 2) for twin in (0, 1))
+        ratio = damped.float().abs().sum(dim=3) / plain.float().abs().sum(dim=3).clamp(min=1e-20)
+        high = (
+            (summary.levels + HIGH_SINK).float()[:, None] if isinstance(summary, FittedSummary) else HIGH_SINK
         )
-        mixed, _ = attend(self, *padded, None, scaling=self.scaling, s_aux=self.summary_logits)
-        mixed = mixed.view(*hidden_states.shape[:2], query.shape[1], -1)
-        share = (1 - mixed[..., self.head_dim, None]) * (evicted > 0)[..., None, None]
-        mixed = mixed[..., : self.head_dim] + share * values.transpose(1, 2).to(mixed)
-        return self.o_proj(mixed.flatten(2)), None
+        evicted = Reach(self.shape.window or 0).evicted(positions)
+        seen = Seen(
+            query[:, self.windowed_readers] * self.scaling,
+            plain,
+            high + ratio.clamp(1e-37, 1 - 1e-6).logit(),
+            evicted,
+        )
+        seen = seen._replace(total=seen.total + seen.logits(centres.repeat_interleave(self.each, dim=0)))
+        return mixed[:, :, self.order].index_copy(
+            2, self.windowed_readers, summary.completed(seen).transpose(1, 2)
+        )
 
-    def _padded(self, heads: Tensor, spare: Tensor) -> Tensor:
-        spare = spare.to(heads).expand(*heads.shape[:3], -1)
-        return F.pad(torch.cat([heads, spare], dim=3), (0, (VLLM_WIDENING - 1) * self.head_dim - DIGITS))
+    def _divide(self, given: Any) -> None:
+        # An import statement would make transformers demand vLLM of everyone who loads the checkpoint.
+        served, group = (
+            import_module("vllm.config").get_current_vllm_config(),
+            import_module("vllm.distributed").get_tp_group(),
+        )
+        del served.compilation_config.static_forward_context[given.layer_name]
+        shape, gpus, context, device = (
+            self.shape,
+            group.world_size,
+            served.model_config.max_model_len,
+            served.device_config.device,
+        )
+        sizes = best_units(self.layers, context, gpus) if is_divided(self.layers) else None
+        own, order = heads_on(shape, group.rank_in_group, gpus), dict[int, int]()
+        self.each = each = shape.query_heads // gpus // len(own)
+        first_reader = group.rank_in_group * shape.query_heads // gpus
+        for place, (heads, most) in enumerate(zip(shape.groups, most_on_a_gpu(shape, gpus), strict=True)):
+            is_windowed, mine = (
+                isinstance(shape, WindowShape) and not place,
+                [h - own.start for h in heads.heads if h in own],
+            )
+            size = most if sizes is None else sizes.windowed if is_windowed else sizes.others
+            copies, readers = (
+                2 if is_windowed and self.is_twinned else 1,
+                [h * each + n for h in mine for n in range(each)],
+            )
+            done = sum(len(unit.readers) for unit in self.units.values())
+            order |= {reader: done + copies * n for n, reader in enumerate(readers)}
+            if is_windowed:
+                self.count, self.first_row = (
+                    len(readers),
+                    sum(n < first_reader for n in shape.readers(heads.heads)),
+                )
+                self.windowed_heads, self.windowed_readers = _indices(mine, device), _indices(readers, device)
+            filled = mine + [0] * (rounded_up(most, size) - len(mine))
+            for start in range(0, len(filled), size):
+                self._add_unit(given, served, filled[start : start + size], copies, window_of(heads, context))
+        self.order = _indices([order[reader] for reader in sorted(order)], device)
+        self._load_sinks(device, served.model_config.dtype)
 
+    def _add_unit(self, given: Any, served: Any, heads: list[int], copies: int, window: int | None) -> None:
+        name, device, sinks = f"unit{len(self.units)}", served.device_config.device, None
+        readers = [head * self.each + n for head in heads for n in range(self.each) for _ in range(copies)]
+        if copies > 1 or hasattr(self.owner[0], SINK_LOGITS):
+            pairs = [NO_SINK, HIGH_SINK] * len(readers)
+            sinks = torch.tensor(pairs[: len(readers)], dtype=served.model_config.dtype, device=device)
+        cache = copy(served.cache_config)
+        cache.sliding_window = None  # or it would stand for the window of a kernel that has none
+        kernel = type(given)(
+            len(readers),
+            self.shape.head_dim,
+            self.scaling,
+            len(heads),
+            cache_config=cache,
+            quant_config=served.quant_config,
+            logits_soft_cap=getattr(self.config, "attn_logit_softcapping", None),
+            per_layer_sliding_window=window,
+            prefix=f"{given.layer_name.removesuffix('.attn')}.units.{name}.attn",
+            **{} if sinks is None else {"sinks": sinks},
+        )
+        in_triton = kernel.attn_backend.get_name() == "TRITON_ATTN" and kernel.kv_cache_dtype.startswith(
+            "fp8"
+        )
+        if copies > 1 and (served.model_config.dtype == torch.float16 or in_triton):
+            raise ValueError(
+                "This model's summaries would underflow in float16, and in an FP8 cache on this GPU. Serve it "
+                "with --dtype bfloat16, and for 8 bits with --kv-cache-dtype int8_per_token_head."
+            )
+        self.units[name] = Unit(kernel, heads, readers, sinks, device)
 
-def for_vllm(windowed: Any) -> VllmWindow:
-    if windowed.window_shape.first_tokens:
-        raise ValueError("vLLM cannot keep a window's first tokens. Refit the model with --sink logit.")
-    return (VllmSummarisedWindow if windowed.window_shape.summary else VllmWindow)(windowed)
+    def _load_sinks(self, device: torch.device, dtype: torch.dtype) -> None:
+        """The kernels hold their sinks already, so they are filled in as the weights arrive."""
+        attention = self.owner.pop()
+
+        def load(parameter: Tensor, loaded: Tensor) -> None:
+            parameter.data.copy_(loaded)
+            rows = parameter.data[self.first_row : self.first_row + self.count]
+            for unit in (unit for unit in self.units.values() if unit.sinks is not None):
+                sinks = unit.sinks[1::2] if self.is_twinned else unit.sinks
+                own, rows = rows[: len(sinks)], rows[len(sinks) :]
+                sinks[: len(own)] = own + HIGH_SINK if self.is_twinned else own
+
+        for name in (name for name in (LEVELS, "summary_centres", SINK_LOGITS) if hasattr(attention, name)):
+            parameter: Any = nn.Parameter(
+                torch.zeros(getattr(attention, name).shape, dtype=dtype, device=device), False
+            )
+            if name != "summary_centres":
+                parameter.weight_loader = load
+            setattr(attention, name, parameter)

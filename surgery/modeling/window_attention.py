@@ -1,5 +1,6 @@
 """Give an attention module a sliding window. It keeps its projections and norms, and gets another kernel."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -10,52 +11,18 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from .grouped_attention import find_cache
-from .own_cache_layer import OwnCacheLayer
+from .layer_shape import HeadGroup
 from .softmax_shape import SINK_LOGITS
-from .window_kernel import Places, Reach, Summary, attend, first_tokens
-from .window_shape import WindowShape
+from .summary import FittedSummary, Summary
+from .window_cache import HeldTokens, WindowLayer
+from .window_kernel import Places, Reach, attend
+from .window_shape import FITTED, WindowShape
 
 KERNEL = "surgery_window"
 # Every checkpoint's copy of this file registers the name, so the kernel itself comes from the module.
 AttentionInterface.register(
     KERNEL, lambda module, *args, **kwargs: module.window_kernel(module, *args, **kwargs)
 )
-
-
-class WindowLayer(OwnCacheLayer):
-    """Holds the last `window` tokens, and a copy of the first few."""
-
-    by_row = "keys", "values", "ranks", "first_keys", "first_values"
-    keys: Any
-    values: Any
-    ranks: Any
-    first_keys: Any
-    first_values: Any
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """The kernel then calls `keep`."""
-        self._tokens += keys.shape[2]
-        if self.keys is None:
-            return keys, values
-        return torch.cat([self.keys, keys], dim=2), torch.cat([self.values, values], dim=2)
-
-    def ranks_with(self, new: Tensor) -> Tensor:
-        """Of the held tokens and the new ones, whose own ranks start at 0."""
-        if self.ranks is None:
-            return new
-        return torch.cat([self.ranks, torch.where(new < 0, -1, new + self.ranks[:, -1:] + 1)], dim=1)
-
-    def keep(self, keys: Tensor, values: Tensor, ranks: Tensor, shape: WindowShape) -> None:
-        """Any padding comes first."""
-        ranks = ranks.expand(len(keys), -1)
-        if shape.first_tokens:
-            held = None if self.first_keys is None else (self.first_keys, self.first_values)
-            self.first_keys, self.first_values = first_tokens(keys, values, ranks, shape.first_tokens, held)
-        self.keys, self.values = keys[:, :, -shape.window :], values[:, :, -shape.window :]
-        self.window = shape.window
-        self.ranks, self.is_initialized = ranks[:, -shape.window :], True
-        if keys.shape[2] > shape.window + 1:  # a view would keep the whole prompt in memory
-            self._change(Tensor.clone)
 
 
 @dataclass(frozen=True)
@@ -68,24 +35,36 @@ class _Call:
     kept: WindowLayer | None
 
 
-def with_window(attention: Any, shape: WindowShape) -> Any:
+def use_kernel(attention: Any, kernel: Callable[..., tuple[Tensor, None]]) -> None:
     attention.model_config, attention.config = attention.config, copy(attention.config)
-    attention.config._attn_implementation = KERNEL
-    attention.window_shape, attention.window_kernel = shape, _kernel
+    attention.config._attn_implementation, attention.window_kernel = KERNEL, kernel
+
+
+def with_window(attention: Any, shape: WindowShape) -> Any:
+    use_kernel(attention, _kernel)
+    attention.window_shape, attention.head_groups = shape, shape.groups
     if shape.sink == "logit":
         setattr(attention, SINK_LOGITS, nn.Parameter(torch.zeros(shape.query_heads)))
         for projection in attention.children():
             if isinstance(projection, nn.Linear) and projection.bias is None:
                 projection.bias = nn.Parameter(torch.zeros(projection.out_features))
+    attention.summary_names = list(shape.summary_tensors())
     for name, spec in shape.summary_tensors().items():
-        setattr(attention, name, nn.Parameter(torch.zeros(spec.size)))
-    attention.register_forward_pre_hook(_prepare, with_kwargs=True)
+        zeros = torch.zeros(spec.size)
+        setattr(attention, name, nn.Parameter(zeros) if spec.part else nn.Buffer(zeros))
+    if attention.model_config._attn_implementation != "vllm":
+        attention.register_forward_pre_hook(_prepare, with_kwargs=True)
     return attention
 
 
+def summary_of(attention: Any, rows: slice = slice(None)) -> Summary | FittedSummary:
+    tensors = (getattr(attention, name)[rows] for name in attention.summary_names)
+    return FittedSummary(*tensors) if attention.window_shape.sink == FITTED else Summary(*tensors)
+
+
 def _prepare(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    if attention.model_config._attn_implementation == "vllm":  # it would run with no cache, and be wrong
-        raise ValueError("vLLM cannot run these windowed layers. Use `surgery export`.")
+    if attention.model_config._attn_implementation == "sglang":  # it would run with no cache, and be wrong
+        raise ValueError("SGLang cannot run these windowed layers. Serve the model with vLLM.")
     cache = find_cache(dict(kwargs))
     kept = None if cache is None else WindowLayer.of(cache, attention.layer_idx)
     real, starts, images = map(kwargs.get, ("real_tokens", "sequence_starts", "images"))
@@ -95,38 +74,75 @@ def _prepare(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
 def _kernel(
     attention: Any, query: Tensor, key: Tensor, value: Tensor, call: _Call, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    shape, kept, tokens = attention.window_shape, call.kept, query.shape[2]
-    places, firsts = _places(call, tokens, key), None
+    shape, groups, sinks = (
+        attention.window_shape,
+        attention.head_groups,
+        getattr(attention, SINK_LOGITS, None),
+    )
+    length = call.kept.get_seq_length() if call.kept else key.shape[2]
     if call.real is not None:
         # Padding moves to the front, so that it takes no room in a window wherever it lay.
-        order, moved = (each.byte().argsort(dim=1, stable=True) for each in (places.ranks >= 0, call.real))
-        key, value, query = _taken(key, order), _taken(value, order), _taken(query, moved)
-        images = None if places.images is None else places.images.gather(1, order)
-        places = Places(places.ranks.gather(1, order), images=images)
-    if kept is not None:
-        kept.keep(key, value, places.ranks, shape)
-        firsts = (kept.first_keys, kept.first_values) if shape.first_tokens else None
-    summary = (
-        Summary(*(getattr(attention, name) for name in shape.summary_tensors())) if shape.summary else None
-    )
-    reach = Reach(shape.window, shape.first_tokens, getattr(attention, SINK_LOGITS, None), summary)
-    mixed = attend(query, key, value, scaling, reach, options.get("softcap"), places, firsts)
+        query = _taken(query, moved := call.real.byte().argsort(dim=1, stable=True))
+
+    def attended(place: int, group: HeadGroup) -> Tensor:
+        heads, readers = slice(None), slice(None)
+        if len(groups) > 1:
+            heads, readers = list(group.heads), shape.readers(group.heads)  # type: ignore[assignment]
+        summary = summary_of(attention) if not place and shape.summary and length > shape.window else None
+        reach = Reach(
+            group.window or length, shape.first_tokens, None if sinks is None else sinks[readers], summary
+        )
+        held = call.kept.group(place, group.window) if call.kept else None
+        own = query[:, readers], key[:, heads], value[:, heads]
+        return _attended(*own, call, held, reach, scaling, options.get("softcap"))
+
+    if len(groups) == 1:
+        mixed = attended(0, groups[0])
+    else:
+        mixed = value.new_empty(query.transpose(1, 2).shape)
+        for place, group in enumerate(groups):
+            mixed[:, :, shape.readers(group.heads)] = attended(place, group).to(mixed.dtype)
     if call.real is not None:
         mixed = _taken(mixed.transpose(1, 2), moved.argsort(dim=1)).transpose(1, 2).contiguous()
     return mixed, None
 
 
-def _places(call: _Call, tokens: int, key: Tensor) -> Places:
-    """Of the keys, whose last `tokens` are new."""
-    ranks, packed, images = torch.arange(tokens, device=key.device)[None], None, call.images
+def _attended(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    call: _Call,
+    held: HeldTokens | None,
+    reach: Reach,
+    scaling: float,
+    cap: float | None,
+) -> Tensor:
+    """Of one group, from its new keys and values."""
+    ranks, packed, images = torch.arange(tokens := key.shape[2], device=key.device)[None], None, call.images
     if call.real is not None:
         ranks = (call.real.cumsum(dim=1) - 1).where(call.real, -1).to(key.device)
-    elif call.starts is not None and call.kept is None:  # with a cache, transformers ignores packing too
+    elif call.starts is not None and held is None:  # with a cache, transformers ignores packing too
         starts = call.starts.to(key.device)
         ranks, packed = ranks - (ranks * starts).cummax(dim=1).values, starts.cumsum(dim=1)
+    if held is not None:
+        key, value, ranks = held.joined(key, value, ranks)
     if images is not None:
         images = F.pad(images[:, -tokens:].to(key.device), (key.shape[2] - tokens, 0), value=-1)
-    return Places(ranks if call.kept is None else call.kept.ranks_with(ranks), packed, images)
+    if call.real is not None:
+        order = (ranks >= 0).byte().argsort(dim=1, stable=True)
+        key, value, ranks = _taken(key, order), _taken(value, order), ranks.gather(1, order)
+        images = None if images is None else images.gather(1, order)
+    firsts = None if held is None else held.keep(key, value, ranks, reach.first_tokens)
+    unusual = call.real, packed, images, cap, reach.sink_logits, reach.summary
+    if key.shape[2] == tokens <= reach.window and all(each is None for each in unusual):
+        return (
+            F.scaled_dot_product_attention(
+                query.to(value), key.to(value), value, is_causal=True, scale=scaling, enable_gqa=True
+            )
+            .transpose(1, 2)
+            .contiguous()
+        )
+    return attend(query, key, value, scaling, reach, cap, Places(ranks, packed, images), firsts)
 
 
 def _taken(heads: Tensor, order: Tensor) -> Tensor:

@@ -3,37 +3,16 @@
 The first tokens are StreamingLLM's sink (Xiao et al., 2023), and the sink logit is gpt-oss's.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 256
+from .summary import FittedSummary, Seen, Summary
 
-
-class Summary(NamedTuple):
-    """One more key, of logit `logits + slopes log n`, for the n tokens that a query no longer sees.
-
-    A constant first token may join it, once the real one has left the window.
-    """
-
-    logits: Tensor  # [heads]
-    slopes: Tensor  # [heads]
-    values: Tensor  # [heads, head_dim]
-    first_keys: Tensor | None = None  # [heads, head_dim]
-    first_values: Tensor | None = None
-
-    def seen_by(self, query: Tensor, scaling: float, evicted: Tensor) -> tuple[Tensor, Tensor]:
-        """Its logits, [batch, heads, queries], and values. `evicted` is each query's n, [batch, queries]."""
-        count, values = evicted[:, None].float(), self.values.float()[:, None]
-        logits = self.logits.float()[:, None] + self.slopes.float()[:, None] * count.clamp(min=1).log()
-        if self.first_keys is not None and self.first_values is not None:
-            first = scaling * (query.float() * self.first_keys.float()[:, None]).sum(dim=3)
-            values = values + (first - logits).sigmoid()[..., None] * (self.first_values[:, None] - values)
-            logits = logits.logaddexp(first)
-        return logits.masked_fill(count < 1, -torch.inf), values
+BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -43,7 +22,7 @@ class Reach:
     window: int
     first_tokens: int = 0
     sink_logits: Tensor | None = None  # [heads]
-    summary: Summary | None = None
+    summary: Summary | FittedSummary | None = None
 
     def evicted(self, ranks: Tensor) -> Tensor:
         """How many earlier tokens the queries of those ranks do not see."""
@@ -88,9 +67,13 @@ def attend(
     slots = torch.arange(key.shape[2], device=key.device)
     ranks, packed, images = vars(places or Places(slots[None])).values()
     ahead = 0 if images is None else int((images >= 0).sum(dim=1).max())
-    past, outputs = key.shape[2] - query.shape[2], []
+    past, results = key.shape[2] - query.shape[2], []
     wanted = torch.arange(reach.first_tokens, device=key.device)
-    for start in range(past, key.shape[2], BLOCK):
+    needs_total = cap is not None or reach.sink_logits is not None or reach.summary is not None
+    query, key = query * scaling, key.to(value.dtype)
+    keys_in, values_in = _slicer(key), _slicer(value)
+    blocks = query.to(value.dtype).split(BLOCK, dim=2)
+    for start, block in zip(range(past, key.shape[2], BLOCK), blocks, strict=True):
         rows = slice(start, start + BLOCK)
         span = slice(max(0, start - reach.window + 1), rows.stop + ahead)
         distance, near = slots[rows, None] - slots[span], ranks[:, None, span]
@@ -101,7 +84,7 @@ def attend(
             )
         visible = ordered & (near >= 0) & ((distance < reach.window) | (near < reach.first_tokens))
         visible = visible | (distance == 0)  # or a row of padding would be all NaN
-        keys, values, own = key[:, :, span], value[:, :, span], ranks
+        keys, values, own = keys_in(span), values_in(span), ranks
         if packed is not None:
             visible = visible & (packed[:, rows, None] == packed[:, None, span])
             # Only the sequence of the block's first query can have begun before the span.
@@ -110,41 +93,47 @@ def attend(
             firsts = firsts or first_tokens(key, value, own, reach.first_tokens)
             in_span = (own[:, span, None] == wanted).any(dim=1, keepdim=True)
             visible = torch.cat([(wanted < own[:, rows, None]) & ~in_span, visible], dim=2)
-            keys, values = torch.cat([firsts[0], keys], dim=2), torch.cat([firsts[1], values], dim=2)
-        block = query[:, :, start - past : start - past + BLOCK]
-        outputs.append(
-            _mixed(block, keys, values, visible, scaling, cap, reach, ranks[:, rows]).transpose(1, 2)
-        )
-    return torch.cat(outputs, dim=1)
+            keys, values = torch.cat([firsts[0].to(keys), keys], dim=2), torch.cat([firsts[1], values], dim=2)
+        diagonal = reach.first_tokens + start - span.start if needs_total else None
+        results.append(_mixed(block, keys, values, visible, cap, diagonal))
+    mixed, *total = (torch.cat(parts, dim=2) for parts in zip(*results, strict=True))
+    if reach.sink_logits is not None:
+        sinks = reach.sink_logits.float()[:, None]
+        mixed, total = mixed * (total[0] - sinks).sigmoid()[..., None].to(mixed), [total[0].logaddexp(sinks)]
+    if reach.summary is not None:
+        mixed = reach.summary.completed(Seen(query, mixed, total[0], reach.evicted(ranks[:, past:])))
+    return mixed.transpose(1, 2).contiguous()
+
+
+def _slicer(heads: Tensor) -> Callable[[slice], Tensor]:
+    """By tokens. The gradient of each plain slice would be as large as the whole."""
+    if not heads.requires_grad:
+        return lambda span: heads[:, :, span]
+    pieces = heads.split(BLOCK, dim=2)
+
+    def sliced(span: slice) -> Tensor:
+        first, skipped = divmod(span.start, BLOCK)
+        joined = torch.cat(pieces[first : -(-span.stop // BLOCK)], dim=2)
+        return joined[:, :, skipped : skipped + span.stop - span.start]
+
+    return sliced
 
 
 def _mixed(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    visible: Tensor,
-    scaling: float,
-    cap: float | None,
-    reach: Reach,
-    ranks: Tensor,
-) -> Tensor:
-    """A group's queries are passed as tokens, so each shared head is read once. `visible` has no heads."""
-    grouped = query.reshape(*key.shape[:2], -1, query.shape[3]).to(value.dtype)
-    sinks, summary = reach.sink_logits, reach.summary
-    if cap is None and sinks is None and summary is None:
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, cap: float | None, diagonal: int | None
+) -> tuple[Tensor, ...]:
+    """The output of scaled queries. With the `diagonal` of their own keys, also their log-sum-exp.
+
+    A group's queries are passed as tokens, so each shared head is read once. `visible` has no heads.
+    """
+    grouped = query.reshape(*key.shape[:2], -1, query.shape[3])
+    if diagonal is None:
         mask = visible.repeat(1, query.shape[1] // key.shape[1], 1)[:, None]
-        return F.scaled_dot_product_attention(
-            grouped, key.to(value.dtype), value, mask, scale=scaling
-        ).reshape(query.shape)
-    logits = ((grouped * scaling) @ key.to(value.dtype).mT).view(*query.shape[:3], -1).float()
-    logits = (logits if cap is None else (logits / cap).tanh() * cap).masked_fill(
-        ~visible[:, None], -torch.inf
-    )
-    others = [] if sinks is None else [sinks.float()[:, None]]
-    if summary:
-        unseen, unseen_values = summary.seen_by(query, scaling, reach.evicted(ranks))
-        others.append(unseen)
-    logits = torch.cat([logits, *(each.expand(query.shape[:3])[..., None] for each in others)], dim=3)
-    weights = logits.softmax(dim=3).to(value.dtype)
-    mixed = (weights[..., : key.shape[2]].reshape(*grouped.shape[:3], -1) @ value).reshape(query.shape)
-    return mixed + weights[..., -1:] * unseen_values.to(mixed) if summary else mixed
+        return (F.scaled_dot_product_attention(grouped, key, value, mask, scale=1.0).reshape(query.shape),)
+    logits = (grouped @ key.mT).view(*query.shape[:3], -1)
+    logits = logits if cap is None else (logits / cap).tanh() * cap
+    hidden = logits.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)[:, None]
+    logarithms = (logits + hidden).log_softmax(dim=3, dtype=torch.float32)
+    total = logits.diagonal(diagonal, 2, 3) - logarithms.diagonal(diagonal, 2, 3)
+    weights = logarithms.exp().to(value.dtype).reshape(*grouped.shape[:3], -1)
+    return (weights @ value).reshape(query.shape), total

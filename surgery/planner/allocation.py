@@ -1,124 +1,91 @@
-"""The plans with the least measured cost for their size, taking costs to add up."""
+"""The choice that loses least within a budget, taking the units' losses to add up. No torch."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from surgery.planner.costs import Cost, Costs
-from surgery.planner.menu import Entries, Menu
-from surgery.settings.layer_specs import UNCHANGED
-
-SIZE_STEPS = 1000  # of the source's cache. Of plans within one step, only the best is kept
-LOCAL_STEP = 1 / 15  # of the layers, between the counts of local layers that are worth running
+from surgery.modeling.vllm_cache import heads_on
+from surgery.planner.menu import Changes, Menu, Unit
 
 
 @dataclass(frozen=True)
-class Candidate:
-    entries: Entries
-    bytes: int
-    cost: Cost
-    local_count: int = 0
+class Costs:
+    losses: dict[Unit, float]  # of making each unit local, with the usual window
+    decay: float = 0  # a loss falls as this power of the window's size
+
+    def factor(self, menu: Menu, window: int) -> float:
+        return float((window / menu.window) ** -self.decay)
 
 
-def uniform_candidates(menu: Menu, costs: Costs) -> list[Candidate]:
-    """All that one method, or a window beside one method, can give. Stock forms hold no others."""
-    local = tuple(each.entry for each in menu.local)
-    return [
-        Candidate(
-            plan, menu.bytes(plan), costs.of(plan), sum(entry.startswith(local) for entry in plan.values())
-        )
-        for plan in menu.uniform_plans(costs.order)
-        if menu.is_served(plan)
-    ]
+@dataclass(frozen=True)
+class Choice:
+    units: frozenset[Unit]  # those that are local
+    window: int
+
+    def changes(self, menu: Menu) -> Changes:
+        return menu.changes(self.units, self.window)
+
+    def loss(self, menu: Menu, costs: Costs) -> float:
+        return math.fsum(max(0, costs.losses[unit]) for unit in self.units) * costs.factor(menu, self.window)
 
 
-def mixed_candidates(menu: Menu, costs: Costs) -> list[Candidate]:
-    """For each count of local layers, every plan that no smaller one beats: a knapsack over the layers."""
-    step, ordered = menu.whole / SIZE_STEPS, costs.order
-    others = [layer for layer in range(menu.model.layers) if layer not in ordered]
-
-    def extended(plans: list[Candidate], layer: int, options: dict[str, Cost]) -> list[Candidate]:
-        sized = [(entry, menu.layer_bytes(layer, entry), cost) for entry, cost in options.items()]
-        pairs = [
-            (p.bytes + size, p.cost.total + cost.total, p, entry)
-            for p in plans
-            for entry, size, cost in sized
-        ]
-        return [
-            Candidate(plan.entries | {layer: entry}, size, plan.cost + options[entry])
-            for size, _, plan, entry in _unbeaten(pairs, step)
-        ]
-
-    def global_options(layer: int) -> dict[str, Cost]:
-        return {UNCHANGED: Cost()} | costs.narrow.get(layer, {})
-
-    def local_options(layer: int) -> dict[str, Cost]:
-        both = {menu.combined(entry) for entry in costs.narrow.get(layer, {})}
-        return costs.local[layer] | {entry: costs.of({layer: entry}) for entry in sorted(both)}
-
-    # `heads[n]` has the first n layers of the order, and `tails[n]` all the rest.
-    heads = tails = [[Candidate({}, 0, Cost())]]
-    for layer in ordered:
-        heads = [*heads, extended(heads[-1], layer, local_options(layer))]
-    for layer in (*others, *reversed(ordered)):
-        tails = [extended(tails[0], layer, global_options(layer)), *tails]
-    found = []
-    for count, (firsts, lasts) in enumerate(zip(heads, tails, strict=False)):
-        pairs = [(a.bytes + b.bytes, a.cost.total + b.cost.total, a, b) for a in firsts for b in lasts]
-        for size, _, first, last in _unbeaten(pairs, step):
-            entries = {
-                n: entry for n, entry in sorted((first.entries | last.entries).items()) if entry != UNCHANGED
-            }
-            if entries:
-                found.append(Candidate(entries, size, first.cost + last.cost, count))
-    return found
-
-
-def served_mixes(menu: Menu, costs: Costs) -> Iterator[Candidate]:
-    """For an engine that lets layers differ.
-
-    The knapsack does not see its padding, so every count of one narrow option is offered too.
-    """
-    if not menu.mixable:
-        return
-    for each in mixed_candidates(menu, costs.keeping(menu.mixable)):
-        yield replace(each, bytes=menu.bytes(each.entries))
-    for count, narrow in itertools.product(range(len(costs.order) + 1), menu.mixable):
-        entries = menu.made_local(costs.order[:count])
-        cost, others = costs.of(entries), set(menu.shrunk_by(narrow)) - entries.keys()
-        for _, layer in sorted((costs.narrow[layer][narrow].total, layer) for layer in others):
-            entries, cost = entries | {layer: narrow}, cost + costs.narrow[layer][narrow]
-            yield Candidate(entries, menu.bytes(entries), cost, count)
-
-
-def _unbeaten(rows: list[tuple[Any, ...]], step: float) -> list[tuple[Any, ...]]:
-    """Each row starts with a size and a cost."""
-    kept: list[tuple[Any, ...]] = []
-    for row in sorted(rows, key=lambda row: row[:2]):
-        if not kept or row[1] < kept[-1][1]:
-            # The smallest of all always stays, so that the least budget can be met.
-            if len(kept) > 1 and row[0] // step == kept[-1][0] // step:
-                kept.pop()
-            kept.append(row)
-    return kept
-
-
-def best_within(candidates: Iterable[Candidate], budget: float) -> Candidate | None:
-    return min(
-        (each for each in candidates if each.bytes <= budget), key=lambda each: each.cost.total, default=None
+def cheapest_first(menu: Menu, costs: Costs, size: int = 1) -> list[list[Unit]]:
+    """Bundles of `size` heads on each GPU, by their loss for each byte that they save."""
+    bundles = [[unit] for unit in menu.units]
+    if menu.by_head:
+        shares, bundles = {heads_on(menu.model.stock_shape, rank, menu.gpus) for rank in range(menu.gpus)}, []
+        for layer in menu.local:
+            ranked = [sorted(((layer, head) for head in own), key=costs.losses.__getitem__) for own in shares]
+            starts = range(0, len(ranked[0]), size)
+            bundles += [[unit for own in ranked for unit in own[at : at + size]] for at in starts]
+    return sorted(
+        bundles, key=lambda each: sum(map(costs.losses.__getitem__, each)) / _tokens(menu, each[0][0])
     )
 
 
-def local_gap(layers: int) -> int:
-    return max(1, round(LOCAL_STEP * layers))
+def _tokens(menu: Menu, layer: int) -> int:
+    return min(menu.context, menu.model.sliding_windows[layer] or menu.context)
 
 
-def shortlist(candidates: list[Candidate], budget: float, layers: int) -> list[Candidate]:
-    """The best, and the best with fewer and with more local layers, since costs add up only roughly."""
-    if (best := best_within(candidates, budget)) is None:
-        return []
-    gap = local_gap(layers)
-    fewer = (each for each in candidates if each.local_count <= best.local_count - gap)
-    more = (each for each in candidates if each.local_count >= best.local_count + gap)
-    return [each for each in (best, best_within(fewer, budget), best_within(more, budget)) if each]
+def best_within(menu: Menu, costs: Costs, budget: float, windows: range | None = None) -> Choice | None:
+    """An engine's padding is costly to count, so choices are tried from the best that they could be."""
+    sizes, best, least = windows or menu.windows, None, (True, math.inf)
+    for bound, loss, units, most in sorted(_hopes(menu, costs, budget, sizes), key=lambda each: each[0]):
+        if (False, bound) >= least:
+            break
+        if fitting := bisect_right(
+            sizes, budget, hi=most, key=lambda size: menu.bytes(menu.changes(units, size))
+        ):
+            choice = Choice(frozenset(units), sizes[fitting - 1])
+            is_slow = not menu.engine.is_quick(menu.shapes(choice.changes(menu)), menu.context, menu.gpus)
+            if (found := (is_slow, loss * costs.factor(menu, choice.window))) < least:
+                best, least = choice, found
+    return best
+
+
+def _hopes(
+    menu: Menu, costs: Costs, budget: float, windows: range
+) -> Iterator[tuple[float, float, list[Unit], int]]:
+    """For each count of bundles: its least loss, its usual one, its units, and the windows that may fit."""
+    stock = menu.model.stock_shape
+    heads = len(heads_on(stock, 0, menu.gpus)) if menu.by_head and menu.engine.pads_heads else 1
+    each = 2 * menu.rounding * stock.cached_numbers / (stock.kv_heads if menu.by_head else 1)
+    whole = menu.rounding * menu.model.cache_bytes(menu.context, "bfloat16")
+    for size in (size for size in range(1, heads + 1) if heads % size == 0):
+        units, loss, left = list[Unit](), 0.0, whole
+        for bundle in cheapest_first(menu, costs, size):
+            units = units + bundle
+            loss += sum(max(0, costs.losses[unit]) for unit in bundle)
+            left -= each * len(bundle) * _tokens(menu, bundle[0][0])
+            if most := bisect_right(windows, (budget - left) / (each * len(units))):
+                yield loss * costs.factor(menu, windows[most - 1]), loss, units, most
+
+
+def with_share(menu: Menu, costs: Costs, share: float) -> Choice:
+    """With the usual window, and about that share of the units left as they are."""
+    bundles = cheapest_first(menu, costs)
+    return Choice(
+        frozenset(itertools.chain(*bundles[: max(1, round((1 - share) * len(bundles)))])), menu.window
+    )

@@ -21,6 +21,8 @@ def refuse_conflicts(model: Architecture, settings: ConvertSettings) -> None:
         raise SurgeryError(
             "--cache-dtype tunes a model for a rounded cache. Give --max-cache or --method fit."
         )
+    if settings.tensor_parallel and not settings.calibrates:
+        raise SurgeryError("--tensor-parallel prices a budget's heads. Give --max-cache or --max-kl.")
     for check in (_plan, _latent, _linear, _windows):
         check(model, settings)
 
@@ -69,10 +71,10 @@ def _linear(model: Architecture, settings: ConvertSettings) -> None:
 def _windows(model: Architecture, settings: ConvertSettings) -> None:
     given = settings.shape_settings().keys() - {"method"}
     if own := model.layers_of(WindowShape):
-        summarised = all(shape.sink in SUMMARISED_SINKS for shape in own.values())
+        summarised = all(shape.summary and not shape.global_heads for shape in own.values())
         if given != {"sink"} or settings.sink in SUMMARISED_SINKS or not summarised:
             raise SurgeryError(
-                f"{model.name} already has windowed layers. If they keep their first tokens, --sink logit or "
+                f"{model.name} already has windowed layers. If all their heads have a summary, --sink logit or "
                 "--sink none alone refits them. For any other change, convert its source again."
             )
     elif settings.window_layers is None and given & {"window", "sink"}:

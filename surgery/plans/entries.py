@@ -7,6 +7,7 @@ from dataclasses import replace
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.modeling.layer_shape import LayerShape
+from surgery.modeling.window_shape import FITTED, SINKS, WindowShape
 from surgery.plans.heads import valid_groups
 from surgery.plans.latent import latent_shape
 from surgery.plans.layers import require_convertible
@@ -15,7 +16,7 @@ from surgery.plans.window import window_shape
 from surgery.settings.convert import ConvertSettings
 from surgery.settings.layer_specs import UNCHANGED, parse_plan
 
-FORMS = UNCHANGED, "heads G", "latent R[+r] [normed]", "linear", "window W [SINK] [heads G]"
+FORMS = UNCHANGED, "heads G", "latent R[+r] [normed]", "linear", "window W [SINK] [heads G] [global H,...]"
 
 
 def given_plan(model: Architecture, text: str) -> dict[int, LayerShape]:
@@ -48,12 +49,30 @@ def read_entry(model: Architecture, entry: str) -> LayerShape:
     if entry == "linear":
         defaults = ConvertSettings.build({})
         return with_value_heads([linear_shape(model, defaults)], defaults)[0]
-    if found := re.fullmatch(
-        "window ([1-9][0-9]*)(?: (first|constant|logit|none))?(?: heads ([0-9]+))?", entry
-    ):
+    pattern = f"window ([1-9][0-9]*)(?: ({'|'.join(SINKS)}))?(?: heads ([0-9]+))?(?: global ([0-9]+(?:, ?[0-9]+)*))?"
+    if found := re.fullmatch(pattern, entry):
         heads = _heads(model, found[3]) if found[3] else model.stock_shape.kv_heads
-        return window_shape(model, heads, int(found[1]), found[2] or "first")
+        shape = window_shape(model, heads, int(found[1]), found[2] or (FITTED if found[4] else "first"))
+        return _with_global(model, shape, found[4]) if found[4] else shape
     raise SurgeryError(f"--layers has {entry!r}, which is not a shape. Write one of: {', '.join(FORMS)}.")
+
+
+def write_entry(shape: WindowShape) -> str:
+    """Of a layer that keeps the source's K/V heads."""
+    kept = f" global {','.join(map(str, shape.global_heads))}" if shape.global_heads else ""
+    return f"window {shape.window} {shape.sink}{kept}"
+
+
+def _with_global(model: Architecture, shape: WindowShape, listed: str) -> WindowShape:
+    heads = sorted(set(map(int, listed.split(","))))
+    if shape.sink != FITTED or shape.kv_heads != model.stock_shape.kv_heads:
+        raise SurgeryError(f"Global heads go only with the sink {FITTED} and the source's own K/V heads.")
+    if heads[-1] >= shape.kv_heads or len(heads) == shape.kv_heads:
+        raise SurgeryError(
+            f"{model.name} has K/V heads 0-{shape.kv_heads - 1}, so `global {listed}` names one that it lacks, "
+            "or leaves none for the window."
+        )
+    return replace(shape, global_heads=tuple(heads))
 
 
 def _heads(model: Architecture, count: str) -> int:

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from surgery.architecture.model import Architecture
+from surgery.architecture.vllm_backend import runs_in_backend
 from surgery.engines.base import Engine
 from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError
 from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.layer_shape import LayerShape
-from surgery.modeling.window_shape import WindowShape
+from surgery.modeling.window_shape import FITTED, WindowShape
 from surgery.plans.conflicts import refuse_conflicts
 from surgery.plans.entries import given_plan, read_plan
 from surgery.plans.heads import grouped_shapes, groups_asked
@@ -32,6 +33,15 @@ class Request:
     @property
     def context(self) -> int:
         return self.source.context(self.settings.context)
+
+    @property
+    def engine(self) -> Engine:
+        """That of --for. Without it, a budget keeps to what vLLM serves, if vLLM serves the family."""
+        settings, stock = self.settings, self.source.stock_shape
+        if settings.engine or not settings.has_budget:
+            return ENGINES[settings.engine]
+        shapes = self.source.shapes + (window_shape(self.source, stock.kv_heads, DEFAULT_WINDOW, FITTED),)
+        return ENGINES["vllm" if runs_in_backend(self.source.family, shapes) else None]
 
     def with_entries(self, entries: Mapping[int, str]) -> "Request":
         return replace(self, converted=self.source.with_shapes(read_plan(self.source, entries)))

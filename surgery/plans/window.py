@@ -3,7 +3,6 @@
 from collections import Counter
 
 from surgery.architecture.model import Architecture
-from surgery.architecture.vllm_backend import WINDOW_FAMILIES
 from surgery.errors import SurgeryError
 from surgery.modeling.window_shape import WindowShape
 from surgery.plans.layers import named_layers
@@ -14,10 +13,8 @@ def window_shape(model: Architecture, kv_heads: int, window: int, sink: str) -> 
     if sink == "logit" and (model.family.sinks or model.family.gated):
         cause = "has sink logits of its own" if model.family.sinks else "gates its heads in place of a sink"
         raise SurgeryError(f"{model.name} {cause}. Use --sink none or --sink first.")
-    if sink == "constant" and model.family.title not in WINDOW_FAMILIES:
-        raise SurgeryError(
-            f"--sink constant is for vLLM, which runs it in {', '.join(WINDOW_FAMILIES)} only."
-        )
+    if sink == "constant" and model.family.interleaved_rotary:
+        raise SurgeryError(f"--sink constant does not suit the RoPE of {model.name}. Use --sink fitted.")
     first = FIRST_TOKENS if sink == "first" else 0
     return WindowShape(
         model.query_heads, kv_heads, model.head_dim, window, sink, first, sink in SUMMARISED_SINKS

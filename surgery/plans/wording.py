@@ -1,8 +1,9 @@
 """A conversion in words: for a folder's name, a sweep's point, a table and the model card."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from surgery.architecture.model import Architecture, Shape
@@ -75,9 +76,9 @@ def describe_conversion(settings: ConvertSettings) -> Iterator[str]:
         yield f"Its layers were given the shapes {markdown.code(settings.layers)}."
     if size := settings.max_cache:
         cache = "the cache" if size < 1 else "cache a sequence"
-        yield f"Each layer's shape was planned by measurement, for {_amount(size)} of {cache}."
+        yield f"A search chose what sees only a window, for {_amount(size)} of {cache}."
     if settings.max_kl:
-        yield f"Each layer's shape was planned by measurement, for a KL of at most {settings.max_kl:g}."
+        yield f"A search chose what sees only a window, for a KL of at most {settings.max_kl:g}."
     if settings.widens:
         yield "Its linear layers were given more value heads."
     if settings.window_layers:
@@ -114,16 +115,23 @@ def describe_layers(model: Architecture) -> list[str]:
         keys = f"{linear.query_heads} query and {linear.key_heads} key heads of size {linear.key_dim}"
         values = f"{linear.value_heads} value heads of size {linear.value_dim}"
         sentences.append(f"Linear layers {layers}: {linear.mixer}, {keys}, {values}.")
-    for window, layers in _alike(model.layers_of(WindowShape)).items():
+    windowed = model.layers_of(WindowShape)
+    for window, layers in _alike(
+        {n: replace(s, global_heads=(), own_window=None) for n, s in windowed.items()}
+    ).items():
         sentences.append(
             f"Windowed layers {layers}: the last {window.window:,} tokens, and {SINK_WORDS[window.sink]}."
+        )
+    if kept := sum(len(shape.global_heads) for shape in windowed.values()):
+        sentences.append(
+            f"Of their {sum(s.kv_heads for s in windowed.values())} K/V heads, {kept} stay global."
         )
     return sentences
 
 
 def list_layers(model: Architecture) -> list[dict[str, Any]]:
     """Each layer's shape, for JSON."""
-    return [{"kind": shape.kind} | asdict(shape) for shape in model.shapes]
+    return [json.loads(json.dumps({"kind": shape.kind} | asdict(shape))) for shape in model.shapes]
 
 
 def other_kind(model: Architecture) -> str | None:

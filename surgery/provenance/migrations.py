@@ -6,13 +6,17 @@ states are told apart by `text_format`.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.files import Checkpoint
+from surgery.common.json_yaml import read_json
 from surgery.common.progress import say
+from surgery.errors import SurgeryError
 from surgery.provenance.inputs import NOT_INPUTS, TEACHER_KEY, TEXT_KEY, TOKENIZER_KEY, WEIGHTS_KEY, Inputs
 from surgery.settings.convert import ConvertSettings
-from surgery.settings.layer_specs import parse_plan
+from surgery.settings.layer_specs import parse_plan, plan_text
 
 Saved = dict[str, Any]
 # Settings that the first release lacked. A sweep's keys name them only where they differ from these.
@@ -94,6 +98,14 @@ def fit_state(saved: Saved, source: Checkpoint, current: Inputs, text_digest: Ca
         "ranking": saved["ranking"] or [],
     }
     return saved | progress | {"identity": identity}
+
+
+def saved_plan(state: Path) -> str | None:
+    """Of an unfinished budget whose layers are being fitted, as --layers writes it. Its shapes may be any."""
+    with suppress(SurgeryError, KeyError, TypeError, AttributeError):  # a damaged state is refused later
+        saved = read_json(state)
+        return saved["identity"].get("layers") or plan_text(saved["plan"]) or None
+    return None
 
 
 def training_state(saved: Saved, model: Checkpoint, teacher: Checkpoint | None, current: Inputs) -> Saved:

@@ -27,21 +27,20 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class LayerRank:
-    """KL from the source when only this layer is replaced by a cheap stand-in."""
+    """The loss that the search expects from converting this layer, beside the chosen ones."""
 
     layer: int
     kl: float
-    recall_kl: float  # on answers that lie far back
 
 
 @dataclass(frozen=True)
 class SearchPoint:
-    """A set of layers that the search ran, with the stand-in in each."""
+    """A step of the search, on a document of its own."""
 
-    layers: list[int]
+    layers: list[int]  # those that were converted, in some heads or all
     cache_share: float  # at the context, with nothing else converted
-    kl: float  # at the end of a full context
-    recall_kl: float  # on answers that lie far back in it
+    kl: float  # past the window
+    recall_kl: float  # on answers that lie far back
     recalled: float  # the share of those answers that come back whole
 
 
@@ -77,7 +76,7 @@ class Calibration:
     facts: int = 0  # in the held-out text, and how many of them come back whole
     recalled: int = 0
     source_recalled: int = 0
-    curve: list[SearchPoint] = field(default_factory=list)  # from no layers up
+    curve: list[SearchPoint] = field(default_factory=list)  # the search's steps
     search_seconds: float | None = None
 
     runtimes: list[str] = field(default_factory=list)  # each device and dtype in turn, if it was resumed

@@ -1,6 +1,6 @@
-"""What the planner chose, and what it chose among. No torch."""
+"""What a search chose for a budget. No torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,25 +12,21 @@ class PlannedLayer:
 
 
 @dataclass(frozen=True)
-class TriedPlan:
-    """Run with rough layers on the planner's own text, so these figures only rank plans."""
+class CurvePoint:
+    """The search's estimate for another budget. It is surest near the budget that was asked for."""
 
-    name: str
     cache_share: float
-    kl: float  # at the end of a full context
-    recall_kl: float
-    recalled: float
-    chosen: bool = False
+    kl: float
 
 
 @dataclass(frozen=True)
 class Planning:
     layers: list[PlannedLayer]
-    cache_bytes: int  # of one sequence, in 16 bits or --cache-dtype, and as any engine of --for counts them
+    cache_bytes: int  # of one sequence, in 16 bits or --cache-dtype, and as its engine counts them
     cache_share: float  # of the source's in 16 bits
-    tried: list[TriedPlan]
-    notes: list[str]  # on a rival that loses less, and on what --for cost
+    notes: list[str]  # on a rounded cache that loses less
     seconds: float
+    curve: list[CurvePoint] = field(default_factory=list)
 
     @property
     def entries(self) -> dict[int, str]:

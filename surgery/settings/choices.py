@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-EngineName = Literal["vllm", "llama.cpp"]
+EngineName = Literal["vllm", "llama.cpp", "transformers"]
 Method = Literal["mean", "first", "random", "fit"]
-Sink = Literal["first", "constant", "logit", "none"]
+Sink = Literal["fitted", "first", "constant", "logit", "none"]
 Mixer = Literal["gated-delta", "plain"]
 Objective = Literal["distill", "lm"]
 Trained = Literal["attention", "all", "lora"]

@@ -1,5 +1,6 @@
 """The settings of `convert`. No torch."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -25,7 +26,7 @@ from surgery.settings.fields import (
     data_flag,
     seq_len_flag,
 )
-from surgery.settings.layer_specs import GROWING, parse_layers, parse_plan, parse_ratios, plan_text
+from surgery.settings.layer_specs import GROWING, UNCHANGED, parse_layers, parse_plan, parse_ratios, plan_text
 from surgery.settings.measuring import EvalSettings
 
 # Only a conversion that reads text uses these.
@@ -35,9 +36,10 @@ PLAN_KEYS = "max_cache", "max_kl", "layers"
 # Giving one makes it read text.
 CALIBRATED_SHAPE_KEYS = ("linear_layers", "latent_dim", "window_layers", "sink", *PLAN_KEYS)
 WIDENING_KEYS = "value_heads", "value_ratio"
-SUMMARISED_SINKS = "first", "constant"
+SUMMARISED_SINKS = "fitted", "first", "constant"
 FIRST_TOKENS = 4  # as in StreamingLLM
 SINK_WORDS = {
+    "fitted": "a fitted summary of the rest",
     "first": f"the first {FIRST_TOKENS} tokens",
     "constant": "a constant first token",
     "logit": "a sink logit for each head",
@@ -55,7 +57,8 @@ class ConvertSettings(Settings):
     alternatives: ClassVar = [{"groups", "keep"}, set(WIDENING_KEYS), set(PLAN_KEYS)]
 
     max_cache: Annotated[
-        Budget | None, Flag("Plan each layer's shape to fit this cache: 25%, or 64M a sequence.", "SIZE")
+        Budget | None,
+        Flag("Choose which heads get a window, for this cache: 25%, or 64M a sequence.", "SIZE"),
     ] = None
     max_kl: Annotated[
         Amount | None, Field(gt=0), Flag("Or plan the smallest cache within this KL.", "KL")
@@ -103,7 +106,12 @@ class ConvertSettings(Settings):
         Sink | None, Flag("What stands in for earlier tokens.", default="first, or what --for's engine holds")
     ] = None
     context: Context = None
-    engine: Annotated[EngineName | None, Flag("Permit only shapes that this engine loads.")] = None
+    engine: Annotated[
+        EngineName | None, Flag("Permit only shapes that this engine loads.", default="vllm for a budget")
+    ] = None
+    tensor_parallel: Annotated[Count | None, Flag("The GPUs that will share a budget's heads.", "N", "1")] = (
+        None
+    )
     seed: Seed = 0
     data: Annotated[Data | None, data_flag("fit on", "the model's own text, with built-in documents")] = None
     default_text: Annotated[
@@ -115,7 +123,7 @@ class ConvertSettings(Settings):
     )
     tokens: Annotated[Tokens | None, Flag("Tokens to fit on, as 32768 or 32k.", "N", "64k")] = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 1024, or 2048 of --data")] = None
-    tune: Annotated[bool, Flag("End a fit by distilling from the source.")] = True
+    tune: Annotated[bool, Flag("Distil a fit, or tune a search's summaries.")] = True
     device: Device = "auto"
     dtype: Annotated[Dtype, DTYPE_FLAG] = "auto"
 
@@ -133,7 +141,17 @@ class ConvertSettings(Settings):
     def changes_weights(self) -> bool:
         """Windows with a summary leave the source's weights as they are."""
         only_windows = self.shape_settings().keys() <= {"window_layers", "window", "sink", "method"}
-        return not (only_windows and self.sink in SUMMARISED_SINKS)
+        return not (self.only_summarises or (only_windows and self.sink in SUMMARISED_SINKS))
+
+    @property
+    def only_summarises(self) -> bool:
+        """Whether all that it makes is fitted summaries, which the search itself tunes."""
+        if self.has_budget:
+            return self.engine != "llama.cpp"
+        if entries := set(parse_plan(self.layers or "").values()) - {UNCHANGED}:
+            return all(re.fullmatch(r"window \d+ fitted( global .*)?", entry) for entry in entries)
+        given = self.shape_settings().keys() - {"window", "method", "cache_dtype"}
+        return given == {"window_layers", "sink"} and self.sink == "fitted"
 
     @property
     def has_budget(self) -> bool:
@@ -154,7 +172,7 @@ class ConvertSettings(Settings):
     @classmethod
     def shape_keys(cls) -> set[str]:
         """The settings that say what the layers become."""
-        return cls.model_fields.keys() - {"engine", "seed", "context", *CALIBRATION_KEYS}
+        return cls.model_fields.keys() - {"engine", "tensor_parallel", "seed", "context", *CALIBRATION_KEYS}
 
     def shape_settings(self) -> dict[str, Any]:
         return self.model_dump(include=self.shape_keys(), exclude_none=True)

@@ -14,20 +14,19 @@ from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, name_of
 from surgery.data.encoding import Encoder, digest
-from surgery.data.marked import DATA, KINDS, Marked, Positions
+from surgery.data.marked import DATA, Marked, Positions
 from surgery.data.rows import Omissions
 from surgery.data.sampling import apportion
 from surgery.data.sequences import interleaved_order
-from surgery.data.shipped import SHIPPED, TEXT_KINDS
+from surgery.data.shipped import SHIPPED
 from surgery.errors import SurgeryError
 from surgery.settings.convert import DEFAULT_TEXT_SHARE, ConvertSettings
 from surgery.text.batches import Batch, CalibrationText, held_out_count
 from surgery.text.default import default_text, interleaved, sampled_text
-from surgery.text.documents import Documents
-from surgery.text.forced_tokens import ForcedTokens
 from surgery.text.generated import generate_sequences
+from surgery.text.searched import searched_text
 from surgery.text.sources import encoder_of
-from surgery.text.spec import DEFAULT_LENGTH, FEWEST_WITH_DOCUMENTS, TextSpec, search_length
+from surgery.text.spec import DEFAULT_LENGTH, FEWEST_WITH_DOCUMENTS, SearchSpec, TextSpec
 
 # Sequences are drawn from this many times the text that is needed, so that they span more documents.
 POOL_FACTOR = 8
@@ -35,7 +34,6 @@ POOL_FACTOR = 8
 FEWEST_TOKENS_PER_DIMENSION = 8
 UNSEEN_SHARE, UNSEEN_SEED = 1 / 2, 2**30  # of the tokens, and what sets its seed apart
 GENERATED_TEXT = "text that the source wrote"
-SEARCHED_FACTS, OPENING_TOKENS, HELD_OUT_RESERVE = 20, 64, 4096
 SUMMARY_BATCHES = 4
 
 
@@ -76,6 +74,8 @@ class FitText:
     @cached_property
     def whole(self) -> CalibrationText:
         source, encoder, seed = self._source, self._encoder, self.spec.seed
+        if self._settings.only_summarises:
+            return self.searched
         if self._settings.data:
             text = CalibrationText.arrange(self.name, self._drawn, encoder, seed)
             return self._mixed(text, self.default_spec) if self.default_spec else text
@@ -88,7 +88,7 @@ class FitText:
     @property
     def calibrated(self) -> CalibrationText:
         """Where the source's weights stay, a few sequences are enough to fit the windows' summaries."""
-        if self._settings.changes_weights:
+        if self._settings.changes_weights or self._settings.only_summarises:
             return self.whole
         kept = self.whole.indices("fit")[:SUMMARY_BATCHES] + self.whole.indices("held_out")
         return replace(self.whole, batches=[self.whole.batches[index] for index in kept])
@@ -104,32 +104,19 @@ class FitText:
         """All that has not been yet."""
         _ = self.whole, self.unseen
 
-    def searched(self) -> list[Batch]:
-        """Two long documents that end in questions, then a few openings, where an attention sink forms."""
-        encoder, length = self._encoder, search_length(self._source.architecture, self._settings)
-        documents = Documents(encoder, 8 * length, self.spec.seed + 1)
-        reserved = min(length, HELD_OUT_RESERVE) + (DEFAULT_LENGTH if length >= DEFAULT_LENGTH else 0)
-        for name in TEXT_KINDS:  # held-out text comes from their starts
-            documents.take(name, reserved)
-        data = [
-            each.tokens.flatten() if each.kinds is None else each.tokens[each.kinds == KINDS.index(DATA)]
-            for each in self.whole.batches
-            if each.role == "fit"
-        ]
-        own = torch.cat(data)[:length] if self._settings.data and sum(map(len, data)) >= length else None
-        stacks = [
-            documents.haystack(name, length, documents.facts(length, SEARCHED_FACTS), length // 4, filler)
-            for name, filler in (("prose", own), ("code", None))
-        ]
-        turn = ForcedTokens.read(self._source, encoder).before_first_question
-        size = min(OPENING_TOKENS, length)
-        openings = [
-            [*lead, *documents.take(name, size).tolist()][:size]
-            for lead in (turn, [])
-            for name in ("prose", "technical")
-        ]
-        short = Batch(encoder.with_bos(torch.tensor(openings)), "prefix")
-        return [*(Batch.of(each, "fit") for each in stacks), short]
+    @cached_property
+    def searched(self) -> CalibrationText:
+        spec = SearchSpec.of(self._source.architecture, self._settings)
+        data = self._drawn.flatten() if self._settings.data else None
+        batches = searched_text(
+            self._source, self._encoder, spec, data, self._runtime, self.has_room_to_write
+        )
+        return CalibrationText(self.name, batches)
+
+    @cached_property
+    def has_room_to_write(self) -> bool:
+        weights = sum(count_parameters(self._source.architecture)) * self._runtime.dtype.itemsize
+        return 2 * weights < self._runtime.total_memory()
 
     def pools(self, sequences: int) -> Iterator[tuple[float, Tensor]]:
         """Each text's share of --data, and its tokens for that share of so many sequences."""
@@ -156,9 +143,7 @@ class FitText:
                 tokens * (DEFAULT_TEXT_SHARE if settings.default_text is None else settings.default_text)
             )
             length = min(length, DEFAULT_LENGTH, tokens // FEWEST_WITH_DOCUMENTS)
-            # With --data, one layer at a time must stay enough.
-            weights = sum(count_parameters(model)) * self._runtime.dtype.itemsize
-            generates = generates and 2 * weights < self._runtime.total_memory()
+            generates = generates and self.has_room_to_write  # one layer at a time must stay enough
         spec = replace(self.spec, tokens=tokens, length=length, generates=generates)
         if not spec.has_documents:
             return None

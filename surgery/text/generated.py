@@ -17,7 +17,7 @@ from surgery.common.units import format_bytes
 from surgery.data.encoding import Encoder
 from surgery.errors import SurgeryError
 from surgery.inference.costs import ModelSize
-from surgery.inference.decoding import advance
+from surgery.inference.decoding import advance, shared_heads_read_once
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.inference.stored import stored
 from surgery.provenance.inputs import inputs_of
@@ -112,6 +112,7 @@ def with_quotes(sequences: Tensor, protected: Tensor, seed: int) -> Tensor:
     return sequences
 
 
+@shared_heads_read_once()
 def _write_samples(
     model: PreTrainedModel, forced: ForcedTokens, work: Generation, seed: int, deadline: float
 ) -> tuple[Tensor, Tensor]:

@@ -68,3 +68,22 @@ ARTICLE_LEADS = (
     "According to the 2011 census, the district had",
     "The novel follows a young doctor who",
 )
+
+
+# It shows the source how to ask about a passage. The place is made up.
+READING_EXAMPLE = (
+    "Text: The Skarvik lighthouse was built of granite in 1871, after two herring boats were lost on the reef. "
+    "Since 1964 it has been run by the coast guard.\n"
+    "Q: What material was used for the Skarvik lighthouse?\nA: granite\n"
+    "Q: Who operates the lighthouse at Skarvik?\nA: the coast guard\n"
+    "Q: In what year did the lighthouse go up?\nA: 1871\n"
+    "Q: What kind of vessels sank on the reef at Skarvik?\nA: herring boats\n\nText:\n"
+)
+# Each asks for a reply that outlasts a window, and that must use its own start.
+LONG_PROMPTS = (
+    "A farm has 14 cows, 37 hens and 9 goats. A cow eats 11 kg a day, a goat 3 kg and a hen 0.2 kg. Feed "
+    "costs $0.35 a kg. Work out, step by step, the cost of a week, a month and a year, and then sum up.",
+    "Write a Python module for a library's loans, with classes for books and members, and tests for each.",
+    "Write a long story about three named sailors, and end by saying what became of each.",
+    "Plan a week in Japan day by day, with costs, and finish with a table of the whole trip.",
+)

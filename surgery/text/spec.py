@@ -15,7 +15,9 @@ DEFAULT_PAIR_LEN = 512  # of each side
 # A default sequence shrinks, but not below SHORTEST_SEQUENCE, until the text makes this many.
 FEWEST_SEQUENCES, SHORTEST_SEQUENCE = 16, 16
 LONGEST_LENGTH = 16_384  # of a document to fit or search on
-SHORTEST_SEARCH, SEARCHED_WINDOWS = 2048, 4
+SHORTEST_SEARCH, SEARCHED_WINDOWS, SEARCHED_CONTEXTS = 2048, 4, 5
+MOST_PASSAGES = 128
+SHORT_STEPS, FEWEST_LONG_STEPS, MOST_LONG_STEPS = 4, 2, 64
 # The default text's sequences. With fewer or shorter ones, there is room only for the model's own samples.
 DEFAULT_LENGTH, FEWEST_WITH_DOCUMENTS, SHORTEST_WITH_DOCUMENTS = 1024, 12, 256
 GENERATED_SHARE = 9 / 16  # of the default text. The articles among them fill documents
@@ -73,11 +75,29 @@ def default_sequence(tokens: int) -> int:
     return min(DEFAULT_SEQ_LEN, max(SHORTEST_SEQUENCE, tokens // FEWEST_SEQUENCES))
 
 
-def search_length(model: Architecture, settings: ConvertSettings) -> int:
-    """The context, unless the tokens are few. It must still reach well past the window."""
-    least = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * (settings.window or 0))
-    share = (settings.tokens or DEFAULT_TOKENS) // 4
-    return min(model.context(settings.context), LONGEST_LENGTH, max(least, share))
+@dataclass(frozen=True)
+class SearchSpec:
+    """A search's first steps are rough, and read short documents. The last document is held out."""
+
+    lengths: list[int]
+    seed: int
+
+    @classmethod
+    def of(cls, model: Architecture, settings: ConvertSettings) -> Self:
+        """The long ones fill the context, unless the tokens are few. They must reach well past the window."""
+        least = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * (settings.window or 0))
+        length = min(model.context(settings.context), LONGEST_LENGTH)
+        if settings.tokens:
+            length = min(length, max(least, settings.tokens // SEARCHED_CONTEXTS))
+        short, middle = (min(length, max(least, length // part)) for part in (4, 2))
+        lengths = [short] * SHORT_STEPS + [middle] * SHORT_STEPS
+        longs = min(MOST_LONG_STEPS, max(FEWEST_LONG_STEPS, ((settings.tokens or 0) - sum(lengths)) // length))
+        return cls([*lengths, *[length] * longs, short], settings.seed)
+
+    @property
+    def passages(self) -> int:
+        """How many the source asks about: enough to fill a document, with some to spare."""
+        return min(MOST_PASSAGES, max(self.lengths) // 128)
 
 
 def check_text(paired: dict[str, bool], settings: EvalSettings | UptrainSettings) -> None:

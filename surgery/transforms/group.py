@@ -6,7 +6,7 @@ from surgery.modeling.softmax_shape import SoftmaxShape
 from surgery.transforms.base import Transform
 
 if TYPE_CHECKING:
-    from surgery.methods.layer import Layer, Replacement, RoughFits
+    from surgery.methods.layer import Layer, Replacement
 
 
 class Group(Transform):
@@ -19,8 +19,3 @@ class Group(Transform):
         from surgery.methods.fit import fit_heads
 
         return Replacement(*fit_heads(*layer.for_solving, shape.kv_heads))
-
-    def rough_fits(self, layer: "Layer", first: SoftmaxShape) -> "RoughFits":
-        from surgery.methods.fit import HeadFits
-
-        return HeadFits(*layer.for_solving)

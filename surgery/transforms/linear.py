@@ -14,8 +14,6 @@ DESCENT_COST = 8  # in forward passes of the layer, for each epoch. Measured on 
 
 
 class Linear(Transform):
-    is_local = rough_stand_in = True
-
     def apply(self, layer: "Layer", shape: LinearShape, method: str | None) -> "Replacement":
         from surgery.methods.layer import Replacement
         from surgery.methods.linear.widening import widen

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from surgery.modeling.softmax_shape import SINK_LOGITS
-from surgery.modeling.window_shape import WindowShape
+from surgery.modeling.window_shape import FITTED, WindowShape
 from surgery.transforms.base import Transform
 from surgery.transforms.group import Group
 
@@ -14,11 +14,10 @@ if TYPE_CHECKING:
 
 
 class Window(Transform):
-    is_local = True
-
     def apply(self, layer: "Layer", shape: WindowShape, method: str | None) -> "Replacement":
         import torch
 
+        from surgery.methods.fitted_summary import fitted_for
         from surgery.methods.layer import Replacement
         from surgery.methods.sinks import with_sink_logits
         from surgery.methods.summaries import summary_for
@@ -26,6 +25,8 @@ class Window(Transform):
         new = Replacement(layer.weights)
         if shape.kv_heads < layer.weights.kv_heads:
             new = Group().apply(layer, shape, method)
+        if shape.sink == FITTED:
+            return replace(new, beside=fitted_for(layer, new, shape))
         if shape.summary:
             fitted = (each for each in summary_for(layer, new, shape) if each is not None)
             return replace(new, beside=dict(zip(shape.summary_tensors(), fitted, strict=True)))

@@ -9,7 +9,6 @@ import pytest
 from filelock import FileLock
 
 import surgery
-from surgery.architecture.vllm_backend import WINDOW_FAMILIES
 from surgery.checkpoint.source import Source
 from tests import tiny
 
@@ -65,7 +64,12 @@ LAYOUTS = {
     "window constant": Layout(
         lambda _: WINDOW | {"window_layers": "1", "sink": "constant"},
         quick=("llama",),
-        config={name: None for name, row in tiny.ROWS.items() if row.title not in WINDOW_FAMILIES},
+        config={name: None for name, row in tiny.ROWS.items() if row.interleaved_rotary},
+        is_variant=True,
+    ),
+    "windows by head": Layout(
+        lambda family: FIT | {"layers": "1: window 3 global 1,3" + "; 0: window 4 global 0" * (family not in NO_LINEAR)},
+        quick=(*tiny.UNLIKE, "cohere", "olmo2", "gpt_oss", "gemma3", "qwen3_5"),
     ),
     "window none and linear": Layout(
         lambda _: WINDOW | {"window_layers": "1", "sink": "none", "linear_layers": "0"},

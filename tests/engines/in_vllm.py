@@ -21,6 +21,7 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
 )
 
 import torch
@@ -41,7 +42,7 @@ def write_cache(key, value, key_cache, value_cache, slots, *_):
 
 
 def paged_attention(
-    *, q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, window_size, block_table, sinks, **_
+    *, q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, window_size, block_table, sinks, softcap, **_
 ):
     for row, length in enumerate(seqused_k.tolist()):
         rows = slice(*cu_seqlens_q[row : row + 2].tolist())
@@ -52,7 +53,8 @@ def paged_attention(
         key, value = (t.repeat_interleave(len(query) // len(t), dim=0) for t in (key, value))
         visible = torch.ones(query.shape[1], length, dtype=torch.bool).tril(offset := length - query.shape[1])
         visible = visible if window_size[0] < 0 else visible.triu(offset - window_size[0])
-        logits = (softmax_scale * query @ key.mT).where(visible, -torch.inf)
+        logits = softmax_scale * query @ key.mT
+        logits = (softcap * (logits / softcap).tanh() if softcap else logits).where(visible, -torch.inf)
         total = logits.logsumexp(-1, keepdim=True)
         total = total if sinks is None else total.logaddexp(sinks[:, None, None])
         out[rows] = ((logits - total).exp() @ value.where(visible.any(0)[:, None], 0)).transpose(0, 1)
@@ -139,48 +141,56 @@ def replace_kernels():
     torch.ops.vllm.cpu_gdn_attention_core = gated_delta
 
 
-def serve(folder, prompt, count):
-    """Each token's log-probability after the first, the generated tokens, and the groups of its cache."""
-    length = len(prompt) + count + 1
+def serve(folder, prompts, count, gpus=1):
+    """Each request's tokens and their log-probabilities, and the groups of its cache.
+
+    Several prompts run together, in chunks, and then the first runs again with its prefix in the cache.
+    """
+    together = len(prompts) > 1
     llm = vllm.LLM(
         folder,
         dtype="float32",
         enforce_eager=True,
-        max_model_len=length,
-        max_num_seqs=1,
+        max_model_len=256 if together else len(prompts[0]) + count + 1,
+        max_num_seqs=len(prompts),
         block_size=16,
         kv_cache_memory_bytes=2**27,
-        enable_prefix_caching=False,
+        enable_prefix_caching=together,
         trust_remote_code=True,
+        tensor_parallel_size=gpus,
         compilation_config={"custom_ops": ["none"]},
+        **{"max_num_batched_tokens": 48, "skip_tokenizer_init": True} if together else {},
     )
     settings = vllm.SamplingParams(
-        temperature=0, max_tokens=count, ignore_eos=True, prompt_logprobs=0, logprobs=0
+        temperature=0, max_tokens=count, ignore_eos=True, prompt_logprobs=None if together else 0, logprobs=0, detokenize=False
     )
-    (result,) = llm.generate([{"prompt_token_ids": prompt}], settings, use_tqdm=False)
-    tokens, scores = (
-        prompt + list(result.outputs[0].token_ids),
-        result.prompt_logprobs + list(result.outputs[0].logprobs),
-    )
-    groups = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups
-    return {
-        "tokens": tokens,
-        "log_probabilities": [
-            each[token].logprob for token, each in zip(tokens[1:], scores[1:], strict=True)
-        ],
-        "groups": [
-            {
-                "page_bytes": sum(group.kv_cache_specs[name].page_size_bytes for name in group.layer_names),
-                "block": group.block_size,
-                "window": getattr(group.manager_config.params, "sliding_window", None),
-            }
-            for group in groups
-        ],
-    }
+    results = llm.generate([{"prompt_token_ids": each} for each in prompts], settings, use_tqdm=False)
+    if together:
+        results += llm.generate([{"prompt_token_ids": [*prompts[0], 5, 6]}], settings, use_tqdm=False)
+    core = llm.llm_engine.engine_core.engine_core
+    groups = [
+        {
+            "page_bytes": sum(group.kv_cache_specs[name].page_size_bytes for name in group.layer_names),
+            "block": group.block_size,
+            "window": getattr(group.manager_config.params, "sliding_window", None),
+        }
+        for group in core.scheduler.kv_cache_config.kv_cache_groups
+    ]
+    if gpus > 1:
+        core.shutdown()
+    return {"requests": list(map(scored, results)), "groups": groups, "cached": results[-1].num_cached_tokens}
 
+
+def scored(result):
+    tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+    scores = [*(result.prompt_logprobs or [None])[1:], *result.outputs[0].logprobs]
+    found = [each[token].logprob for token, each in zip(tokens[-len(scores) :], scores, strict=True)]
+    return {"tokens": tokens, "log_probabilities": found}
+
+
+replace_kernels()  # in each worker too, which imports this file
 
 if __name__ == "__main__":
-    replace_kernels()
     asked = json.loads(Path(sys.argv[1]).read_text())
     for name in sys.argv[2:]:
         try:

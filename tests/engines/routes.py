@@ -4,6 +4,8 @@ import torch
 from transformers import AutoTokenizer
 
 import surgery
+from surgery.architecture.vllm_backend import runs_in_backend
+from surgery.modeling.window_shape import WindowShape
 from tests import tiny
 
 TOKENS, DECODED, WINDOW = 48, 4, 12
@@ -34,6 +36,7 @@ FIT = {"data": "text.txt", "tokens": 1024, "seq_len": 64, "tune": False, "dtype"
 WINDOWS = FIT | {"window_layers": "0,1,3", "window": WINDOW}
 HYBRID = FIT | {"linear_layers": "0,2"}
 MIXED = FIT | {"layers": f"0,3,6: window {WINDOW} logit; 1,4: heads 1"}
+BY_HEAD = [name for name, row in tiny.ROWS.items() if runs_in_backend(row, [WindowShape(1, 1, 1)])]
 BOTH = "vllm", "llama.cpp"
 # The family, its config, the conversion, and the engines.
 ROUTES = {
@@ -95,6 +98,22 @@ def convert(name, engine, folder):
     surgery.convert(folder / "source", engine=engine, output=folder / "model", **settings)
     if engine == "llama.cpp":  # a Qwen2 would have read it as its own class, which the converter refuses
         tokenizer().save_pretrained(folder / "model")
+    return folder / "model"
+
+
+def by_head(family, folder):
+    """With GQA where the family has it, and global heads that lie unevenly among two ranks."""
+    row, heads = tiny.ROWS[family], {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 64}
+    config = {"max_position_embeddings": 256, "num_hidden_layers": 4} | (heads if row.native_groups else {})
+    if types := tiny.CONFIGS[family].get("layer_types"):
+        config["layer_types"] = 2 * types
+    if tiny.CONFIGS[family].get("sliding_window"):
+        config["sliding_window"] = 32
+    source = tiny.save(tiny.build(family, **config), folder / "source")
+    (folder / "text.txt").write_text(tiny.prose(), encoding="utf-8")
+    layers = f"0: window {WINDOW} global 1; 1: window {WINDOW} global 0,1,3; 3: window {WINDOW} fitted"
+    settings = FIT | {"data": folder / "text.txt", "layers": layers}
+    surgery.convert(source, engine="vllm", output=folder / "model", **settings)
     return folder / "model"
 
 

@@ -15,15 +15,16 @@ from surgery.data.shipped import shipped_texts
 from surgery.engines.base import BUNDLED_CODE
 from surgery.engines.registry import ENGINES
 from surgery.inference.decoding import greedy
+from surgery.engines.vllm import WINDOW_FAMILIES
 from tests import tiny
 from tests.engines import routes
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("VLLM" not in os.environ, reason="needs vLLM")]
 
 
-def served(folders, prompt, count):
+def served(folders, prompts, count, gpus=1):
     """In one process, since vLLM is slow to import."""
-    (asked := folders[0].with_name("asked.json")).write_text(json.dumps({"prompt": prompt, "count": count}))
+    (asked := folders[0].with_name("asked.json")).write_text(json.dumps({"prompts": prompts, "count": count, "gpus": gpus}))
     script = Path(__file__).with_name("in_vllm.py")
     done = subprocess.run(
         [Path(os.environ["VLLM"], "bin/python"), script, asked, *folders], capture_output=True, text=True
@@ -51,24 +52,49 @@ def folders(request, tmp_path_factory):
                 model,
                 Path(surgery.export(model, output=model.with_name("stock")).output) if bundled else model,
             )
-    served([stock for _, stock in found.values()], routes.tokens().tolist(), routes.DECODED)
+    served([stock for _, stock in found.values()], [routes.tokens().tolist()], routes.DECODED)
     return found
 
 
-@pytest.mark.parametrize("name", routes.names("vllm"))
 @torch.no_grad()
+def assert_as_in_transformers(result, folder, tolerance, context, gpus=1):
+    model = tiny.load(folder)
+    for request in result["requests"]:
+        tokens, found = torch.tensor(request["tokens"]), torch.tensor(request["log_probabilities"])
+        expected = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+        assert_close(found, expected[-len(found) :], atol=tolerance, rtol=0)
+
+    shapes, groups = Source.locate(folder).architecture.shapes, result["groups"]
+    if not any(shape.recurrent for shape in shapes):  # a block is a page in each layer of the largest group
+        blocks = sum(-(-(each["window"] or context) // each["block"]) + bool(each["window"]) for each in groups)
+        in_float32 = gpus * blocks * max(group["page_bytes"] for group in groups)
+        assert in_float32 == 2 * ENGINES["vllm"].cache_bytes(shapes, context, gpus=gpus)
+
+
+@pytest.mark.parametrize("name", routes.names("vllm"))
 def test_it_gives_the_log_probabilities_of_transformers_and_pads_its_cache_as_we_say(name, folders):
     model, stock = folders[name]
-    result = result_in(stock)
-    tokens = torch.tensor(result["tokens"])
-    expected = tiny.load(model)(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
-    assert_close(torch.tensor(result["log_probabilities"]), expected, atol=routes.tolerance(name), rtol=0)
+    assert_as_in_transformers(result_in(stock), model, routes.tolerance(name), 1024)
 
-    shapes, groups = Source.locate(model).architecture.shapes, result["groups"]
-    if not any(shape.recurrent for shape in shapes):  # a block is a page in each layer of the largest group
-        blocks = sum(-(-(each["window"] or 1024) // each["block"]) + bool(each["window"]) for each in groups)
-        in_float32 = blocks * max(group["page_bytes"] for group in groups)
-        assert in_float32 == 2 * ENGINES["vllm"].cache_bytes(shapes, 1024)
+
+@pytest.fixture(scope="module")
+def by_head(request, tmp_path_factory):
+    """The folder of each family and count of GPUs that was selected."""
+    cases = [each.callspec.params for each in request.session.items if "by_head" in each.fixturenames]
+    found = {(c["family"], c["gpus"]): routes.by_head(c["family"], tmp_path_factory.mktemp("heads")) for c in cases}
+    prompts = [tiny.tokens(1, length)[0].roll(length).tolist() for length in (150, 70, 9)]
+    for gpus in {gpus for _, gpus in found}:
+        served([folder for key, folder in found.items() if key[1] == gpus], prompts, routes.DECODED, gpus)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "gpus"), [*((each, 1) for each in routes.BY_HEAD), *((each, 2) for each in WINDOW_FAMILIES)]
+)
+def test_windows_by_head_with_requests_together_chunked_prefill_and_a_prefix_hit(family, gpus, by_head):
+    result = result_in(by_head[family, gpus])
+    assert result["cached"] >= 128 and len(result["requests"]) == 4
+    assert_as_in_transformers(result, by_head[family, gpus], 1e-3, 256, gpus)
 
 
 @torch.no_grad()
@@ -81,7 +107,7 @@ def test_a_real_windowed_model_gives_the_greedy_tokens_of_transformers(tmp_path)
         ).output
     stock = Path(surgery.export(model, output=tmp_path / "stock").output)
     prompt = routes.tokenizer()(shipped_texts("evaluation")["prose"][0][:4000]).input_ids[:300]
-    served([stock], prompt, 24)
-    tokens = result_in(stock)["tokens"]
+    served([stock], [prompt], 24)
+    tokens = result_in(stock)["requests"][0]["tokens"]
     assert len(prompt) == 300
     assert tokens[300:] == greedy(tiny.load(model), [prompt], 24, [])[0]

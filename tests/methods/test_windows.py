@@ -17,7 +17,8 @@ from surgery.inference.decoding import advance, cache_bytes
 from surgery.methods import summaries
 from surgery.methods.sinks import sink_stand_in
 from surgery.modeling import window_kernel
-from surgery.modeling.window_kernel import Places, Reach, Summary
+from surgery.modeling.summary import Summary
+from surgery.modeling.window_kernel import Places, Reach
 from surgery.modeling.window_shape import WindowShape
 from surgery.planner import rounds, search
 from surgery.results.calibration import SearchPoint

@@ -6,16 +6,18 @@ import pytest
 import torch
 import yaml
 from click.testing import CliRunner
+from surgery.planner.costs import Cost
+from surgery.planner.rounds import Loss, Rounds
 from transformers import AutoModelForCausalLM
 
 import surgery
 from surgery.cli import main
+from surgery.conversion.warnings import RUINED
 from surgery.errors import SurgeryError
 from surgery.inference.decoding import measure_size
 from surgery.planner import choice
-from surgery.planner.costs import RUINED, Cost, Costs
+from surgery.planner.allocation import Costs
 from surgery.planner.menu import Menu
-from surgery.planner.rounds import Loss, Rounds
 from tests import tiny
 
 FIT = {"tokens": 512, "seq_len": 32, "dtype": "float32", "device": "cpu", "tune": False}

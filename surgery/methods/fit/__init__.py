@@ -37,19 +37,6 @@ def fit_heads(
     return best.fitted, best.members.tolist()
 
 
-class HeadFits:
-    """For the planner. These are whole fits, since a first attempt can have several times their error."""
-
-    def __init__(self, weights: AttentionWeights, statistics: AttentionStatistics) -> None:
-        self._fit = cache(partial(_measured_fit, weights, statistics))
-
-    def fit(self, shape: SoftmaxShape) -> AttentionWeights:
-        return self._fit(shape.kv_heads).fitted
-
-    def error(self, shape: SoftmaxShape) -> float:
-        return self._fit(shape.kv_heads).error
-
-
 def _measured_fit(weights: AttentionWeights, statistics: AttentionStatistics, groups: int) -> Attempt:
     if statistics.sampled_queries.reaches_clip():  # no change of basis passes through a clip
         return _best_attempt(weights, statistics, groups, blend_keys, blend_values)

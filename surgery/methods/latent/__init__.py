@@ -44,48 +44,6 @@ def fit_latent(
     return _tensors(weights, keys, latent, shape)
 
 
-class RoughLatents:
-    """Quick fits of many sizes, which must agree in their norm and biases.
-
-    They share the latent's directions. An error is that of the rotary key, which is measured once for each
-    width, plus what the latent leaves out.
-    """
-
-    def __init__(
-        self,
-        weights: AttentionWeights,
-        statistics: AttentionStatistics,
-        first: LatentShape,
-        cache_bits: int | None = None,
-    ) -> None:
-        self._weights, self._statistics, self._noise = weights, statistics, NOISE.get(cache_bits, 0)
-        splitter = KeySplitter(weights, statistics, self._noise)
-        self._keys = cache(lambda rope_dim: splitter.split(replace(first, rope_dim=rope_dim), ROUGH_ROUNDS))
-        self._compressor = Compressor(weights, self._keys(first.rope_dim).free, statistics, first)
-        self._key_errors: dict[int, float] = {}
-
-    def fit(self, shape: LatentShape) -> dict[str, Tensor]:
-        keys = self._keys(shape.rope_dim)
-        latent = self._compressor.compress(ROUGH_KEY_WEIGHT, shape, keys.free)
-        if self._noise:
-            keys = balanced_keys(keys, self._statistics)
-            latent = balanced_latent(latent, self._weights, self._statistics, shape)
-        return _tensors(self._weights, keys, latent, shape)
-
-    def error(self, shape: LatentShape) -> float:
-        if shape.rope_dim not in self._key_errors:
-            keys = self._keys(shape.rope_dim)
-            sampled_queries = self._statistics.sampled_queries.with_shared_key(keys.rotary, keys.frequencies)
-            self._key_errors[shape.rope_dim] = sampled_queries.key_error(
-                replace(self._weights, q=keys.queries, k=keys.free)
-            )
-        return self._key_errors[shape.rope_dim] + self._left_out[shape.latent_dim].item()
-
-    @cached_property
-    def _left_out(self) -> Tensor:
-        return self._compressor.left_out(ROUGH_KEY_WEIGHT)
-
-
 def _tensors(
     weights: AttentionWeights, keys: SplitKeys, best: Compressed, shape: LatentShape
 ) -> dict[str, Tensor]:
