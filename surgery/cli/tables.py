@@ -134,9 +134,9 @@ def _planning(plan: Planning) -> None:
     records(list(map(row, plan.layers)))
     records([{"Budget": f"{each.cache_share:.1%}", "Estimated KL": f"{each.kl:.3f}"} for each in plan.curve])
     line(
-        f"The search took {format_duration(plan.seconds)}. A sequence takes {format_bytes(plan.cache_bytes)}, "
-        f"or {plan.cache_share:.1%} of the source's 16-bit cache. To change the plan, edit and run the "
-        "output's plan.yaml."
+        f"The search took {format_duration(plan.seconds)}. A sequence takes "
+        f"{format_bytes(plan.cache_bytes)}, or {plan.cache_share:.1%} of the source's 16-bit cache. "
+        "To change the plan, edit and run the output's plan.yaml."
     )
 
 

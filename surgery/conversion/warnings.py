@@ -7,7 +7,7 @@ from surgery.conversion.planning import ConvertJob
 from surgery.engines.base import loads_in_parallel
 from surgery.engines.registry import ENGINES
 from surgery.plans.heads import grouped_shapes, valid_groups
-from surgery.results.calibration import Calibration, SearchPoint
+from surgery.results.calibration import Calibration
 from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
 from surgery.text.spec import SearchSpec
 
@@ -67,14 +67,10 @@ def parallel_warning(source: Architecture, groups: int) -> str | None:
 
 
 def _too_much(found: Calibration, exact_search: bool) -> str | None:
-    """A warning, if the held-out figures or the search's own miss the verdict's default limits.
+    """A warning, if the held-out figures or the search's last step miss the verdict's default limits.
 
-    Unless the search ran the layers as they are written, its figures count only for lack of others.
+    Unless the search ran the layers as they are written, its figure counts only for lack of others.
     """
-
-    def bearable(point: SearchPoint) -> bool:
-        return point.kl <= DEFAULT_MAX_KL and point.recalled >= DEFAULT_MIN_RECALL * found.curve[0].recalled
-
     faults = [
         f"KL {kl:.2f} on {name}"
         for name, kl in found.kl_by_kind.items()
@@ -82,15 +78,8 @@ def _too_much(found: Calibration, exact_search: bool) -> str | None:
     ]
     if found.recalled < DEFAULT_MIN_RECALL * found.source_recalled - 1:
         faults.append(f"{found.recalled} facts recalled where the source recalls {found.source_recalled}")
-    if not faults and found.curve and (exact_search or not found.kl_by_kind):
-        first, last = found.curve[0], found.curve[-1]
-        if not bearable(last):
-            faults.append(
-                f"in the search, KL {last.kl:.2f} and {last.recalled:.0%} of the facts "
-                f"where the source recalls {first.recalled:.0%}"
-            )
+    if found.curve and (exact_search or not found.kl_by_kind) and found.curve[-1].kl > DEFAULT_MAX_KL:
+        faults.append(f"KL {found.curve[-1].kl:.2f} in the search")
     if not faults:
         return None
-    most = max((len(point.layers) for point in found.curve[:-1] if bearable(point)), default=0)
-    advice = f"The search stayed within the limits at {most} layers." if most else "Keep more of the cache."
-    return f"This may be more than the model can bear: {', '.join(faults)}. {advice}"
+    return f"This may be more than the model can bear: {', '.join(faults)}. Keep more of the cache."

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery.inference.blocked_attention import BLOCK, blocked_attention
 from surgery.modeling import window_kernel
 from surgery.modeling.window_kernel import Reach
 
@@ -31,8 +30,6 @@ class Heads:
         if self.sinks is not None:
             reach = replace(reach or Reach(tokens), sink_logits=self.sinks)
         if reach is None and self.cap is None and self.query.shape[2] == tokens:
-            if self.value.is_cpu and self.value.dtype == torch.bfloat16 and tokens > 4 * BLOCK:
-                return blocked_attention(self.query * self.scaling, self.key, self.value).transpose(1, 2)
             query, key = self.query.to(self.value), self.key.to(self.value)
             return F.scaled_dot_product_attention(
                 query, key, self.value, is_causal=True, scale=self.scaling, enable_gqa=True

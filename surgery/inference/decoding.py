@@ -23,8 +23,22 @@ def shared_heads_read_once() -> Iterator[None]:
     """While decoding, a group's queries are passed to SDPA as tokens. A CPU would read each head again."""
     stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **options: Any) -> Any:
-        if query.shape[2] > 1 or query.shape[1] == key.shape[1] or args or (mask is not None and mask.shape[1] > 1) or options.get("position_bias") is not None:
+    def attend(
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        if (
+            query.shape[2] > 1
+            or query.shape[1] == key.shape[1]
+            or args
+            or (mask is not None and mask.shape[1] > 1)
+            or options.get("position_bias") is not None
+        ):
             return stock(module, query, key, value, mask, *args, **options)
         grouped = query.reshape(*key.shape[:2], -1, query.shape[3])
         mixed = F.scaled_dot_product_attention(grouped, key, value, mask, scale=options.get("scaling"))

@@ -1,6 +1,6 @@
 """Keep tensors that are slow to make between runs, under a hash of all that decides them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from surgery.common.versions import versions
 def stored(
     folder: str,
     causes: Any,
-    make: Callable[[], list[Tensor]],
+    make: Callable[[], Sequence[Tensor]],
     is_whole: Callable[[list[Tensor]], bool] = lambda _: True,
 ) -> list[Tensor]:
     """What `make` gives, or gave in an earlier run. A result that was cut short is not kept."""

@@ -1,4 +1,4 @@
-"""Fit the summary that follows the query, for each head, by its own error. docs/methods/windows.md says how."""
+"""Fit the summary that follows the query, by each head's own error. See docs/methods/windows.md."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,11 @@ from surgery.modeling.summary import FittedSummary, Seen
 from surgery.modeling.window_kernel import Reach
 from surgery.modeling.window_shape import WindowShape
 
-RUN_EVERY, RUN_QUERIES, STRIDE = 256, 32, 4  # a sequence's sampled queries. Those of a run share their near keys
+RUN_EVERY, RUN_QUERIES, STRIDE = (
+    256,
+    32,
+    4,
+)  # a sequence's sampled queries. Those of a run share their near keys
 RIDGE, NEWTON_STEPS = 0.02, 6
 UNUSED_LOGIT = -100.0
 
@@ -78,18 +82,9 @@ def _fit(samples: list[Samples], place: int, window: int) -> FittedSummary:
         torch.cat(part, dim=1)[:, evicted > 0] for part in zip(*parts, strict=True)
     )
     centres, first_keys, first_values = torch.stack([each.constants for each in samples]).mean(dim=0)
-    zeros, maps = torch.zeros_like(centres), centres.new_zeros(*centres.shape, centres.shape[1])
-    scalars = (zeros[:, 0].clone() for _ in range(4))
+    sizes = [centres.shape[:1]] * 3 + [centres.shape] * 2 + [(*centres.shape, centres.shape[1])] * 2
     summary = FittedSummary(
-        centres,
-        next(scalars),
-        first_keys - centres,
-        first_values,
-        *scalars,
-        zeros,
-        zeros.clone(),
-        maps,
-        maps.clone(),
+        centres, centres[:, 0] * 0, first_keys - centres, first_values, *map(centres.new_zeros, sizes)
     )
     if not query.shape[1]:  # no text was longer than the window
         return summary._replace(logits=summary.logits + UNUSED_LOGIT)

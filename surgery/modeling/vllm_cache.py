@@ -66,7 +66,8 @@ def allocate(entries: Mapping[Entry, int], context: int) -> Allocation:
         tokens = min(rounded_up(context, block), rounded_up(window or context, block) + block)
         kinds[own * tokens, state, window, block] += count
     counts, size = padded(list(kinds.values())) if grouped else (list(kinds.values()), kinds.total())
-    numbers, state = (sum(n * kind[part] for n, kind in zip(counts, kinds, strict=True)) for part in (0, 1))
+    numbers = sum(count * kind[0] for count, kind in zip(counts, kinds, strict=True))
+    state = sum(count * kind[1] for count, kind in zip(counts, kinds, strict=True))
     return Allocation(numbers, state, sum(counts) // size)
 
 

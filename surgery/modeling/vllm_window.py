@@ -90,7 +90,8 @@ class Kernels(nn.Module):
     def __init__(self, attention: Any, layers: list[SoftmaxShape], index: int) -> None:
         super().__init__()
         self.config, self.layer_idx, self.scaling = attention.model_config, index, attention.scaling
-        self.layers, self.shape, self.units = layers, layers[index], nn.ModuleDict()
+        self.layers, self.shape = layers, layers[index]
+        self.units: Any = nn.ModuleDict()
         self.is_twinned = isinstance(self.shape, WindowShape) and self.shape.summary
         self.owner = [attention]  # in a list, so that it is not taken for a part of this module
 
@@ -202,8 +203,8 @@ class Kernels(nn.Module):
         )
         if copies > 1 and (served.model_config.dtype == torch.float16 or in_triton):
             raise ValueError(
-                "This model's summaries would underflow in float16, and in an FP8 cache on this GPU. Serve it "
-                "with --dtype bfloat16, and for 8 bits with --kv-cache-dtype int8_per_token_head."
+                "This model's summaries would underflow in float16, or in an FP8 cache on this GPU. "
+                "Serve it with --dtype bfloat16, and 8 bits as --kv-cache-dtype int8_per_token_head."
             )
         self.units[name] = Unit(kernel, heads, readers, sinks, device)
 

@@ -104,7 +104,7 @@ class WindowShape(SoftmaxShape):
 
     @classmethod
     def from_entry(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"global_heads": tuple(fields.get("global_heads", ()))})
+        return cls(global_heads=tuple(fields.pop("global_heads", ())), **fields)
 
     def build(self, stock: Any, index: int, config: Any, family: Family) -> Any:
         from .window_attention import with_window

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from surgery.architecture.cache_size import ROUNDED_SHARES
 from surgery.architecture.model import DTYPE_BYTES, Architecture
@@ -13,9 +14,11 @@ from surgery.errors import SurgeryError
 from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.vllm_cache import BLOCK
 from surgery.modeling.window_shape import FITTED, WindowShape
-from surgery.plans.request import Request
 from surgery.plans.window import window_shape
 from surgery.settings.convert import DEFAULT_WINDOW, ConvertSettings
+
+if TYPE_CHECKING:
+    from surgery.plans.request import Request
 
 Changes = dict[int, LayerShape]  # by layer. One that is left out stays as it is
 Unit = tuple[int, int]  # a layer, and one of its K/V heads, or 0 for all of them
@@ -31,7 +34,7 @@ class Menu:
     by_head: bool = False
 
     @classmethod
-    def of(cls, request: Request) -> "Menu":
+    def of(cls, request: "Request") -> "Menu":
         """For a budget, for a share of the layers, or else for tuning the summaries of given windows."""
         model, settings, engine = request.source, request.settings, request.engine
         if request.candidates:
@@ -131,6 +134,11 @@ class Menu:
         if (least := self.bytes(self.changes(self.units, self.windows[0]))) > min(
             self.budget, self.whole - 1
         ):
+            if least >= self.whole:
+                raise SurgeryError(
+                    f"In {self.engine.name}, no window shrinks the cache of {self.model.name} at "
+                    f"{self.context:,} tokens. Use --groups or --latent-dim."
+                )
             raise SurgeryError(
                 f"At {self.context:,} tokens, windows alone take {format_bytes(least)} of the cache of "
                 f"{self.model.name} in {self.engine.name}. The least budget that can be met is --max-cache "

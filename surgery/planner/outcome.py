@@ -1,4 +1,4 @@
-"""What a finished search reports: its plan, its held-out loss, its curve, and rounded caches that lose less."""
+"""What a search reports: its plan, its held-out loss, its curve, and a rounded cache that loses less."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -83,10 +83,9 @@ def _better_rounded(search: Search, choice: Choice, size: int, scores: HeldOutSc
             else best_within(menu, search.costs, room, same)
         )
         if other and (kl := held_out(search, other, bits).weighted_kl) < scores.weighted_kl:
-            losses[kl] = (
-                f"With --cache-dtype {dtype}, more heads would stay global, and the same cache would lose less"
-                if other.units
-                else f"With no conversion, the source's {bits}-bit cache is {menu.rounding:.0%} of the size, and loses less"
-            )
+            alone = f"With no conversion, the source's {bits}-bit cache is {menu.rounding:.0%} of the size"
+            beside = f"With --cache-dtype {dtype}, the same bytes hold more global heads"
+            losses[kl] = beside if other.units else alone
     if losses:
-        yield f"{losses[min(losses)]}: a KL of {min(losses):.3f} on held-out text, where this has {scores.weighted_kl:.3f}."
+        kls = f"a KL of {min(losses):.3f} on held-out text, where this plan has {scores.weighted_kl:.3f}"
+        yield f"{losses[min(losses)]}, and would lose less: {kls}."

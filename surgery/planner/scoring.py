@@ -74,13 +74,12 @@ class Scorer:
         ranks: bool,
         widens: bool,
     ) -> Scores:
-        """It leaves the gradients of any summaries that are being tuned. Without `ranks`, that is all."""
+        """It moves any summaries that are being tuned. Without `ranks`, that is all."""
         menu, bits = self.menu, self.menu.settings.cache_bits
         hidden = self.forward(stream, choice, bits, keeps_inputs=True)
         with torch.enable_grad():
             states = self.norm(hidden.requires_grad_())[0]
         losses, by_states = _loss_gradients(self.head, states.detach(), wanted[0], batch, menu.window, seed)
-        by_states = by_states if ranks else by_states[:1]
         gradients = [torch.autograd.grad(states, hidden, each, retain_graph=True)[0] for each in by_states]
         units = torch.zeros(4, menu.model.layers, menu.model.stock_shape.kv_heads if menu.by_head else 1)
 
@@ -94,17 +93,15 @@ class Scorer:
             inputs = self.runner.kept_input(stream, layer).requires_grad_()
             with torch.enable_grad():
                 result = self.block(visit).rounded(bits).attending(attend).at(batch.positions).output(inputs)
-            by_output, tuned = [], self.summaries.tuned(layer)
-            for place, gradient in enumerate(gradients):
-                leaves = [inputs, *(output for _, output in seen), *([] if place else tuned)]
-                found = torch.autograd.grad(result, leaves, gradient, retain_graph=True, allow_unused=True)
-                gradients[place] = found[0]
-                by_output += found[1:2]
-                for tensor, by_tensor in zip(tuned, found[2:], strict=False):
-                    tensor.grad = by_tensor
+            leaves = [inputs, *(output for _, output in seen), *self.summaries.tuned(layer)]
+            slope, sample = (
+                torch.autograd.grad(result, leaves, each, retain_graph=True, allow_unused=True) for each in gradients
+            )
+            gradients[:], by_output = (slope[0], sample[0]), [*slope[1:2], *sample[1:2]]
             if ranks and layer in menu.local:
                 with self.runner.runtime.autocast():
                     units[:, layer] = self._effects(layer, choice, *seen[0], by_output, widens).cpu()
+            self.summaries.step(layer, slope[2:], sample[2:])
 
         layers = range(menu.model.layers - 1, min(menu.local) - 1, -1)
         self.runner.run(stream, back, layers=layers)

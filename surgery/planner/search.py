@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -33,6 +34,7 @@ from surgery.text.spec import FEWEST_LONG_STEPS
 
 STORED_FORMAT = 1  # raise it when the same inputs would give other measurements
 DESCENT = 0.55, 0.38, 0.27, 0.19, 0.13  # the shares of the units that stay as they are, step by step
+DECAYS = [(step + 0.5) / 20 for step in range(-20, 40)]
 RECENCY = 0.8  # how much a step counts beside the next
 WINDOW_DRIFT = 1.5  # how far the window may move once its summaries are being tuned
 
@@ -58,7 +60,7 @@ class Search:
         self._identity = fingerprint(STORED_FORMAT, source.digest, text.digest, runtime.label, fitted)
         self._embedded = runner.embed("embedded", text.batches)
         norm, head = runner.loader.final_norm(runner.reader.read), read_head(runner.reader)
-        self.scorer = Scorer(runner, menu, Summaries({}, {}), norm, head.to(runtime.device, runtime.dtype))
+        self.scorer = Scorer(runner, menu, Summaries({}), norm, head.to(runtime.device, runtime.dtype))
         found = iter(stored("searches", self._identity, lambda: self._run_source(fitted)))
         self.wanted = [next(found) for _ in text.batches]  # the source's final states
         runner.precise.update(enumerate(next(found).tolist()))
@@ -72,7 +74,7 @@ class Search:
             summaries[layer] = {
                 size: FittedSummary(*(read() for _ in FittedSummary._fields)) for size in windows
             }
-        self.summaries = self.scorer.summaries = Summaries(summaries, sizes)
+        self.summaries = self.scorer.summaries = Summaries(summaries)
 
     def _run_source(self, fitted: dict[int, list[int]]) -> list[Tensor]:
         stream, found = self._embedded.beside("source").fill(self._embedded), list[Tensor]()
@@ -100,7 +102,7 @@ class Search:
         self._runner.run(stream, step, f"Running the source on {self.text.tokens:,} tokens")
         states = [self.scorer.norm(stream.pop(n)).to(self._runner.runtime.dtype) for n in range(len(stream))]
         precise = torch.tensor([self._runner.precise[layer] for layer in range(self.menu.model.layers)])
-        return [each.cpu() for each in (*states, precise, *found)]
+        return [each.cpu().contiguous() for each in (*states, precise, *found)]
 
     def stream(self, index: int) -> Stream:
         """One document, at the first block."""
@@ -117,9 +119,18 @@ class Search:
         layers, heads = torch.tensor(menu.units).T
         scores = torch.stack([step.scores.units[:, layers, heads] for step in self.steps]).double()
         is_local = torch.tensor([[unit in step.choice.units for unit in menu.units] for step in self.steps])
-        widened = is_local & (scores[:, 2] != scores[:, 3])
-        usual, wider = (scores[:, part][widened].sum().item() + 1e-30 for part in (2, 3))
-        costs = Costs({}, min(2, max(0, math.log2(usual / wider))))
+        late = (scores[:, 2:] * (is_local & (scores[:, 2] != scores[:, 3]))[:, None]).sum(dim=2).tolist()
+
+        def misfit(costs: Costs) -> float:
+            """To what a window of twice the size was measured to lose."""
+            factors = (
+                costs.factor(menu, 2 * menu.window, each.positions.length) for each in self.text.batches
+            )
+            return abs(
+                sum(usual * factor - wider for (usual, wider), factor in zip(late, factors, strict=False))
+            )
+
+        costs = min((Costs({}, decay) for decay in DECAYS), key=misfit)
         factors = torch.tensor([costs.factor(menu, step.choice.window) for step in self.steps])
         weights = RECENCY ** torch.arange(len(self.steps)).flip(0).double()
         losses = (scores[:, 1] + scores[:, 0] - scores[:, 1] * is_local) / 2
@@ -141,32 +152,28 @@ class Search:
         steps, settles_at = iter(track(range(count), "Searching")), count - FEWEST_LONG_STEPS
         for share, index in zip((*DESCENT, 0)[:settles_at] if ranks else (), steps, strict=False):
             causes = self._identity, repr(menu.local), menu.settings.cache_bits, index, sorted(choice.units)
-            scores = stored(
-                "searches", causes, lambda: list(self._score(index, choice, True, len(menu.windows) > 1))
-            )  # noqa: B023
+            score = partial(self._score, index, choice, True, len(menu.windows) > 1)
+            scores = stored("searches", causes, score)
             self._note(Step(choice, Scores(*scores)))
             choice = with_share(menu, self.costs, share)
             if index and len(choice.units) >= len(goal(self, menu.windows).units):
                 break
 
-        first, choice = len(self.steps), goal(self, menu.windows)
+        choice = goal(self, menu.windows)
         sizes = [size for size in menu.windows if 1 / WINDOW_DRIFT <= size / choice.window <= WINDOW_DRIFT]
         windows = range(sizes[0], sizes[-1] + 1, menu.windows.step)
-        if menu.settings.tune:
-            self.summaries.start_tuning({layer: menu.window_in(layer, choice.window) for layer in menu.local})
-        key = fingerprint(self._identity, menu.settings.cache_bits, sorted(choice.units), choice.window)
+        key = fingerprint(self._identity, menu.settings.cache_bits, menu.settings.tune, sorted(choice.units), choice.window)
         path = saved / f"search-{key}.safetensors"
         state = load_work(path) if path.is_file() else {}
-        if state:
-            self.summaries.restore(state)
+        if menu.settings.tune:
+            self.summaries.start_tuning({n: menu.window_in(n, choice.window) for n in menu.local}, state)
         for index in steps:
             if f"losses {index}" not in state:
                 if time.perf_counter() > deadline:
                     say("--max-time has passed, so the search ends here.")
                     break
                 state[f"losses {index}"], state[f"units {index}"] = self._score(index, choice, ranks, False)
-                self.summaries.step(1 - (index - first) / (count - first))
-                save_work(state := state | self.summaries.state(), path)
+                save_work(state := state | self.summaries.state, path)
             self._note(Step(choice, Scores(state[f"losses {index}"], state[f"units {index}"])))
             choice = goal(self, windows)
         return choice

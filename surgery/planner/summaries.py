@@ -2,24 +2,23 @@
 
 import math
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from surgery.modeling.summary import FittedSummary
 
-BETAS = 0.7, 0.95
-# A step, as the most that it moves a logit, or a value over that value's size.
-LOGIT_RATE, VALUE_RATE, MAP_RATE = map(float, os.environ.get("RATES", "0.1,0.03,0.1").split(","))
-TUNED = FittedSummary._fields[2:]
+# Only these move. The keys and maps have too many numbers for so few documents, and got worse when they did.
+TUNED = "first_values", "logits", "values"
+FIT_WORTH = float(os.environ.get("WORTH", 20))  # in documents: how much the fit counts beside what a step sees
 
 
 class Summaries:
-    def __init__(self, fitted: dict[int, dict[int, FittedSummary]], sizes: dict[int, Tensor]) -> None:
-        """By layer and window. `sizes` has each head's mean absolute query and output, [2, heads]."""
-        self._fitted, self._sizes = fitted, sizes
-        self._tuned: dict[int, FittedSummary] = {}
-        self.moments: dict[str, Tensor] = {}  # Adam's, with the count of steps
+    def __init__(self, fitted: dict[int, dict[int, FittedSummary]]) -> None:
+        """By layer and window."""
+        self._fitted, self._tuned = fitted, dict[int, FittedSummary]()
+        self.state: dict[str, Tensor] = {}  # the tuned tensors, and each one's summed curvature and its count
 
     def serve(self, layer: int) -> bool:
         return layer in self._fitted
@@ -30,61 +29,26 @@ class Summaries:
         summary = self._tuned.get(layer) or fitted[min(fitted, key=lambda size: abs(math.log(size / window)))]
         return summary if readers is None else FittedSummary(*(each[readers] for each in summary))
 
-    def start_tuning(self, windows: dict[int, int]) -> None:
-        self._tuned = {
-            layer: FittedSummary(*(each.clone() for each in self.of(layer, window)))
-            for layer, window in windows.items()
-            if self.serve(layer)
-        }
-        for layer in self._tuned:
-            for tensor in self.tuned(layer):
-                tensor.requires_grad_()
+    def start_tuning(self, windows: dict[int, int], saved: dict[str, Tensor]) -> None:
+        for layer in filter(self.serve, windows):
+            summary, own = self.of(layer, windows[layer]), {}
+            for name in TUNED:
+                key, fitted = f"{layer} {name}", getattr(summary, name)
+                own[name] = self.state[key] = saved.get(key, fitted).to(fitted, copy=True).requires_grad_()
+                self.state[f"{key} seen"] = saved.get(f"{key} seen", torch.zeros(2, len(fitted))).to(fitted)
+            self._tuned[layer] = summary._replace(**own)
 
     def tuned(self, layer: int) -> list[Tensor]:
         return [getattr(self._tuned[layer], name) for name in TUNED] if layer in self._tuned else []
 
-    def step(self, share: float) -> None:
-        """Adam, with a rate and a count of steps for each head, since a global head has no gradient."""
-        for layer in self._tuned:
-            for name, tensor, rate in zip(TUNED, self.tuned(layer), self._rates(layer), strict=True):
-                gradient, tensor.grad = tensor.grad, None
-                if gradient is None or not gradient.isfinite().all():
-                    continue
-                by_head, key = (-1, *[1] * (tensor.ndim - 1)), f"{layer} {name}"
-                moved = gradient.reshape(len(gradient), -1).any(dim=1).float().view(by_head)
-                mean, square, steps = self.moments.get(key, tensor.new_zeros(3, *tensor.shape))
-                mean, square = (
-                    mean.lerp(gradient, moved * (1 - BETAS[0])),
-                    square.lerp(gradient.square(), moved * (1 - BETAS[1])),
-                )
-                self.moments[key] = torch.stack([mean, square, steps := steps + moved])
-                mean, square = (
-                    each / (1 - beta ** steps.clamp(min=1))
-                    for each, beta in zip((mean, square), BETAS, strict=True)
-                )
-                tensor.detach().sub_(share * rate.view(by_head) * moved * mean / (square.sqrt() + 1e-20))
-
-    def _rates(self, layer: int) -> list[Tensor]:
-        (query, output), width = self._sizes[layer], self._tuned[layer].keys.shape[1]
-        logit, key, value = (
-            torch.full_like(query, LOGIT_RATE),
-            LOGIT_RATE / (width * query),
-            VALUE_RATE * output,
-        )
-        maps = MAP_RATE * output / (width * query), torch.full_like(query, MAP_RATE / width)
-        return [key, value, logit, logit / 8, logit / 4, key, value, *maps]
-
-    def state(self) -> dict[str, Tensor]:
-        tensors = {
-            f"{layer} {name} value": each
-            for layer in self._tuned
-            for name, each in zip(TUNED, self.tuned(layer), strict=True)
-        }
-        return tensors | self.moments
-
-    def restore(self, saved: dict[str, Tensor]) -> None:
-        for layer in self._tuned:
-            for name, tensor in zip(TUNED, self.tuned(layer), strict=True):
-                tensor.detach().copy_(saved[f"{layer} {name} value"])
-                if (key := f"{layer} {name}") in saved:
-                    self.moments[key] = saved[key].to(tensor.device)
+    def step(self, layer: int, gradients: Sequence[Tensor | None], samples: Sequence[Tensor | None]) -> None:
+        """An online Newton step for each head, from the loss's gradients and a sample of the Fisher matrix."""
+        for name, tensor, gradient, sample in zip(TUNED, self.tuned(layer), gradients, samples, strict=False):
+            if gradient is None or sample is None or not (gradient + sample).isfinite().all():
+                continue
+            seen, squares = self.state[f"{layer} {name} seen"], sample.reshape(len(sample), -1).square().mean(dim=1)
+            seen += torch.stack([squares, (squares > 0).float()])
+            own = seen[0] / seen[1].clamp(min=1)
+            # One sample is noisy, so a head's curvature is never taken to be far below its layer's.
+            curvature = (own + own.mean()) * (seen[1] + FIT_WORTH) + 1e-30
+            tensor.detach().sub_(gradient / curvature.view(-1, *[1] * (tensor.ndim - 1)))

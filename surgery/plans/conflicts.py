@@ -74,8 +74,8 @@ def _windows(model: Architecture, settings: ConvertSettings) -> None:
         summarised = all(shape.summary and not shape.global_heads for shape in own.values())
         if given != {"sink"} or settings.sink in SUMMARISED_SINKS or not summarised:
             raise SurgeryError(
-                f"{model.name} already has windowed layers. If all their heads have a summary, --sink logit or "
-                "--sink none alone refits them. For any other change, convert its source again."
+                f"{model.name} already has windowed layers. If all their heads have a summary, "
+                "--sink logit or --sink none refits them. For any other change, convert its source again."
             )
     elif settings.window_layers is None and given & {"window", "sink"}:
         raise SurgeryError(

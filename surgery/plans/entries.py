@@ -49,7 +49,8 @@ def read_entry(model: Architecture, entry: str) -> LayerShape:
     if entry == "linear":
         defaults = ConvertSettings.build({})
         return with_value_heads([linear_shape(model, defaults)], defaults)[0]
-    pattern = f"window ([1-9][0-9]*)(?: ({'|'.join(SINKS)}))?(?: heads ([0-9]+))?(?: global ([0-9]+(?:, ?[0-9]+)*))?"
+    sizes = "(?: heads ([0-9]+))?(?: global ([0-9]+(?:, ?[0-9]+)*))?"
+    pattern = f"window ([1-9][0-9]*)(?: ({'|'.join(SINKS)}))?{sizes}"
     if found := re.fullmatch(pattern, entry):
         heads = _heads(model, found[3]) if found[3] else model.stock_shape.kv_heads
         shape = window_shape(model, heads, int(found[1]), found[2] or (FITTED if found[4] else "first"))
@@ -69,8 +70,8 @@ def _with_global(model: Architecture, shape: WindowShape, listed: str) -> Window
         raise SurgeryError(f"Global heads go only with the sink {FITTED} and the source's own K/V heads.")
     if heads[-1] >= shape.kv_heads or len(heads) == shape.kv_heads:
         raise SurgeryError(
-            f"{model.name} has K/V heads 0-{shape.kv_heads - 1}, so `global {listed}` names one that it lacks, "
-            "or leaves none for the window."
+            f"{model.name} has K/V heads 0-{shape.kv_heads - 1}, so `global {listed}` names one that it "
+            "lacks, or leaves none for the window."
         )
     return replace(shape, global_heads=tuple(heads))
 

@@ -40,7 +40,7 @@ class Request:
         settings, stock = self.settings, self.source.stock_shape
         if settings.engine or not settings.has_budget:
             return ENGINES[settings.engine]
-        shapes = self.source.shapes + (window_shape(self.source, stock.kv_heads, DEFAULT_WINDOW, FITTED),)
+        shapes = *self.source.shapes, window_shape(self.source, stock.kv_heads, DEFAULT_WINDOW, FITTED)
         return ENGINES["vllm" if runs_in_backend(self.source.family, shapes) else None]
 
     def with_entries(self, entries: Mapping[int, str]) -> "Request":

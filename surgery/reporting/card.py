@@ -112,7 +112,10 @@ def _plan(plan: dict[str, Any]) -> str:
     for each in plan["layers"]:
         share = each["cache_share"]
         rows.append([str(each["layer"]), code(each["shape"]), f"{'█' * round(20 * share)} {share:.0%}"])
-    return markdown.table(["Layer", "Shape", "Its cache, of the source's"], rows)
+    tables = [markdown.table(["Layer", "Shape", "Its cache, of the source's"], rows)]
+    if curve := [[f"{each['cache_share']:.1%}", f"{each['kl']:.3f}"] for each in plan.get("curve", [])]:
+        tables.append(markdown.table(["Budget", "Estimated KL"], curve))
+    return "\n\n".join(tables)
 
 
 def _stage(stage: dict[str, Any]) -> str:

@@ -149,7 +149,7 @@ class ConvertSettings(Settings):
         if self.has_budget:
             return self.engine != "llama.cpp"
         if entries := set(parse_plan(self.layers or "").values()) - {UNCHANGED}:
-            return all(re.fullmatch(r"window \d+ fitted( global .*)?", entry) for entry in entries)
+            return all(re.fullmatch(r"window \d+ (fitted|(fitted )?global .*)", entry) for entry in entries)
         given = self.shape_settings().keys() - {"window", "method", "cache_dtype"}
         return given == {"window_layers", "sink"} and self.sink == "fitted"
 

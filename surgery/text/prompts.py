@@ -72,8 +72,8 @@ ARTICLE_LEADS = (
 
 # It shows the source how to ask about a passage. The place is made up.
 READING_EXAMPLE = (
-    "Text: The Skarvik lighthouse was built of granite in 1871, after two herring boats were lost on the reef. "
-    "Since 1964 it has been run by the coast guard.\n"
+    "Text: The Skarvik lighthouse was built of granite in 1871, after two herring boats were lost on "
+    "the reef. Since 1964 it has been run by the coast guard.\n"
     "Q: What material was used for the Skarvik lighthouse?\nA: granite\n"
     "Q: Who operates the lighthouse at Skarvik?\nA: the coast guard\n"
     "Q: In what year did the lighthouse go up?\nA: 1871\n"

@@ -5,11 +5,11 @@ import random
 import re
 from collections.abc import Generator
 from dataclasses import dataclass
-
 from functools import partial
-from transformers import PreTrainedModel
+
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
@@ -98,11 +98,18 @@ def write_readings(
     def write() -> list[Tensor]:
         rows = [_Row(encoder) for _ in (*starts, *prompts)]
         readers = [row.reading(start) for row, start in zip(rows, starts, strict=False)]
-        repliers = [row.reply(*each, turns.turn_ends) for row, each in zip(rows[len(starts) :], prompts, strict=True)]
+        repliers = [
+            row.reply(*each, turns.turn_ends) for row, each in zip(rows[len(starts) :], prompts, strict=True)
+        ]
         model, generator = load_model(source, runtime, spread=True), torch.Generator().manual_seed(seed)
         run = partial(_run, model, turns.vocabulary, generator)
         if readers:
-            run(readers, opening + encoder.ids(READING_EXAMPLE), READING_TOKENS, "Writing passages and questions")
+            run(
+                readers,
+                opening + encoder.ids(READING_EXAMPLE),
+                READING_TOKENS,
+                "Writing passages and questions",
+            )
         if repliers:
             run(repliers, [], max(replies), "Writing long replies")
         return [torch.tensor(part, dtype=torch.long) for row in rows for part in row.parts]
@@ -116,14 +123,24 @@ def write_readings(
         passage, asked = next(parts), [(next(parts), next(parts)) for _ in range(QUESTIONS)]
         # An answer that is not in the passage, or that is in its question, needs no reading.
         found = ((text(answer).strip(" .").lower(), question, answer) for question, answer in asked)
-        kept = {said: pair for said, *pair in found if said in text(passage).lower() and said not in text(pair[0]).lower()}
+        kept = {
+            said: pair
+            for said, *pair in found
+            if said in text(passage).lower() and said not in text(pair[0]).lower()
+        }
         readings.append(Reading(passage, [(question, answer) for question, answer in kept.values()]))
     return readings, list(parts)
 
 
 @shared_heads_read_once()
 def _run(
-    model: PreTrainedModel, vocabulary: int, generator: torch.Generator, going: list[Script], shared: list[int], steps: int, description: str
+    model: PreTrainedModel,
+    vocabulary: int,
+    generator: torch.Generator,
+    going: list[Script],
+    shared: list[int],
+    steps: int,
+    description: str,
 ) -> None:
     """Every script follows the `shared` tokens."""
     tokens, cache = list(map(next, going)), reserved_cache(model.config, len(shared) + steps)

@@ -1,4 +1,4 @@
-"""The documents of a search: running text with facts to copy, and passages with questions on their meaning."""
+"""The documents of a search: running text with facts to copy, and passages with questions on them."""
 
 import itertools
 import re
@@ -9,7 +9,6 @@ from torch import Tensor
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.encoding import Encoder
-from surgery.data.haystack import Needle
 from surgery.data.marked import DATA, GENERATED, KINDS, RECALL, Marked
 from surgery.results.evaluation import CHAT
 from surgery.text.batches import Batch
@@ -87,9 +86,14 @@ def _gap_question(documents: Documents, passage: list[int]) -> list[tuple[list[i
     """A small model asks little that its passage answers. This asks for a name, a number or a long word."""
     encoder = documents.encoder
     sentences = re.split(r"(?<=[.?!])\s+|\n", str(encoder.tokenizer.decode(passage)))
-    found = [each for sentence in sentences for each in re.finditer(ASKED_FOR, sentence) if sentence.count(" ") > 5]
+    found = [
+        each for sentence in sentences for each in re.finditer(ASKED_FOR, sentence) if sentence.count(" ") > 5
+    ]
     if not found:
         return []
     span = documents.draw.choice(found)
-    before, after = span.string[: span.start()].split()[-9:], span.string[span.end() :].rstrip(".").split()[:7]
+    before, after = (
+        span.string[: span.start()].split()[-9:],
+        span.string[span.end() :].rstrip(".").split()[:7],
+    )
     return [(encoder.ids(f" {' '.join([*before, 'what', *after])}?"), encoder.ids(f" {span[0]}"))]

@@ -91,7 +91,9 @@ class SearchSpec:
             length = min(length, max(least, settings.tokens // SEARCHED_CONTEXTS))
         short, middle = (min(length, max(least, length // part)) for part in (4, 2))
         lengths = [short] * SHORT_STEPS + [middle] * SHORT_STEPS
-        longs = min(MOST_LONG_STEPS, max(FEWEST_LONG_STEPS, ((settings.tokens or 0) - sum(lengths)) // length))
+        longs = min(
+            MOST_LONG_STEPS, max(FEWEST_LONG_STEPS, ((settings.tokens or 0) - sum(lengths)) // length)
+        )
         return cls([*lengths, *[length] * longs, short], settings.seed)
 
     @property

@@ -68,7 +68,9 @@ LAYOUTS = {
         is_variant=True,
     ),
     "windows by head": Layout(
-        lambda family: FIT | {"layers": "1: window 3 global 1,3" + "; 0: window 4 global 0" * (family not in NO_LINEAR)},
+        lambda family: (
+            FIT | {"layers": "1: window 3 global 1,3" + "; 0: window 4 global 0" * (family not in NO_LINEAR)}
+        ),
         quick=(*tiny.UNLIKE, "cohere", "olmo2", "gpt_oss", "gemma3", "qwen3_5"),
     ),
     "window none and linear": Layout(

@@ -162,7 +162,12 @@ def serve(folder, prompts, count, gpus=1):
         **{"max_num_batched_tokens": 48, "skip_tokenizer_init": True} if together else {},
     )
     settings = vllm.SamplingParams(
-        temperature=0, max_tokens=count, ignore_eos=True, prompt_logprobs=None if together else 0, logprobs=0, detokenize=False
+        temperature=0,
+        max_tokens=count,
+        ignore_eos=True,
+        prompt_logprobs=None if together else 0,
+        logprobs=0,
+        detokenize=False,
     )
     results = llm.generate([{"prompt_token_ids": each} for each in prompts], settings, use_tqdm=False)
     if together:

@@ -14,8 +14,8 @@ from surgery.checkpoint.source import Source
 from surgery.data.shipped import shipped_texts
 from surgery.engines.base import BUNDLED_CODE
 from surgery.engines.registry import ENGINES
-from surgery.inference.decoding import greedy
 from surgery.engines.vllm import WINDOW_FAMILIES
+from surgery.inference.decoding import greedy
 from tests import tiny
 from tests.engines import routes
 
@@ -24,7 +24,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif("VLLM" not in os.environ, rea
 
 def served(folders, prompts, count, gpus=1):
     """In one process, since vLLM is slow to import."""
-    (asked := folders[0].with_name("asked.json")).write_text(json.dumps({"prompts": prompts, "count": count, "gpus": gpus}))
+    (asked := folders[0].with_name("asked.json")).write_text(
+        json.dumps({"prompts": prompts, "count": count, "gpus": gpus})
+    )
     script = Path(__file__).with_name("in_vllm.py")
     done = subprocess.run(
         [Path(os.environ["VLLM"], "bin/python"), script, asked, *folders], capture_output=True, text=True
@@ -66,7 +68,9 @@ def assert_as_in_transformers(result, folder, tolerance, context, gpus=1):
 
     shapes, groups = Source.locate(folder).architecture.shapes, result["groups"]
     if not any(shape.recurrent for shape in shapes):  # a block is a page in each layer of the largest group
-        blocks = sum(-(-(each["window"] or context) // each["block"]) + bool(each["window"]) for each in groups)
+        blocks = sum(
+            -(-(each["window"] or context) // each["block"]) + bool(each["window"]) for each in groups
+        )
         in_float32 = gpus * blocks * max(group["page_bytes"] for group in groups)
         assert in_float32 == 2 * ENGINES["vllm"].cache_bytes(shapes, context, gpus=gpus)
 
@@ -81,7 +85,9 @@ def test_it_gives_the_log_probabilities_of_transformers_and_pads_its_cache_as_we
 def by_head(request, tmp_path_factory):
     """The folder of each family and count of GPUs that was selected."""
     cases = [each.callspec.params for each in request.session.items if "by_head" in each.fixturenames]
-    found = {(c["family"], c["gpus"]): routes.by_head(c["family"], tmp_path_factory.mktemp("heads")) for c in cases}
+    found = {
+        (c["family"], c["gpus"]): routes.by_head(c["family"], tmp_path_factory.mktemp("heads")) for c in cases
+    }
     prompts = [tiny.tokens(1, length)[0].roll(length).tolist() for length in (150, 70, 9)]
     for gpus in {gpus for _, gpus in found}:
         served([folder for key, folder in found.items() if key[1] == gpus], prompts, routes.DECODED, gpus)

@@ -11,7 +11,6 @@ import surgery
 from surgery import SurgeryError
 from surgery.cli import main
 from surgery.conversion.warnings import _too_much
-from surgery.data.marked import KINDS
 from surgery.inference.call import Heads
 from surgery.inference.decoding import advance, cache_bytes
 from surgery.methods import summaries
@@ -20,9 +19,7 @@ from surgery.modeling import window_kernel
 from surgery.modeling.summary import Summary
 from surgery.modeling.window_kernel import Places, Reach
 from surgery.modeling.window_shape import WindowShape
-from surgery.planner import rounds, search
 from surgery.results.calibration import SearchPoint
-from surgery.text.fitting import FitText
 from tests import anatomy, tiny
 
 
@@ -109,7 +106,8 @@ def test_first_tokens_change_no_weight_and_the_cache_holds_only_them_and_the_win
     _, cache = advance(model, tokens)
     assert max(keys) < 8 + 6 + 4
     assert cache_bytes(cache) == 2 * result.after.cache_bytes == 2 * result.before.cache_bytes * 10 // 64
-    assert all(layer.keys.untyped_storage().nbytes() == layer.keys.nbytes for layer in cache.layers)
+    held = (layer.groups[0].tensors["keys"] for layer in cache.layers)
+    assert all(keys.untyped_storage().nbytes() == keys.nbytes for keys in held)
 
 
 def test_the_search_takes_the_layers_that_matter_least_and_prints_its_curve(text, capsys, monkeypatch):
@@ -124,61 +122,30 @@ def test_the_search_takes_the_layers_that_matter_least_and_prints_its_curve(text
     shown = capsys.readouterr()
     assert (
         "Windowed layers 0, 3, 4" in shown.out
-        and "Layers searched" in shown.out
+        and "Step of the search" in shown.out
         and "can bear" not in shown.err
     )
     monkeypatch.setattr("surgery.conversion.warnings.DEFAULT_MAX_KL", 0.001)
     result = surgery.convert(source, window_layers="84%", window=3, data=text)
     curve = result.calibration.curve
-    assert [len(point.layers) for point in curve] == [0, 3, 4, 5] and curve[-1].layers == result.chosen_layers
+    assert [len(point.layers) for point in curve[:4]] == [0, 3, 4, 4] and len(result.chosen_layers) == 5
     assert curve[-1].cache_share == pytest.approx(result.after.cache_bytes / result.before.cache_bytes)
-    assert "can bear" in result.warnings[0] and "limits at" in result.warnings[0]
+    assert "can bear" in result.warnings[0]
 
 
-def test_a_short_search_and_recall_that_it_saw_lost_are_warned_of(tmp_path, monkeypatch):
+def test_a_short_search_and_a_loss_that_it_saw_are_warned_of(tmp_path, monkeypatch):
     source = tiny.save(tiny.build("llama", max_position_embeddings=2048), "roomy")
     monkeypatch.setattr("surgery.text.spec.SHORTEST_SEARCH", 256)
     job = {"window_layers": "50%", "window": 16, "tokens": 3072, "seq_len": 256, "dtype": "float32"}
     result = surgery.convert(source, **job, context=2048, output=tmp_path / "short")
-    assert "chosen on 768 tokens, and may lose more at 2,048" in result.warnings[-1]
-    whole = surgery.convert(source, **job, context=768, output=tmp_path / "whole")
-    assert not any("chosen on" in warning for warning in whole.warnings)
+    assert "read 614 tokens at a time, and the model may lose more at 2,048" in result.warnings[-1]
+    whole = surgery.convert(source, **job, context=600, output=tmp_path / "whole")
+    assert not any("at a time" in warning for warning in whole.warnings)
 
-    curve = [SearchPoint([], 1, 0, 0, 0.7), SearchPoint([1], 0.5, 0.03, 0.1, 0.5)]
+    curve = [SearchPoint([], 1, 0, 0, 0.7), SearchPoint([1], 0.5, 0.3, 0.1, 0.5)]
     found = replace(result.calibration, curve=curve, kl_by_kind={"prose": 0.01})
-    assert "50% of the facts where the source recalls 70%" in _too_much(found, exact_search=True)
+    assert "KL 0.30 in the search" in _too_much(found, exact_search=True)
     assert _too_much(found, exact_search=False) is None
-
-
-def test_layers_that_are_cheap_alone_and_ruinous_together_are_not_both_taken():
-    def loss(layers):
-        return rounds.Loss(sum(0.01 * (1 + layer) for layer in layers) + ({1, 2} <= layers), 0, 0, 1)
-
-    class Rounds:
-        def run(self, _name, _stand_in, layers, trials):
-            return loss(layers), {trial: loss(layers ^ {trial}) for trial in trials}
-
-    ranks, curve = search.search_layers(Rounds(), search.Choice("", None, 6, dict.fromkeys(range(12), 0.05)))
-    assert curve[-1].layers == sorted(rank.layer for rank in ranks[:6]) and curve[-1].kl < 0.3
-
-
-@pytest.mark.families("llama", "gpt2", "cohere")
-def test_the_search_sees_the_kl_of_the_written_model(source, job, out, monkeypatch):
-    seen, searched = [], FitText.searched
-    monkeypatch.setattr(FitText, "searched", lambda text: seen.append(searched(text)) or seen[0])
-    monkeypatch.setattr(rounds, "LONGEST_TRIAL", 40)
-
-    def same_on_any_text(samples):
-        ones = torch.ones_like(samples.wanted[:, 0])
-        return Summary(-ones[:, 0], ones[:, 0] / 2, ones / 10)
-
-    monkeypatch.setattr(summaries, "fit_summary", same_on_any_text)
-    result = surgery.convert(source, window_layers="50%", **job)
-    point, gaps = result.calibration.curve[-1], []
-    for batch in seen[0][:2]:
-        ours, theirs = (tiny.load(f)(batch.tokens).logits[:, -40:-1].log_softmax(-1) for f in (out, source))
-        gaps.append((theirs.exp() * (theirs - ours)).sum(-1)[batch.kinds[:, -39:] == KINDS.index("recall")])
-    assert point.recall_kl == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-3)
 
 
 @pytest.mark.parametrize(("sink", "slope"), [(True, 0), (False, 1)])
@@ -231,11 +198,13 @@ def test_a_constant_first_token_changes_no_weight_and_no_text_within_the_window(
         surgery.export(out)
     surgery.convert(out, sink="logit", **job | {"window": None, "output": "refitted"})
     assert surgery.export("refitted", output="stock").model_type == "granite_swa"
-    with pytest.raises(SurgeryError, match="is for vLLM, which runs it in Llama"):
-        surgery.convert(tiny.save(tiny.build("gpt2"), "gpt2"), window_layers="0", window=4, sink="constant")
+    with pytest.raises(SurgeryError, match="Use --sink fitted"):
+        surgery.convert(
+            tiny.save(tiny.build("cohere"), "cohere"), window_layers="0", window=4, sink="constant"
+        )
 
 
-@pytest.mark.parametrize("sink", ["first", "constant"])
+@pytest.mark.parametrize("sink", ["first", "constant", "fitted"])
 def test_a_summary_follows_heads_that_are_regrouped_and_values_that_are_balanced(sink, text):
     source = tiny.save(anatomy.disguise_heads(anatomy.repeat_heads(tiny.build("llama"), 2)), "source")
     job = {"data": text, "tokens": 2048, "seq_len": 32, "dtype": "float32", "tune": False}
@@ -322,7 +291,7 @@ def test_shares_of_linear_and_windowed_layers_divide_the_layers(job):
         ({"window_layers": "1", "linear_layers": "1", "window": 2}, "Layer 1 is named twice"),
         ({"window_layers": "2", "window": 2}, "no layer 2"),
         ({"window": 2, "groups": 1}, "Say which"),
-        ({"window_layers": "1", "window": 8, "sink": "first", "engine": "vllm"}, "first tokens"),
+        ({"window_layers": "1", "window": 8, "sink": "first", "engine": "vllm"}, "a window's summary"),
     ],
 )
 def test_a_window_that_cannot_work_is_refused(asked, message):

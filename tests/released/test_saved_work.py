@@ -41,7 +41,7 @@ def assert_ends_as_it_would_have(name, folder=None):
 )
 def test_an_unfinished_fit_keeps_its_layer(release, name, monkeypatch, capsys):
     runs = restore(release)
-    monkeypatch.setattr("surgery.conversion.fitting.Rounds", None)  # nothing is searched again
+    monkeypatch.setattr("surgery.conversion.fitting.Search", None)  # nothing is searched again
     saved = load_file(f".{name}.resume/layer-0.safetensors")
     result = run_again(runs, name, resume=True, tune=name == "windows")
     written, same_text = tiny.tensors(Path(name)), result.calibration.data_sha256 == runs[name]["data_sha256"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from surgery.methods.fit.keys import blend_keys, key_covariances, share_keys
 from surgery.methods.fit.norms import with_norms
 from surgery.methods.fit.values import blend_values, refit_values, share_values, value_covariances
 from surgery.methods.statistics import AttentionStatistics
-from surgery.modeling.softmax_shape import SoftmaxShape
 
 # One attempt for each: how much keys count beside values in choosing the groups.
 KEY_SHARES = (1.0, 0.5, 0.25)

@@ -1,7 +1,6 @@
 """Latent attention by least squares, from statistics of real text. docs/methods/latent.md says why."""
 
 from dataclasses import replace
-from functools import cache, cached_property
 
 import torch
 from torch import Tensor
