@@ -32,12 +32,15 @@ REBUILDING = "MLA, rebuilding K and V"
 
 
 def kinds(source: Architecture) -> dict[str, Architecture]:
-    """GQA and MLA keep a quarter of the cache, and the hybrid and the windows half of the layers."""
+    """GQA, MLA and windows by head keep a quarter of the cache. The rest convert half of the layers."""
     rope_dim = min(64, source.head_dim) * source.family.rotary
     latent = {"latent_dim": source.largest_shape.cached_numbers // 4 - rope_dim, "rope_dim": rope_dim}
     shapes = {"GQA": {"keep": 0.25}, "MQA": {"groups": 1}, "MLA": latent, REBUILDING: latent}
     shapes["hybrid"] = {"linear_layers": "50%"}
     shapes["windowed"] = {"window_layers": "50%"}
+    kept = ",".join(map(str, range(source.stock_shape.kv_heads * 7 // 32)))
+    if kept:
+        shapes["windows by head"] = {"layers": f"0-{source.layers - 1}: window 256 global {kept}"}
     converted = {kind: resolve(source, ConvertSettings(**shape)).converted for kind, shape in shapes.items()}
     return {"source": source} | converted
 
@@ -69,10 +72,9 @@ class Step:
             self.model.layers_of(LinearShape).values(),
         )
         width = 2 * latent.latent_dim + latent.rope_dim if latent else 2 * model.head_dim
-        seen = sum(
-            min(self.context, s.sliding_window or self.context) for s in model.shapes if not s.recurrent
-        )
-        softmax = model.query_heads * width * seen
+        parts = ((n / s.cached_numbers, window) for s in model.shapes for n, window in s.cached_parts if n)
+        seen = sum(share * min(self.context, window or self.context) for share, window in parts)
+        softmax = round(model.query_heads * width * seen)
         linear = sum(3 * shape.states * shape.key_dim * shape.value_dim for shape in swapped)
         return self.batch_size * (count_parameters(model)[0] + softmax + linear)
 
@@ -109,8 +111,9 @@ class Step:
             keys, values = cache.update(
                 *(torch.randn(size, dtype=self.runtime.dtype) for size in shapes), layer
             )
-            if held:
-                held.keep(keys, values, torch.arange(self.context)[None], shape)
+            for place, group in enumerate(shape.groups if held else []):
+                own = (each[:, list(group.heads)] for each in (keys, values))
+                held.group(place, group.window).keep(*own, torch.arange(self.context)[None], shape.first_tokens)
         return cache
 
 

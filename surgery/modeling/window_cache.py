@@ -9,6 +9,8 @@ from torch import Tensor
 from .own_cache_layer import OwnCacheLayer
 from .window_kernel import first_tokens
 
+SPARE_TOKENS = 64
+
 
 class HeldTokens:
     """The last `window` tokens of a group of heads, or all of them, and a copy of the first few."""
@@ -16,14 +18,26 @@ class HeldTokens:
     def __init__(self, window: int | None) -> None:
         self.window = window
         self.tensors: dict[str, Tensor] = {}  # each has a row for each sequence
+        self._rooms: list[Tensor | None] = [None, None]  # of the keys and of the values
 
     def joined(self, keys: Tensor, values: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The held tokens and then these new ones, whose own ranks start at 0."""
         if not (held := self.tensors):
             return keys, values, ranks
         ranks = torch.where(ranks < 0, -1, ranks + held["ranks"][:, -1:] + 1)
-        keys, values = torch.cat([held["keys"], keys], dim=2), torch.cat([held["values"], values], dim=2)
+        keys, values = self._appended(0, held["keys"], keys), self._appended(1, held["values"], values)
         return keys, values, torch.cat([held["ranks"], ranks], dim=1)
+
+    def _appended(self, place: int, held: Tensor, new: Tensor) -> Tensor:
+        """Global heads keep room for a few more tokens, or each step would copy all that they hold."""
+        if self.window or held.requires_grad or new.requires_grad:
+            return torch.cat([held, new], dim=2)
+        room, start, end = self._rooms[place], held.shape[2], held.shape[2] + new.shape[2]
+        if room is None or room.data_ptr() != held.data_ptr() or room.shape[2] < end:
+            room = self._rooms[place] = held.new_empty(*held.shape[:2], end + SPARE_TOKENS, held.shape[3])
+            room[:, :, :start] = held
+        room[:, :, start:end] = new
+        return room[:, :, :end]
 
     def keep(self, keys: Tensor, values: Tensor, ranks: Tensor, first: int) -> tuple[Tensor, Tensor] | None:
         """Any padding comes first. Returns the `first` tokens of each sequence."""
@@ -39,6 +53,7 @@ class HeldTokens:
 
     def change(self, change: Callable[[Tensor], Tensor]) -> None:
         self.tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
+        self._rooms = [None, None]
 
 
 class WindowLayer(OwnCacheLayer):
