@@ -113,7 +113,9 @@ class Step:
             )
             for place, group in enumerate(shape.groups if held else []):
                 own = (each[:, list(group.heads)] for each in (keys, values))
-                held.group(place, group.window).keep(*own, torch.arange(self.context)[None], shape.first_tokens)
+                held.group(place, group.window).keep(
+                    *own, torch.arange(self.context)[None], shape.first_tokens
+                )
         return cache
 
 

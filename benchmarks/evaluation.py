@@ -70,7 +70,7 @@ def bare_seconds(subject: Subject, context: int) -> float:
     ]
     once = seconds_of(lambda: forward(evaluator.other_probes), runtime)[0]
     return 2 * (
-        decoding + once + (1 + len(evaluator.rival_bits)) * seconds_of(lambda: forward(shared), runtime)[0]
+        decoding + once + (1 + len(evaluator.rival_caches)) * seconds_of(lambda: forward(shared), runtime)[0]
     )
 
 

@@ -31,7 +31,10 @@ def prefill_seconds(model: Architecture, context: int, runtime: Runtime) -> floa
 
 
 def rows(name: str, layers: int, contexts: tuple[int, ...], batch_size: int) -> Iterator[dict[str, Any]]:
-    config, runtime = Source.locate(name).architecture.config | {"num_hidden_layers": layers}, Runtime.choose()
+    config, runtime = (
+        Source.locate(name).architecture.config | {"num_hidden_layers": layers},
+        Runtime.choose(),
+    )
     models = [kinds(Architecture.read(name, config))[kind] for kind in ("source", "windows by head")]
     for context in contexts:
         steps = [Step(model, context, batch_size, runtime) for model in models]

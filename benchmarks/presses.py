@@ -38,7 +38,10 @@ def quiz(rows: list[dict[str, Any]], encode: Callable[[str], list[int]], context
     draw, read, pairs = random.Random(seed), list[int](), []
     for row in draw.sample(rows, len(rows)):
         asked, paragraph = draw.choice(row["qas"]), encode(row["context"] + "\n\n")
-        pair = encode(f"\n\nQuestion: {asked['question'].strip()}\nAnswer:"), encode(f" {asked['answers'][0]}")
+        pair = (
+            encode(f"\n\nQuestion: {asked['question'].strip()}\nAnswer:"),
+            encode(f" {asked['answers'][0]}"),
+        )
         size = len(read + paragraph) + sum(len(part) for each in (*pairs, pair) for part in each)
         if len(paragraph) <= 180 and len(pair[1]) <= 6 and size <= context:
             read, pairs = read + paragraph, [*pairs, pair]
@@ -65,7 +68,10 @@ def scores(model: Any, quizzes: list[Quiz], press: Any = None) -> tuple[torch.Te
         positions = torch.arange(len(read), tokens.shape[1], device=model.device)[None]
         logits = model(tokens[:, len(read) :], past_key_values=cache, position_ids=positions).logits[0].cpu()
         for span in answers:
-            own, truth = logits[span.start - 1 : span.stop - 1].float().log_softmax(1), torch.tensor(questions)[span]
+            own, truth = (
+                logits[span.start - 1 : span.stop - 1].float().log_softmax(1),
+                torch.tensor(questions)[span],
+            )
             found.append(own.gather(1, truth[:, None]).sum())
             right += bool((own.argmax(1) == truth).all())
     return torch.stack(found), right
@@ -83,7 +89,10 @@ def rows(model: str, converted: str, squad: Path, context: int, sequences: int) 
 
     def row(name: str, share: float, found: torch.Tensor, right: int) -> dict[str, Any]:
         losses = theirs - found
-        lost = {"Log-probability lost": losses.mean().item(), "Its error": losses.std().item() / len(losses) ** 0.5}
+        lost = {
+            "Log-probability lost": losses.mean().item(),
+            "Its error": losses.std().item() / len(losses) ** 0.5,
+        }
         return {"Method": name, "Cache, %": 100 * share, f"Right of {len(losses)}": right, **lost}
 
     yield row("The source", 1, theirs, right)

@@ -53,6 +53,7 @@ def inspect(
     batch_size: int = 1,
     tensor_parallel: int = 1,
     gpu_memory: int | str | None = None,
+    engine: EngineName | None = None,
     dtype: StoredDtype | None = None,
 ) -> Inspection:
     """Describe any model's cache, what can be done for it, and what each number of K/V heads would save."""
@@ -204,6 +205,8 @@ def eval(
     tasks: str | Sequence[str] | None = None,
     task_limit: int | None = None,
     cache_dtype: CacheDtype | None = None,
+    engine: EngineName | None = None,
+    max_time: float | str | None = None,
     prompt: str | None = None,
     record: bool = True,
     device: str = "auto",

@@ -17,6 +17,7 @@ from transformers import (
     GPT2Tokenizer,
 )
 
+from surgery.architecture.cache_types import CACHE_TYPES, FP8
 from surgery.checkpoint.configs import model_class, model_config
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.side_files import write_side_files
@@ -343,7 +344,10 @@ def with_another_tokenizer(folder):
 
 
 def rounding(model, bits):
-    return rounded_cache([each for each in model.modules() if "Attention" in type(each).__name__], bits)
+    return rounded_cache(
+        [each for each in model.modules() if "Attention" in type(each).__name__],
+        {8: FP8, 4: CACHE_TYPES["q4_0"]}.get(bits),
+    )
 
 
 def zero_the_end(path):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 LONGEST_CONTEXT = 2**40
 DEFAULT_CONTEXT = 8192
 SERVED_IN = "bfloat16"  # shares are of a 16-bit cache, whatever a run computes in
-ROUNDED_SHARES = {8: 1 / 2, 4: 18 / 64}  # by bits. 32 numbers of 4 bits share a 16-bit scale
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,6 @@ class CacheSize:
     def scaled(self, factor: float) -> "CacheSize":
         """With keys and values in fewer bits. A state keeps its own."""
         return replace(self, layers=[(growth * factor, window) for growth, window in self.layers])
-
-    def rounded(self, bits: int | None) -> "CacheSize":
-        """From 16 bits."""
-        return self.scaled(ROUNDED_SHARES[bits]) if bits else self
 
     def break_even(self, baseline: "CacheSize") -> int | None:
         """The context past which a larger fixed state is outweighed by a smaller cache, if it ever is."""

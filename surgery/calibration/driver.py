@@ -78,7 +78,7 @@ def calibrate(
             runner.forward(source, description="Running the source on text to distil on")
         # The few answers of recall can have a far higher KL than the rest, which would overstate the damage.
         kl = statistics.median(scores.kl_by_kind.values() or [scores.weighted_kl])
-        loader = BlockLoader(converted, runner.runtime, settings.cache_bits)
+        loader = BlockLoader(converted, runner.runtime, settings.cache)
         tuner = Tuner(replace(runner, loader=loader), state.tensors, norm, head, kl)
         scores, tuning = _best_share(tuner, tuner.tune(unseen or text, source, deadline), scores, score)
 

@@ -40,9 +40,9 @@ class LayerwisePass:
         self.source = runner.embed("source", text.batches)
         self.converted = self.source.beside("converted").fill(self.source)
         self._wanted = self.source.beside("source_attended")
-        self._loader = runner.loader.converted(converted, settings.cache_bits)
+        self._loader = runner.loader.converted(converted, settings.cache)
         same = map(eq, self._model.shapes, converted.shapes)
-        self._first_changed = 0 if settings.cache_bits else len(list(takewhile(bool, same)))
+        self._first_changed = 0 if settings.cache else len(list(takewhile(bool, same)))
 
     def repeat_layer(self, visit: Visit, new: dict[str, Tensor]) -> None:
         """Moves both streams through a layer that an earlier run converted."""
@@ -122,8 +122,8 @@ class LayerwisePass:
         observed = Observations(
             gather, examples, self._runtime, lambda: (each[0] for each in self._calls(visit))
         )
-        generator, bits = self._generator(visit.layer), self._settings.cache_bits
-        layer = Layer(self._model, visit.layer, visit.tensors, generator, observed, bits)
+        generator, cache = self._generator(visit.layer), self._settings.cache
+        layer = Layer(self._model, visit.layer, visit.tensors, generator, observed, cache)
         new = convert_attention(layer, self._converted_model.shapes[visit.layer], self._settings.method)
         return layer.to_store(new, self._converted_model), replace(new, attention={})
 

@@ -18,13 +18,16 @@ def show_evaluation(result: Evaluation) -> None:
         line(f"Verdict at {result.context:,} tokens: {result.verdict.decision}")
         for reason in result.verdict.reasons:
             line(f"- {reason}")
+        line(f"Next: {result.verdict.next_step}")
     else:
         line("No verdict, which needs --baseline.")
-    cache = {None: "", 8: ", with an FP8 cache", 4: ", with a 4-bit cache"}[result.cache_bits]
+    cache = f", with its cache in {result.cache_dtype}" if result.cache_dtype else ""
     line(f"\nModel: {result.model.name}{cache}")
     if result.baseline:
         line(f"Baseline: {result.baseline.name}")
     amount = "pairs" if result.model.cache_bytes_per_source_token else f"x {result.seq_len:,} tokens"
+    if result.engine and result.cache_share:
+        line(f"In {result.engine}, its cache takes {result.cache_share:.1%} of the baseline's.")
     line(f"{result.windows} {amount} of {result.data}, on {result.device} in {result.dtype}")
     for headers, rows in side_by_side(result):
         table(headers, rows)

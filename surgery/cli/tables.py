@@ -8,12 +8,13 @@ from surgery.cli.console import line, records, table
 from surgery.cli.measurements import show_break_even, show_evaluation, show_sweep
 from surgery.common.progress import say
 from surgery.common.units import format_bytes, format_duration
+from surgery.reporting.card import against_limit
 from surgery.results.calibration import Calibration, SearchPoint
 from surgery.results.conversion import Conversion
 from surgery.results.estimate import Estimate
 from surgery.results.evaluation import Evaluation, PlannedEvaluation
 from surgery.results.export import Export, Push
-from surgery.results.inspection import GroupOption, Inspection
+from surgery.results.inspection import GroupOption, Inspection, OnPaper
 from surgery.results.planning import PlannedLayer, Planning
 from surgery.results.recipes import RecipeList, Run
 from surgery.results.sweep import Sweep
@@ -47,6 +48,7 @@ def _inspection(result: Inspection) -> None:
         }
 
     records(list(map(row, [result.current, *result.options])))
+    records(list(map(_on_paper, result.on_paper)))
     kind = "is a stock checkpoint" if result.stock_output else "loads with trust_remote_code=True"
     line(f"Cache in {result.dtype}." + (f" With fewer K/V heads, it {kind}." if result.options else ""))
     rivals = (f"{format_bytes(size)} with the {name}" for name, size in result.rivals.items())
@@ -55,6 +57,16 @@ def _inspection(result: Inspection) -> None:
         line(sentence)
     if result.state_bytes:
         line(f"Beside that cache, each sequence has a fixed state of {format_bytes(result.state_bytes)}.")
+
+
+def _on_paper(each: OnPaper) -> dict[str, str | None]:
+    return {
+        "--max-cache": f"{100 * each.max_cache:g}%" if each.max_cache else "the source",
+        "Served with": each.cache_dtype or "16 bits",
+        "A sequence": format_bytes(each.cache_bytes),
+        "Share": f"{each.cache_share:.1%}",
+        "Sequences that fit": None if each.sequences_that_fit is None else f"{each.sequences_that_fit:,}",
+    }
 
 
 def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
@@ -82,7 +94,7 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         show_evaluation(result.evaluation)
     elif suggest_eval:
         _suggest_eval(result.output, result.model, "--context", str(result.context))
-    if not result.estimate:
+    if not result.estimate and result.method in ("fit", "widen"):  # a pooled model is not fit to serve
         _serve(result.serve)
     for warning in result.warnings:
         say(f"Warning: {warning}")
@@ -103,13 +115,14 @@ def _sizes(result: Conversion) -> None:
         [f"Cache at {result.context:,}", *(format_bytes(each.cache_bytes or 0) for each in ends)],
     ]
     if result.after.engine_cache_bytes:
-        rows.append(
-            ["In the engine, 16 bits", *(format_bytes(each.engine_cache_bytes or 0) for each in ends)]
+        rows.insert(
+            0, ["In the engine, 16 bits", *(format_bytes(each.engine_cache_bytes or 0) for each in ends)]
         )
     if result.after.state_bytes:
         rows.append(["Fixed state", *(format_bytes(each.state_bytes) for each in ends)])
     table(["", "Before", "After"], rows)
-    ratio = (result.before.cache_bytes or 0) / (result.after.cache_bytes or 1)
+    before, after = (each.engine_cache_bytes or each.cache_bytes or 1 for each in ends)
+    ratio = before / after
     cache = "the same" if ratio == 1 else f"{ratio:.3g}x smaller" if ratio > 1 else f"{1 / ratio:.3g}x larger"
     parameters = f"{abs(result.parameters_saved):,} {'more' if result.parameters_saved < 0 else 'fewer'}"
     loading = (
@@ -204,6 +217,8 @@ def _uptraining(result: Uptraining, suggest_eval: bool = True) -> None:
             rows.append(["KL, nats a token", *(f"{end.kl:.4f}" for end in ends)])
         table(["", "Before", "After", "Teacher"][: len(rows[0])], rows)
         line(f"On {training.held_out_tokens:,} held-out tokens of {training.data}.")
+        if training.after.kl is not None:
+            line(against_limit(training.after.kl))
         if suggest_eval:
             _suggest_eval(result.output, result.teacher or result.model)
     for warning in result.warnings:

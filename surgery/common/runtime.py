@@ -10,6 +10,7 @@ from functools import cache
 import psutil
 import torch
 
+from surgery.common.progress import say
 from surgery.common.units import format_bytes
 from surgery.common.versions import versions
 from surgery.errors import SurgeryError, first_line
@@ -93,6 +94,27 @@ class Runtime:
             gpu = torch.cuda.get_device_properties(self.device)
             hardware = {"GPU": f"{gpu.name}, {format_bytes(gpu.total_memory)}"} | hardware
         return hardware | versions()
+
+
+class AbsentGpu(Runtime):
+    """For an estimate on a machine that has no GPU: one H100, at about half of its peak rates."""
+
+    MEMORY, FLOPS = 80 * 10**9, 4e14
+
+    def flops_a_second(self) -> float:
+        return self.FLOPS / (10 if self.dtype == torch.float32 else 1)
+
+    def total_memory(self) -> int:
+        return self.MEMORY
+
+    free_memory = free_memory_of_all = total_memory
+
+
+def runtime_to_estimate(device: str, dtype: str) -> Runtime:
+    if device != "cuda" or torch.cuda.is_available():
+        return Runtime.choose(device, dtype)
+    say("This machine has no GPU, so the estimate is for one H100.")
+    return AbsentGpu(torch.device(device), getattr(torch, "bfloat16" if dtype == "auto" else dtype))
 
 
 @cache

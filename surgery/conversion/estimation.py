@@ -11,7 +11,7 @@ from surgery.calibration.tuning import STEP_TOKENS, tuning_cost
 from surgery.checkpoint.writer import SHARD_BYTES
 from surgery.common.json_yaml import read_json
 from surgery.common.progress import say
-from surgery.common.runtime import Runtime
+from surgery.common.runtime import Runtime, runtime_to_estimate
 from surgery.common.units import format_duration
 from surgery.conversion.planning import ConvertJob
 from surgery.errors import SurgeryError
@@ -45,7 +45,7 @@ def estimate(job: ConvertJob) -> Estimate:
         return Work(source.download_bytes(), output, held, disk_traffic=output).estimate(
             Runtime.choose("cpu")
         )
-    fit = _Fit(job)
+    fit = _Fit(job, runtime_to_estimate(settings.device, settings.dtype))
     _ = fit.text.data_digest  # refuses a bad text
     return fit.estimate()
 
@@ -91,9 +91,9 @@ def _output_bytes(job: ConvertJob) -> int:
 
 
 class _Fit:
-    def __init__(self, job: ConvertJob) -> None:
+    def __init__(self, job: ConvertJob, runtime: Runtime | None = None) -> None:
         self._job, self._settings, self._model = job, job.settings, job.source.architecture
-        self.runtime = Runtime.choose(job.settings.device, job.settings.dtype)
+        self.runtime = runtime or Runtime.choose(job.settings.device, job.settings.dtype)
         self.text, self._size = FitText(job.source, job.settings, self.runtime), ModelSize.of(self._model)
         self._output, self._itemsize = _output_bytes(job), DTYPE_BYTES[self._model.dtype]
         self._searches = (
@@ -127,7 +127,7 @@ class _Fit:
             work.transfers = self._transfers(resident)
         flops, in_float32 = self._passes()
         for spec in filter(None, (self.text.sampled_spec, self.text.unseen_spec)):
-            generation = Generation.of(self._job.source, spec, self.runtime)
+            generation = Generation.planned(self._job.source, spec, self.runtime)
             flops += generation.flops
             work.device_memory = max(work.device_memory, generation.memory_bytes)
         between = flops * min(1, UNACCELERATED_WIDTH / self._model.hidden)

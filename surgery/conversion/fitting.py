@@ -91,7 +91,7 @@ def _searched(search: Search, job: ConvertJob, saved: FitProgress, deadline: flo
             f"No plan for {job.source.name} stays within a KL of {settings.max_kl:g}. The least is about "
             f"{kl:.2g}. Raise --max-kl; the measurements are kept."
         )
-    scores, saved.curve = outcome.held_out(search, choice, settings.cache_bits), outcome.search_points(search)
+    scores, saved.curve = outcome.held_out(search, choice, settings.cache), outcome.search_points(search)
     if settings.has_budget:
         saved.planning = outcome.planning(search, choice, scores)
         saved.plan = saved.planning.entries

@@ -28,8 +28,20 @@ def inspect_files(files: Checkpoint, settings: InspectSettings) -> Inspection:
         return _inspect_other(files, settings, f"{files.name} is of a family that does not convert.")
     if not reason.endswith(QUANTISED):
         return _inspect_other(files, settings, reason)
-    found = inspect_architecture(Architecture.read(files.name, _unquantised(files.config)), settings)
-    return replace(found, advice=[reason, *found.advice], convertible=False)
+    found = inspect_architecture(
+        Architecture.read(files.name, _unquantised(files.config)), settings, _weight_bits(files.config)
+    )
+    advice = [each.replace("takes it with", "takes the unquantised model with") for each in found.advice]
+    return replace(found, advice=[reason, *advice], convertible=False)
+
+
+def _weight_bits(config: dict[str, Any]) -> int:
+    """GPTQ and AWQ state them at the top, and compressed-tensors for each group. FP8 states none."""
+    stated: dict[str, Any] = next((config[key] for key in QUANTISATION_KEYS if isinstance(config.get(key), dict)), {})
+    groups = [each.get("weights") or {} for each in (stated.get("config_groups") or {}).values()]
+    in_four = stated.get("load_in_4bit") or "fp4" in str(stated.get("quant_method"))
+    bits = stated.get("bits") or max((each.get("num_bits", 0) for each in groups), default=0)
+    return int(bits or (4 if in_four else 8))
 
 
 def _unquantised(config: dict[str, Any]) -> dict[str, Any]:

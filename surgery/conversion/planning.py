@@ -64,6 +64,7 @@ def checked_request(source: Architecture, settings: ConvertSettings) -> Request:
         even = Costs({(layer, head): head + layer % 2 / 2 + 1 for layer, head in menu.units})
         choice = best_within(menu, even, min(menu.budget, menu.whole - 1))
         assert choice is not None
-        return replace(request, converted=source.with_shapes(choice.changes(menu)))
+        request = replace(request, converted=source.with_shapes(choice.changes(menu)))
     ENGINES[settings.engine].require(request.converted, layers_known=not request.candidates)
+    request.engine.require_cache(request.converted, settings.cache)
     return request

@@ -93,7 +93,10 @@ def estimate_conversion(job: ConvertJob) -> Conversion:
     from surgery.conversion.estimation import estimate, within_time
 
     started, job = time.perf_counter(), within_time(job)
-    return replace(_describe(job, None), estimate=estimate(job), seconds=time.perf_counter() - started)
+    result = _describe(job, None)
+    if job.settings.has_budget:  # only the size and the form are known until the search has run
+        result = replace(result, after=replace(result.after, layers=[], description=[], windows=[]))
+    return replace(result, estimate=estimate(job), seconds=time.perf_counter() - started)
 
 
 def _describe(job: ConvertJob, calibration: Calibration | None) -> Conversion:
@@ -118,7 +121,7 @@ def _describe(job: ConvertJob, calibration: Calibration | None) -> Conversion:
 
 
 def _serving(job: ConvertJob) -> Serving:
-    cache_dtype = job.settings.cache_dtype or provenance.cache_dtype(job.source)
+    cache_dtype = job.settings.cache.name if job.settings.cache else provenance.cache_dtype(job.source)
     return Serving(job.request.context, cache_dtype, gpus=job.settings.tensor_parallel or 1)
 
 
@@ -145,6 +148,8 @@ def _write_provenance(job: ConvertJob, result: Conversion, folder: Path) -> None
         "settings": job.settings.recorded(),
         "cache": cache | {"context": result.context},
     }
+    if job.settings.has_budget:
+        stage["engine"] = job.request.engine.name
     stage["serve"] = serve_commands(job.converted, "MODEL", _serving(job))
     if result.calibration:
         stage["calibration"] = asdict(replace(result.calibration, warnings=[]))
@@ -162,9 +167,11 @@ def _plan_recipe(job: ConvertJob, planning: Planning, calibration: Calibration) 
     unneeded, context = {*PLAN_KEYS, "method", "device", "dtype", "max_time"}, job.request.context
     converting = job.settings.model_dump(exclude_defaults=True, exclude=unneeded)
     converting |= {"context": context, "dtype": calibration.dtype}
+    if job.settings.cache:
+        converting["cache_dtype"] = job.settings.cache.name
     if job.settings.data:
         converting["data"] = places.relative(job.settings.data)
-    scoring = {"quick": True} | job.settings.model_dump(include={"cache_dtype"}, exclude_none=True)
+    scoring = {"quick": True}
     return {
         "format_version": RECIPE_FORMAT,
         "description": f"A plan with {planning.cache_share:.1%} of the cache at {context:,} tokens.",

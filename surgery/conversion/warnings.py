@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from surgery.architecture.model import Architecture
 from surgery.conversion.planning import ConvertJob
 from surgery.engines.base import loads_in_parallel
+from surgery.engines.llama_cpp import PREFIX_LOSS, LlamaCpp
 from surgery.engines.registry import ENGINES
+from surgery.modeling.window_shape import WindowShape
 from surgery.plans.heads import grouped_shapes, valid_groups
 from surgery.results.calibration import Calibration
 from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
@@ -24,6 +26,8 @@ def conversion_warnings(job: ConvertJob, calibration: Calibration | None) -> Ite
     model, converted, settings = job.source.architecture, job.converted, job.settings
     yield from job.source.warnings
     yield ENGINES[settings.engine].untested_warning(converted)
+    if settings.engine == LlamaCpp.name and converted.layers_of(WindowShape):
+        yield PREFIX_LOSS
     if calibration:
         yield from calibration.warnings
         yield _too_much(calibration, exact_search=not settings.changes_weights)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from surgery.architecture.cache_types import CacheType
 from surgery.architecture.model import Architecture
 from surgery.errors import SurgeryError
 from surgery.modeling.layer_shape import LayerShape
@@ -47,6 +48,13 @@ class Engine:
             )
         return route.model_type
 
+    def require_cache(self, model: Architecture, cache: CacheType | None) -> None:
+        if cache and (obstacle := self.cache_obstacle(model, cache)):
+            raise SurgeryError(f"{self.name} cannot keep this model's cache in {cache.name}. {obstacle}")
+
+    def cache_obstacle(self, model: Architecture, cache: CacheType) -> str | None:
+        return None
+
     def untested_warning(self, model: Architecture) -> str | None:
         if not self.tested_forms or (form := self.require(model)) in self.tested_forms:
             return None
@@ -56,6 +64,12 @@ class Engine:
         """Of one sequence while it decodes, with keys and values in that share of 16 bits."""
         cached = sum(shape.cache_bytes(context, 2) for shape in shapes)
         return round(share * cached) + sum(shape.state_bytes(2) for shape in shapes)
+
+    def sequences_within(
+        self, room: float, shapes: Sequence[LayerShape], context: int, share: float, gpus: int
+    ) -> int:
+        """Of the full context, in that many bytes of cache on all GPUs together."""
+        return max(0, int(room / self.cache_bytes(shapes, context, share, gpus)))
 
     def is_quick(self, shapes: Sequence[LayerShape], context: int, gpus: int) -> bool:
         """Whether it serves these layers without many more kernels and cache groups than usual."""

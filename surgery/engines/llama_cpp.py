@@ -5,16 +5,23 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from surgery.architecture.cache_types import CACHE_TYPES, CacheType, cache_for
 from surgery.architecture.model import Architecture
 from surgery.engines import stock_forms as forms
 from surgery.engines.base import SCALED_LATENT, Engine, Serving, stock_sink
+from surgery.modeling.latent_shape import LatentShape
 from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.linear_shape import LinearShape
 from surgery.modeling.vllm_cache import rounded_up
 from surgery.results.export import Route
 
 BLOCK, BATCH = 256, 512  # a window also holds the tokens of one batch
-CACHE_DTYPES: dict[str | None, str] = {"fp8": "q8_0", "q4_0": "q4_0"}  # its nearest to each of ours
+USERS = 4
+FLASH_LATENTS = {(512, 64): 1, (256, 64): 32, (128, 64): 8}  # and what their heads must be a multiple of
+PREFIX_LOSS = (
+    "With windows, llama-server reads a shared system prompt again for each new chat. `--swa-full` would "
+    "reuse it, but gives up the smaller cache."
+)
 UNQUANTISED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
@@ -37,6 +44,18 @@ class LlamaCpp(Engine):
     def default_sink(self, model: Architecture, has_budget: bool) -> str:
         return stock_sink(model)
 
+    def cache_obstacle(self, model: Architecture, cache: CacheType) -> str | None:
+        for shape in model.layers_of(LatentShape).values():
+            heads = FLASH_LATENTS.get((shape.latent_dim, shape.rope_dim))
+            if not cache.block or not heads or shape.query_heads % heads:
+                return (
+                    "A rounded latent needs q8_0 or q4_0, and flash attention. On a GPU, that takes 512+64, "
+                    "256+64 with a multiple of 32 heads, or 128+64 with a multiple of 8."
+                )
+        if cache.block and model.head_dim % cache.block and not model.layers_of(LatentShape):
+            return f"Its heads must be a multiple of {cache.block} in size."
+        return None
+
     def export_folder(self, model: Architecture, folder: str) -> str:
         return folder + self.export_suffix
 
@@ -45,19 +64,31 @@ class LlamaCpp(Engine):
     ) -> list[str]:
         if exported and model.bundled:  # its GGUF is made from the model before the export
             return []
+        cache = cache_for(serving.cache_dtype, self.name)
+        if cache and (
+            self.cache_obstacle(model, cache) or (cache.bits < 8 and cache.name != serving.cache_dtype)
+        ):
+            return []  # it was measured with a cache that llama.cpp lacks
         gguf = self.export_folder(model, folder)
         file = f"{gguf}/{Path(folder).name}-{UNQUANTISED[model.dtype]}.gguf"
         return [
             shlex.join(["surgery", "export", folder, "--gguf", "-o", gguf]),
-            server_command(file, serving),
+            server_command(model, file, serving),
         ]
 
 
-def server_command(file: str, serving: Serving) -> str:
-    serve = shlex.join(["llama-server", "-m", file, "-c", str(serving.context)])
-    if cache := CACHE_DTYPES.get(serving.cache_dtype):
-        return f"{serve} -ctk {cache} -ctv {cache}"
-    return f"{serve}    # for an 8-bit cache, add -ctk q8_0 -ctv q8_0"
+def server_command(model: Architecture, file: str, serving: Serving) -> str:
+    """With a count of slots, each gets a cache of its own, which is the one that `cache_bytes` counts."""
+    serve = ["llama-server", "-m", file, "-np", str(USERS), "-c", str(USERS * serving.context)]
+    if any(shape.sliding_window or shape.recurrent for shape in model.shapes):
+        serve += ["--ctx-checkpoints", "2"]  # it would keep 32 copies of each slot's windows or state
+    serve += ["--cache-ram", "0"]
+    hint = f"    # {USERS} users"
+    if cache := cache_for(serving.cache_dtype, LlamaCpp.name):
+        serve += ["-ctk", cache.name, "-ctv", cache.name]
+    elif not LlamaCpp().cache_obstacle(model, CACHE_TYPES["q8_0"]):
+        hint += "; for an 8-bit cache, add -ctk q8_0 -ctv q8_0"
+    return shlex.join(serve) + hint
 
 
 def _obstacles(model: Architecture, layers_known: bool, form: str) -> Iterator[str]:

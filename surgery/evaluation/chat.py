@@ -12,7 +12,7 @@ from surgery.data.corpus import Corpus
 from surgery.data.encoding import Encoder
 from surgery.data.rows import Conversation, Omissions
 from surgery.data.templates import render
-from surgery.evaluation.spans import Scored
+from surgery.evaluation.spans import Group, Scored
 from surgery.inference.decoding import greedy, stop_tokens
 from surgery.inference.quality import mean
 from surgery.results.evaluation import CHAT, LONG_REPLIES, Chat
@@ -42,6 +42,7 @@ QUESTIONS = (
 
 
 LONG_REPLY, PAST_WINDOW, SCORED_LONG_REPLIES = 1000, 256, 2
+OWN_START, OWN_PARTS, OWN_TOKENS = "\n\nI began this reply with the words:\n", 4, 6
 ASSIGNMENTS = (
     "Write a long story about a night watchman who finds a door that was not there before.",
     "Write a detailed guide to keeping bees, from the first hive to the first harvest.",
@@ -136,9 +137,21 @@ class Replies:
         turns = list(zip(self.probe.prompts, self.tokens, strict=True))
         if self.probe.name == LONG_REPLIES:
             turns = sorted(turns, key=lambda turn: (loops(turn[1]), -len(turn[1])))[:SCORED_LONG_REPLIES]
-        return [
-            Scored.text(self.probe.name, torch.tensor(prompt + reply), len(prompt)) for prompt, reply in turns
-        ]
+        return [self._scored(prompt, reply) for prompt, reply in turns]
+
+    def _scored(self, prompt: list[int], reply: list[int]) -> Scored:
+        """A long reply must then say how it began."""
+        whole = Scored.text(self.probe.name, torch.tensor(prompt + reply), len(prompt))
+        if self.probe.name != LONG_REPLIES or len(reply) < PAST_WINDOW:
+            return whole
+        body = reply[:-1] if reply[-1] in self.stops else reply
+        asked = self.probe.tokenizer(OWN_START, add_special_tokens=False).input_ids
+        tokens = prompt + body + asked + reply[: OWN_PARTS * OWN_TOKENS]
+        starts = range(len(tokens) - OWN_PARTS * OWN_TOKENS, len(tokens), OWN_TOKENS)
+        spans = [(Group("reading", "own start"), range(start, start + OWN_TOKENS)) for start in starts]
+        return Scored(
+            torch.tensor(tokens), [(whole.spans[0][0], range(len(prompt), len(prompt + body))), *spans]
+        )
 
 
 def _asked(question: str) -> Conversation:

@@ -5,7 +5,7 @@ from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.subject import Subject
 from surgery.inference.costs import Work
 from surgery.inference.decoding import CHUNK_TOKENS
-from surgery.results.evaluation import LONG_REPLIES, PlannedEvaluation
+from surgery.results.evaluation import LONG_REPLIES, Evaluation, Measurements, PlannedEvaluation
 
 # Of a large matrix product's rate, a forward pass reaches this share, and a decoding step costs as much as
 # a forward pass over this many tokens. Measured on CPUs.
@@ -13,14 +13,22 @@ EFFICIENCY, STEP_IN_TOKENS = 0.6, 24
 
 
 def plan_evaluation(subject: Subject, evaluator: Evaluator) -> PlannedEvaluation:
-    """As if nothing of the baseline were stored, and every reply ran to its limit."""
+    """As if nothing were stored, every reply ran to its limit, and a clear verdict took two looks."""
     itemsize = evaluator.runtime.dtype.itemsize
     models = [each for each in (subject, evaluator.baseline) if each]
-    shared = [len(each.tokens) for each in (*evaluator.texts, *evaluator.full_contexts)]
-    for probe in evaluator.chats if evaluator.baseline else []:
-        shared += [probe.room] * (SCORED_LONG_REPLIES if probe.name == LONG_REPLIES else len(probe.prompts))
-    lengths = shared * (1 + len(evaluator.rival_bits)) + [len(each.tokens) for each in evaluator.other_probes]
-    steps = sum(probe.room for probe in evaluator.chats)
+    blank = Evaluation(
+        Measurements("", 0), "", 0, 0, "", kl_by_kind={g.name: 0 for e in evaluator.texts for g, _ in e.spans}
+    )
+    lengths, steps = list[int](), 0
+    for look in filter(None, (evaluator, evaluator.later and evaluator.later(evaluator, blank))):
+        shared = [len(each.tokens) for each in (*look.texts, *look.full_contexts)]
+        for probe in look.chats if look.baseline else []:
+            shared += [probe.room] * (
+                SCORED_LONG_REPLIES if probe.name == LONG_REPLIES else len(probe.prompts)
+            )
+        lengths += shared * (1 + len(look.rival_caches)) + [len(each.tokens) for each in look.other_probes]
+        lengths += [look.context] * len(look.reading.seeds if look.reading else ())
+        steps += sum(probe.room for probe in look.chats)
     work = Work(sum(model.files.download_bytes() for model in models))
     for model in models:
         size, hidden = model.size(), model.text_config.hidden_size

@@ -3,13 +3,16 @@
 import gc
 import itertools
 import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surgery.architecture.cache_size import ROUNDED_SHARES, CacheSize
+from surgery.architecture.cache_size import CacheSize
+from surgery.architecture.cache_types import CacheType, usual_caches
 from surgery.common.progress import say, track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.data.corpus import Corpus, name_of
@@ -17,12 +20,15 @@ from surgery.data.encoding import Encoder, digest
 from surgery.data.rows import Omissions
 from surgery.data.shipped import SHIPPED
 from surgery.errors import SurgeryError
+from surgery.evaluation.advice import with_next_step
 from surgery.evaluation.chat import ChatProbe, Replies
+from surgery.evaluation.comparison import MOST_LOOKS
 from surgery.evaluation.figures import Baseline, ModelOutputs, ScoredModel, beside
 from surgery.evaluation.loads import LoadTimer, speed_warnings
+from surgery.evaluation.reading import ReadingProbe
 from surgery.evaluation.spans import Scored, by_group, targets_of
 from surgery.evaluation.subject import Subject, head_inputs
-from surgery.evaluation.tasks import Tasks
+from surgery.evaluation.tasks import Examples, Tasks
 from surgery.evaluation.verdict import judged
 from surgery.inference.decoding import greedy, measure_size, stop_tokens
 from surgery.inference.quality import FinalStates, TokenScores, token_scores
@@ -32,12 +38,13 @@ from surgery.provenance.evaluations import Judged
 from surgery.reporting.card import record_evaluation
 from surgery.results.evaluation import Evaluation
 from surgery.settings.measuring import EvalSettings
+from surgery.text.readings import Author
 
 SAMPLE_TOKENS = 40
 BATCHED_TOKENS = 2048  # of short sequences of one length
 ADVICE = "Lower --context, --seq-len or --batch-size, or use --dtype bfloat16 or another --device."
 # Part of the key of a baseline's stored results. Raise it when the same inputs would give others.
-STORED_FORMAT = 1
+STORED_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -57,16 +64,20 @@ class Evaluator:
     full_contexts: list[Scored] = field(default_factory=list, kw_only=True)
     other_probes: list[Scored] = field(default_factory=list, kw_only=True)  # which rivals skip
     chats: list[ChatProbe] = field(default_factory=list, kw_only=True)
+    reading: ReadingProbe | None = field(default=None, kw_only=True)
+    # What to read next, from this first look and the result so far.
+    later: "Callable[[Evaluator, Evaluation], Evaluator | None] | None" = field(default=None, kw_only=True)
 
     @property
     def sequences(self) -> list[Tensor]:
         return [each.tokens for each in self.texts]
 
     @property
-    def rival_bits(self) -> list[int]:
-        return (
-            list(ROUNDED_SHARES) if self.baseline and self.settings.rivals and not self.settings.quick else []
-        )
+    def rival_caches(self) -> list[CacheType]:
+        """The first of several looks leaves them to the second, which a ruined model never gets."""
+        settings = self.settings
+        is_wanted = self.baseline and settings.rivals and not (settings.quick or self.later)
+        return usual_caches(settings.engine) if is_wanted else []
 
     @property
     def timed(self) -> bool:
@@ -77,41 +88,63 @@ class Evaluator:
     def run(self, subject: Subject, baseline: Baseline | None = None) -> Evaluation:
         """`baseline`, from `run_baseline`, saves running it again."""
         recording = Judged.of(subject.files) if self.settings.record else None
-        baseline, settings = baseline or self.run_baseline(), self.settings
-        outputs = self._outputs(subject, baseline, settings.cache_bits)
-        compared = [outputs.states, *outputs.rounded.values()]
-        if baseline:
-            compared.insert(0, baseline.outputs.states)
-        scores = [by_group(outputs.sequences, each) for each in self._score(outputs.sequences, compared)]
-        theirs = scores.pop(0) if baseline else None
-        kinds = {group for each in self.texts for group, _ in each.spans}
-        ours = ScoredModel(outputs, scores[0], kinds, dict(zip(outputs.rounded, scores[1:], strict=True)))
-        known = [each.architecture for each in (subject, self.baseline) if each and each.architecture]
-        result = Evaluation(
-            model=ours.measurements(),
-            data=name_of(self.corpora) or SHIPPED,
-            seq_len=self.seq_len,
-            windows=len(self.texts),
-            batch_size=settings.batch_size,
-            prompt=settings.prompt,
-            device=str(self.runtime.device),
-            dtype=self.runtime.dtype_name,
-            cache_bits=settings.cache_bits,
-            task_limit=settings.task_limit,
-            warnings=self.omitted.warnings() + speed_warnings(known if self.timed else [], self.runtime),
-            machine=self.runtime.described(),
-            context=self.context,
-            quick=settings.quick,
-        )
-        if baseline and theirs:
-            result = beside(result, ours, ScoredModel(baseline.outputs, theirs, kinds, baseline.rivals))
-            result = judged(result, settings)
+        deadline = time.perf_counter() + (self.settings.max_time or math.inf)
+        ours, theirs = self._scored(subject, baseline or self.run_baseline())
+        result = self._result(subject, ours, theirs, 1)
+        while self.later and theirs and result.looks < MOST_LOOKS and time.perf_counter() < deadline:
+            if (look := self.later(self, result)) is None:
+                break
+            mine, others = look._scored(subject, look.run_baseline())
+            assert others is not None
+            ours, theirs = ours.joined(mine), theirs.joined(others)
+            result = self._result(subject, ours, theirs, result.looks + 1)
+        result = with_next_step(result, subject.files)
         if recording:
             try:
                 record_evaluation(recording, self.baseline.files if self.baseline else None, result)
             except (OSError, UnicodeError, SurgeryError) as error:  # the figures are still worth having
                 say(f"Warning: the result was not added to the card of {subject.name}: {error}")
         return result
+
+    def _scored(self, subject: Subject, baseline: Baseline | None) -> tuple[ScoredModel, ScoredModel | None]:
+        outputs = self._outputs(subject, baseline, self.settings.cache)
+        compared = [
+            *([baseline.outputs.states] if baseline else []),
+            outputs.states,
+            *outputs.rounded.values(),
+        ]
+        scores = [by_group(outputs.sequences, each) for each in self._score(outputs.sequences, compared)]
+        kinds = {group for each in self.texts for group, _ in each.spans}
+        theirs = ScoredModel.of(baseline.outputs, scores.pop(0), kinds, baseline.rivals) if baseline else None
+        return ScoredModel.of(
+            outputs, scores[0], kinds, dict(zip(outputs.rounded, scores[1:], strict=True))
+        ), theirs
+
+    def _result(
+        self, subject: Subject, ours: ScoredModel, theirs: ScoredModel | None, looks: int
+    ) -> Evaluation:
+        settings, cache = self.settings, self.settings.cache
+        known = [each.architecture for each in (subject, self.baseline) if each and each.architecture]
+        result = Evaluation(
+            model=ours.measurements(),
+            data=name_of(self.corpora) or SHIPPED,
+            seq_len=self.seq_len,
+            windows=len(ours.on_text),
+            batch_size=settings.batch_size,
+            prompt=settings.prompt,
+            device=str(self.runtime.device),
+            dtype=self.runtime.dtype_name,
+            cache_bits=cache.bits if cache else None,
+            cache_dtype=cache.name if cache else None,
+            engine=settings.engine,
+            task_limit=settings.task_limit,
+            warnings=self.omitted.warnings() + speed_warnings(known if self.timed else [], self.runtime),
+            machine=self.runtime.described(),
+            context=self.context,
+            quick=settings.quick,
+            looks=looks,
+        )
+        return judged(beside(result, ours, theirs), settings) if theirs else result
 
     @torch.no_grad()
     @memory_advice(ADVICE)
@@ -132,58 +165,72 @@ class Evaluator:
 
         replies = list(map(replies_to, self.chats))
         sequences = self._with_replies(replies)
+        shared = sequences[: len(sequences) - len(self.other_probes)]
+        if self.reading:
+            sequences += self.reading.sequences(
+                self.encoder, Author(lambda: model, identity, self.runtime, self.encoder)
+            )
         causes = identity, self.inputs_digest(sequences)
         hidden = stored("baselines", causes, lambda: self._states(model, sequences, subject.name))
         outputs = self._gathered(subject, model, None, replies, sequences, hidden, {})
 
         def rival_scores() -> list[Tensor]:
-            rounded = self._rounded_states(subject, model, sequences)
+            rounded = self._rounded_states(subject, model, shared)
             states = [outputs.states, *(replace(outputs.states, hidden=each) for each in rounded.values())]
             return [tensor for each in self._score(sequences, states)[1:] for tensor in vars(each).values()]
 
-        if self.rival_bits and subject.caching_modules(model):
-            flat = iter(stored("baselines", (causes, self.rival_bits), rival_scores))
-            for bits in self.rival_bits:
-                rivals[bits] = by_group(sequences, TokenScores(*(next(flat) for _ in fields(TokenScores))))
-        return Baseline(outputs, rivals)
+        if self.rival_caches and shared and subject.caching_modules(model):
+            flat = iter(
+                stored("baselines", (causes, [each.name for each in self.rival_caches]), rival_scores)
+            )
+            for cache in self.rival_caches:
+                rivals[cache] = by_group(sequences, TokenScores(*(next(flat) for _ in fields(TokenScores))))
+        return Baseline(outputs, rivals, shared)
 
     @torch.no_grad()
     @memory_advice(ADVICE)
-    def _outputs(self, subject: Subject, baseline: Baseline | None, bits: int | None) -> ModelOutputs:
+    def _outputs(self, subject: Subject, baseline: Baseline | None, cache: CacheType | None) -> ModelOutputs:
         model = self._load(subject)
-        with rounded_cache(subject.caching_modules(model), bits):
+        with rounded_cache(subject.caching_modules(model), cache):
             replies = [probe.replies(model, subject.name) for probe in self.chats]
             sequences = baseline.outputs.sequences if baseline else self._with_replies([])
             hidden = self._states(model, sequences, subject.name)
             itself = self.baseline is not None and self.baseline.files.folder == subject.files.folder
-            rounded = {} if bits or itself else self._rounded_states(subject, model, sequences)
-            return self._gathered(subject, model, bits, replies, sequences, hidden, rounded)
+            rounded = (
+                {}
+                if cache or itself or not baseline
+                else self._rounded_states(subject, model, baseline.shared)
+            )
+            return self._gathered(subject, model, cache, replies, sequences, hidden, rounded)
 
     def _gathered(
         self,
         subject: Subject,
         model: Any,
-        bits: int | None,
+        cache: CacheType | None,
         replies: list[Replies],
         sequences: list[Scored],
         hidden: list[Tensor],
-        rounded: dict[int, list[Tensor]],
+        rounded: dict[CacheType, list[Tensor]],
     ) -> ModelOutputs:
         settings, size = self.settings, self._cache_size(model)
-        served = subject.served_size(size, self.runtime).rounded(bits)
+        served = subject.served_size(size, self.runtime, settings.engine, self.context)
         figures: dict[str, Any] = {"name": subject.name, "parameters": model.num_parameters()}
-        if bits:  # not timed: its speed depends on an engine's kernels
-            size = size.scaled(2 / self.runtime.dtype.itemsize).rounded(bits)
+        if cache:  # not timed: its speed depends on an engine's kernels
+            size = size.scaled(2 / self.runtime.dtype.itemsize * cache.share(subject.head_dim))
         elif self.timed:
             figures |= self._speed(model, size)
         figures |= self._cache_figures(size)
         if settings.prompt:
             figures["sample"] = self._continue(model, settings.prompt, subject.positions)
+        examples: dict[str, Examples] = {}
         if self.tasks:
-            figures["tasks"] = self.tasks.score(model, self.encoder.tokenizer, settings.batch_size)
+            figures["tasks"], examples = self.tasks.score(model, self.encoder.tokenizer, settings.batch_size)
         states = FinalStates(subject.name, hidden, subject.head(model).to("cpu"))
         others = {each: replace(states, hidden=rows) for each, rows in rounded.items()}
-        return ModelOutputs(figures, size, served, replies, sequences, states, others)
+        return ModelOutputs(
+            figures, size, served, subject.head_dim, replies, examples, sequences, states, others
+        )
 
     def _load(self, subject: Subject) -> Any:
         gc.collect()  # the previous model holds reference cycles
@@ -198,12 +245,13 @@ class Evaluator:
 
     def _rounded_states(
         self, subject: Subject, model: Any, sequences: list[Scored]
-    ) -> dict[int, list[Tensor]]:
-        found, shared = {}, sequences[: len(sequences) - len(self.other_probes)]
-        modules = subject.caching_modules(model)
-        for bits in self.rival_bits if modules else []:
-            with rounded_cache(modules, bits):
-                found[bits] = self._states(model, shared, f"{subject.name} with its cache in {bits} bits")
+    ) -> dict[CacheType, list[Tensor]]:
+        found, modules = {}, subject.caching_modules(model)
+        for cache in self.rival_caches if modules and sequences else []:
+            with rounded_cache(modules, cache):
+                found[cache] = self._states(
+                    model, sequences, f"{subject.name} with its cache in {cache.name}"
+                )
         return found
 
     @memory_advice(ADVICE)

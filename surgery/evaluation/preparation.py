@@ -1,6 +1,5 @@
 """Build an Evaluator, and refuse bad settings before a model is loaded."""
 
-import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -11,22 +10,30 @@ from surgery.common.runtime import Runtime
 from surgery.data.corpus import Corpus, name_of
 from surgery.data.encoding import Encoder
 from surgery.data.rows import Omissions
-from surgery.data.shipped import SHIPPED, TEXT_KINDS
+from surgery.data.shipped import SHIPPED
 from surgery.errors import SurgeryError
 from surgery.evaluation.chat import ChatProbe
 from surgery.evaluation.evaluator import Evaluator
-from surgery.evaluation.recall import DENSE, SHORTEST, SPARSE, long_text, probe_sequences
+from surgery.evaluation.looks import (
+    FIRST_OF_DATA,
+    first_count,
+    long_replies,
+    next_look,
+    recall_lengths,
+    with_probes,
+    with_reading,
+)
+from surgery.evaluation.recall import SHORTEST
 from surgery.evaluation.seq2seq import Seq2SeqEvaluator
 from surgery.evaluation.spans import Scored
 from surgery.evaluation.subject import Subject
 from surgery.evaluation.tasks import Tasks
-from surgery.evaluation.texts import TextChoice, filler, kind_names, opening
+from surgery.evaluation.texts import TextChoice, kind_names, opening
 from surgery.provenance import record as provenance
 from surgery.settings.measuring import EvalSettings
 from surgery.text.spec import DEFAULT_PAIR_LEN, check_text
 
 DEFAULT_SCORED_LEN, QUICK_SCORED_LEN = 1024, 512
-SEQUENCES_OF_DATA, SEQUENCES_OF_EACH_KIND = 8, 2
 REPORT_PROMPT = "The best way to learn a new language is"
 
 
@@ -37,6 +44,8 @@ def prepare_evaluator(
     choose: TextChoice = opening,
     baseline: Subject | None = None,
 ) -> Evaluator:
+    """With a baseline it measures until the verdict is decided, unless the text is given or `choose`n."""
+    settings = _as_made(subject, settings)
     runtime, baseline = (
         Runtime.choose(settings.device, settings.dtype),
         baseline or _baseline(subject, settings),
@@ -70,15 +79,39 @@ def prepare_evaluator(
     if paired:
         return Seq2SeqEvaluator.of(subject, blank)
 
-    evaluator = _with_probes(_with_text(blank, choose))
+    goes_on = bool(baseline and choose is opening and not (settings.quick or settings.windows))
+    evaluator, windows = (
+        _with_text(blank, choose, goes_on),
+        [window for each in both for window in each.windows],
+    )
+    lengths = (
+        recall_lengths(blank) & {context}
+        if goes_on and not settings.recall_lengths
+        else recall_lengths(blank)
+    )
+    evaluator = with_probes(evaluator, lengths, range(1), is_dense=goes_on or settings.quick)
     if settings.chat and encoder.tokenizer.chat_template:
-        windows = [window for each in both for window in each.windows]
         short = ChatProbe.short(
             encoder, corpora, fitted(None, max(context, DEFAULT_CONTEXT), ""), settings.quick
         )
-        long = None if settings.quick else ChatProbe.long(encoder, context, windows)
-        evaluator = replace(evaluator, chats=list(filter(None, (short, long))))
+        evaluator = replace(evaluator, chats=[short] if short else [])
+    if goes_on:
+        evaluator = replace(evaluator, later=partial(next_look, windows=windows, is_thorough=for_report))
+    else:
+        evaluator = replace(
+            with_reading(evaluator, range(1 if settings.quick else 2)),
+            chats=evaluator.chats + long_replies(blank, windows),
+        )
     return _with_report_defaults(evaluator) if for_report else evaluator
+
+
+def _as_made(subject: Subject, settings: EvalSettings) -> EvalSettings:
+    """A model is judged with the engine and the cache that it was made for, unless it is being timed."""
+    is_timed = settings.contexts or settings.batch_sizes or settings.largest_batch
+    cache_dtype = settings.cache_dtype or (None if is_timed else provenance.cache_dtype(subject.files))
+    return settings.override(
+        engine=settings.engine or provenance.engine(subject.files), cache_dtype=cache_dtype
+    )
 
 
 def _baseline(subject: Subject, settings: EvalSettings) -> Subject | None:
@@ -89,11 +122,16 @@ def _baseline(subject: Subject, settings: EvalSettings) -> Subject | None:
     raise SurgeryError(f"A verdict needs a baseline, and {subject.name} records no source. Give --baseline.")
 
 
-def _with_text(blank: Evaluator, choose: TextChoice) -> Evaluator:
+def _with_text(blank: Evaluator, choose: TextChoice, goes_on: bool) -> Evaluator:
     settings, length = blank.settings, blank.seq_len
-    default = SEQUENCES_OF_DATA if blank.corpora else SEQUENCES_OF_EACH_KIND * len(TEXT_KINDS)
-    default = max(default // (2 if settings.quick else 1), len(blank.corpora))
-    chosen = choose(blank, settings.windows or default)
+    chosen = choose(
+        blank,
+        settings.windows
+        or max(
+            len(blank.corpora),
+            (1 if goes_on or settings.quick else 2) * min(FIRST_OF_DATA, first_count(blank)),
+        ),
+    )
     texts = [Scored.text(name, row) for name, rows in chosen.items() for row in rows]
     if len(texts) < (needed := settings.windows or 1):
         raise SurgeryError(
@@ -110,29 +148,11 @@ def _with_text(blank: Evaluator, choose: TextChoice) -> Evaluator:
     return replace(blank, texts=texts)
 
 
-def _with_probes(evaluator: Evaluator) -> Evaluator:
-    settings, encoder, context = evaluator.settings, evaluator.encoder, evaluator.context
-    default = [
-        length for length in ([context] if settings.quick else [context // 4, context]) if length >= SHORTEST
-    ]
-    lengths = set(settings.recall_lengths or default) if settings.recall else set()
-    text = filler(evaluator, max([context, *lengths]))
-    if context in lengths:
-        full = probe_sequences(encoder, text, context, DENSE if settings.quick else SPARSE, ends_context=True)
-    elif context > evaluator.seq_len and evaluator.baseline:
-        full = [long_text(encoder, text, context)]
-    else:
-        full = []
-    shorter = sorted(lengths - {context})
-    others = (probe_sequences(encoder, text, each, DENSE, ends_context=False) for each in shorter)
-    return replace(evaluator, full_contexts=full, other_probes=list(itertools.chain(*others)))
-
-
 def _with_report_defaults(evaluator: Evaluator) -> Evaluator:
     """A CPU is timed only up to --seq-len."""
     settings = evaluator.settings
     longest = evaluator.context if evaluator.runtime.device.type == "cuda" else evaluator.seq_len
     contexts = settings.contexts or [max(2, longest // share) for share in (8, 2, 1)]
-    timed = evaluator.timed and not settings.cache_bits
+    timed = evaluator.timed and not settings.cache_dtype
     changes = {"prompt": settings.prompt or REPORT_PROMPT, "contexts": contexts if timed else None}
     return replace(evaluator, settings=settings.override(**changes))

@@ -46,13 +46,14 @@ def _fact(encoder: Encoder, index: int, key: str, draw: random.Random) -> Needle
 
 
 def probe_sequences(
-    encoder: Encoder, text: Tensor, length: int, density: float, ends_context: bool
+    encoder: Encoder, text: Tensor, length: int, density: float, ends_context: bool, seed: int = 0
 ) -> list[Scored]:
     """Enough sequences to hold every fact.
 
     `text` is the filler. With `ends_context`, its end is scored too.
     """
-    draw, words = random.Random(length), text.unique().tolist()
+    draw, words = random.Random(length + 2**32 * seed), text.unique().tolist()
+    text = shifted(text, seed)
     facts = [_fact(encoder, index, key, draw) for index, key in enumerate(draw.sample(KEYS.split(), FACTS))]
     needles = facts if max(map(len, facts)) < length - 2 else []
     for place in range(COPIES):
@@ -81,9 +82,14 @@ def probe_sequences(
     return sequences
 
 
-def long_text(encoder: Encoder, text: Tensor, length: int) -> Scored:
+def shifted(text: Tensor, seed: int) -> Tensor:
+    """By multiples of the golden ratio, which spread any number of seeds evenly over it."""
+    return text.roll(int(seed * 0.618 % 1 * len(text)))
+
+
+def long_text(encoder: Encoder, text: Tensor, length: int, seed: int = 0) -> Scored:
     """The end of a full context, without facts."""
-    stack = Haystack.of(text, [], length, TAIL, encoder.bos, random.Random(length))
+    stack = Haystack.of(shifted(text, seed), [], length, TAIL, encoder.bos, random.Random(length))
     return Scored.text(LONG_CONTEXT, stack.tokens, stack.tail.start)
 
 
@@ -119,4 +125,7 @@ class Answers:
 
 
 def recall_of(spans: Spans) -> list[Recall]:
-    return [Answers.of(spans, length).summary(length) for length in sorted({g.length for g in spans} - {0})]
+    return [
+        Answers.of(spans, length).summary(length)
+        for length in sorted({g.length for g in spans if g.role == "copy"})
+    ]

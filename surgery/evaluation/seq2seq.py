@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from surgery.architecture.cache_size import CacheSize
+from surgery.architecture.cache_types import CacheType
 from surgery.common.progress import track
 from surgery.data.corpus import name_of
 from surgery.data.encoding import digest
@@ -53,7 +54,7 @@ class Seq2SeqEvaluator(Evaluator):
         return cls(**vars(replace(blank, texts=texts, context=blank.seq_len)), pairs=pairs)
 
     @property
-    def rival_bits(self) -> list[int]:
+    def rival_caches(self) -> list[CacheType]:
         return []
 
     def inputs_digest(self, sequences: list[Scored]) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surgery.inference.quality import TokenScores
 
-Role = Literal["text", "fact", "copy"]
+Role = Literal["text", "fact", "copy", "reading"]
 
 
 class Group(NamedTuple):

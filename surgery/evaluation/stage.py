@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from surgery.architecture.cache_size import ROUNDED_SHARES, SERVED_IN, CacheSize
+from surgery.architecture.cache_size import SERVED_IN, CacheSize
+from surgery.architecture.cache_types import FP8
 from surgery.checkpoint.files import Checkpoint
 from surgery.checkpoint.output import Output
 from surgery.evaluation.costs import plan_evaluation
@@ -47,12 +48,14 @@ def _report(result: Evaluation, subject: Subject, evaluator: Evaluator) -> Repor
         return CacheSize([(growth * 2 / itemsize, None)], measured.state_bytes)
 
     errors, itemsize = provenance.layer_errors(subject.files), evaluator.runtime.dtype.itemsize
-    name = "model" + {None: "", 8: " + FP8", 4: " + q4_0"}[result.cache_bits]
+    cache = evaluator.settings.cache
+    name = "model" + ("" if cache is None else " + FP8" if cache == FP8 else f" + {cache.name}")
     series = (subject.architecture and other_kind(subject.architecture)) or ("fit" if errors else "model")
-    ours = size(
-        subject, result.model, 2 * ROUNDED_SHARES[result.cache_bits] if result.cache_bits else itemsize
+    ours = size(subject, result.model, 2 * cache.share(subject.head_dim) if cache else itemsize)
+    entries, title = (
+        [Entry(name, result.model, result, series, ours, errors, head_dim=subject.head_dim)],
+        result.model.name,
     )
-    entries, title = [Entry(name, result.model, result, series, ours, errors)], result.model.name
     if evaluator.baseline and result.baseline:
         theirs = size(evaluator.baseline, result.baseline, itemsize)
         entries.insert(0, Entry("baseline", result.baseline, None, "source", theirs))

@@ -20,6 +20,7 @@ from surgery.checkpoint.loading import load_checked, load_model, placement
 from surgery.checkpoint.source import Source
 from surgery.checkpoint.tokenizer import any_config
 from surgery.common.runtime import Runtime
+from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError, first_line
 from surgery.inference.costs import ModelSize
 from surgery.inference.decoding import read_in_chunks
@@ -27,6 +28,7 @@ from surgery.inference.head import Head
 from surgery.inference.model_heads import head_of
 
 UNLIMITED = 2**30  # the positions of a model that states none
+USUAL_HEAD_DIM = 128
 ATTENTION_CLASS = re.compile(r"(?!.*Linear).*(Attention|MLA)")  # in a family that has no row
 
 
@@ -61,6 +63,12 @@ class Subject:
     @property
     def vocabulary_size(self) -> int:
         return self.files.vocabulary_size if isinstance(self.files, Source) else self._setting("vocab_size")
+
+    @property
+    def head_dim(self) -> int:
+        if self.architecture:
+            return self.architecture.head_dim
+        return self._setting("head_dim") or USUAL_HEAD_DIM
 
     @property
     def windows(self) -> list[int]:
@@ -108,8 +116,15 @@ class Subject:
         indexed = (module for module in model.modules() if hasattr(module, "layer_idx"))
         return [module for module in indexed if ATTENTION_CLASS.fullmatch(type(module).__name__)]
 
-    def served_size(self, measured: CacheSize, runtime: Runtime) -> CacheSize:
-        """In 16 bits. `measured` is in the runtime's dtype."""
+    def served_size(
+        self, measured: CacheSize, runtime: Runtime, engine: str | None, context: int
+    ) -> CacheSize:
+        """In 16 bits. `measured` is in the runtime's dtype. An engine's is right only at the context."""
+        if self.architecture and engine and not self.encoder_decoder:
+            state, whole = (
+                ENGINES[engine].cache_bytes(self.architecture.shapes, context, share) for share in (0, 1)
+            )
+            return CacheSize([((whole - state) / context, None)], state)
         if self.architecture:
             return self.architecture.cache_size(SERVED_IN)
         return measured.scaled(2 / runtime.dtype.itemsize)

@@ -1,12 +1,29 @@
 """Task scores, through lm-evaluation-harness."""
 
 import difflib
+from collections import defaultdict
 from dataclasses import dataclass
 from importlib.util import find_spec
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from surgery.errors import SurgeryError, first_line
+
+
+@dataclass(frozen=True)
+class Examples:
+    scores: dict[str, list[float]]  # by metric. Only those that are a number for each example, and rise
+    outputs: list[Any]
+
+    @classmethod
+    def of(cls, samples: list[dict[str, Any]], metrics: set[str]) -> "Examples":
+        scores = defaultdict(list)
+        for sample in samples:
+            for metric in sorted(metrics & sample.keys()):
+                if isinstance(sample[metric], Real):
+                    scores[f"{metric},{sample['filter']}".removesuffix(",none")].append(float(sample[metric]))
+        return cls(dict(scores), [sample["resps"] for sample in samples])
 
 
 @dataclass(frozen=True)
@@ -42,7 +59,10 @@ class Tasks:
             )
         return cls(names, limit, manager)
 
-    def score(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, dict[str, float]]:
+    def score(
+        self, model: Any, tokenizer: Any, batch_size: int
+    ) -> tuple[dict[str, dict[str, float]], dict[str, Examples]]:
+        """Each task's scores, and those of its examples."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -53,11 +73,11 @@ class Tasks:
             task_manager=self.manager,
             limit=self.limit,
             bootstrap_iters=0,
-            log_samples=False,
+            apply_chat_template=bool(tokenizer.chat_template),
         )
         # A score's key is "metric,filter". A group stands for its members.
         members = {task for group in found.get("groups", {}) for task in found["group_subtasks"][group]}
-        return {
+        totals = {
             task: {
                 key.removesuffix(",none"): float(value)
                 for key, value in scores.items()
@@ -66,3 +86,15 @@ class Tasks:
             for task, scores in found["results"].items()
             if task not in members
         }
+
+        def samples(task: str) -> list[dict[str, Any]]:
+            within = found["group_subtasks"].get(task) or []
+            return [each for member in within for each in samples(member)] or found["samples"].get(task, [])
+
+        higher = {
+            name
+            for each in found["higher_is_better"].values()
+            for name, is_better in each.items()
+            if is_better
+        }
+        return totals, {task: Examples.of(samples(task), higher) for task in totals}

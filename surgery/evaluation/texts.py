@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,14 +12,16 @@ from surgery.data.encoding import CHARACTERS_A_TOKEN, Encoder
 from surgery.data.rows import Document, Omissions
 from surgery.data.sampling import apportion
 from surgery.data.shipped import TEXT_KINDS, shipped_texts
-from surgery.evaluation.evaluator import Evaluator
 from surgery.results.evaluation import CHAT, LONG_CONTEXT, LONG_REPLIES
 
+if TYPE_CHECKING:
+    from surgery.evaluation.evaluator import Evaluator
+
 # Each kind's sequences, [count, length], given how many are wanted in all.
-TextChoice = Callable[[Evaluator, int], dict[str, Tensor]]
+TextChoice = Callable[["Evaluator", int], dict[str, Tensor]]
 
 
-def opening(evaluator: Evaluator, count: int) -> dict[str, Tensor]:
+def opening(evaluator: "Evaluator", count: int) -> dict[str, Tensor]:
     """One file's first sequences, a folder's from throughout, and of a mixture, each text's share."""
     encoder, length = evaluator.encoder, evaluator.seq_len
     omitted, corpora = evaluator.omitted, evaluator.corpora
@@ -61,7 +64,7 @@ def _shipped(encoder: Encoder, count: int, length: int) -> dict[str, Tensor]:
     return found
 
 
-def filler(evaluator: Evaluator, length: int) -> Tensor:
+def filler(evaluator: "Evaluator", length: int) -> Tensor:
     """At least `length` tokens, if there are that many. Scored --data comes last, where KL is measured."""
     encoder, texts = evaluator.encoder, shipped_texts("evaluation")
     own = [each if encoder.bos is None else each[1:] for each in evaluator.sequences if evaluator.corpora]
@@ -75,3 +78,12 @@ def filler(evaluator: Evaluator, length: int) -> Tensor:
     if len(tokens) < length:
         tokens = torch.cat([manual_tokens(encoder, length - len(tokens)), tokens])
     return torch.cat([tokens[sum(map(len, own)) - length :] if own else tokens, *own])
+
+
+def reading_text(evaluator: "Evaluator", length: int) -> Tensor:
+    """Running text to ask about: --data, if it fills a context, or else the shipped prose and manuals."""
+    encoder, corpora, texts = evaluator.encoder, evaluator.corpora, shipped_texts("evaluation")
+    own = [encoder.joined(each.items(Omissions()), Omissions(), length // len(corpora)) for each in corpora]
+    if sum(map(len, own)) >= evaluator.context:
+        return torch.cat(own)
+    return torch.cat([*own, torch.tensor(encoder.ids("\n\n".join([*texts["prose"], *texts["technical"]])))])

@@ -93,5 +93,5 @@ def _work(source: Source, copies: int) -> Work:
 
 def _serve(source: Source, folder: str, gguf: str | None, serving: Serving) -> dict[str, list[str]]:
     if gguf:
-        return {LlamaCpp.name: [server_command(gguf, serving)]}
+        return {LlamaCpp.name: [server_command(source.architecture, gguf, serving)]}
     return serve_commands(source.architecture, folder, serving, exported=True)

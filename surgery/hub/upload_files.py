@@ -30,7 +30,7 @@ def pack(folder: Path) -> UploadFiles:
     record = provenance.read_record(folder)
     if "stages" not in record:
         raise SurgeryError(f"{folder} has no {RECORD} of a model. Give a local model that surgery wrote.")
-    if record.get("evaluations"):
+    if record.get("evaluations") and not record["stages"][-1].get("gguf"):
         record = still_valid(record, Checkpoint.locate(folder))
     text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).exists() else card.render_card(record)
     text = card.with_evaluations(text, record)

@@ -9,6 +9,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from surgery.architecture.cache_types import CacheType
 from surgery.architecture.model import Architecture
 from surgery.checkpoint.configs import model_class, model_config
 from surgery.checkpoint.experts import stacked
@@ -30,8 +31,8 @@ class _Recorder(nn.Module):
 
 
 class BlockLoader:
-    def __init__(self, architecture: Architecture, runtime: Runtime, cache_bits: int | None = None) -> None:
-        self.architecture, self._runtime, self._cache_bits = architecture, runtime, cache_bits
+    def __init__(self, architecture: Architecture, runtime: Runtime, cache: CacheType | None = None) -> None:
+        self.architecture, self._runtime, self._cache = architecture, runtime, cache
         with init_empty_weights(include_buffers=False):
             model = model_class(architecture)(model_config(architecture))
         self._base = model.get_submodule(architecture.family.base).eval().requires_grad_(False)
@@ -64,8 +65,8 @@ class BlockLoader:
             else:
                 yield hidden if len(tokens) == 1 else run(tokens).last_hidden_state
 
-    def converted(self, architecture: Architecture, cache_bits: int | None = None) -> "BlockLoader":
-        loader = BlockLoader(architecture, self._runtime, cache_bits)
+    def converted(self, architecture: Architecture, cache: CacheType | None = None) -> "BlockLoader":
+        loader = BlockLoader(architecture, self._runtime, cache)
         loader._arguments = self._arguments
         return loader
 
@@ -92,7 +93,7 @@ class BlockLoader:
             part.register_forward_hook(lambda *_: self._set_autocast(True))
         return Block(
             module.to(self._runtime.device), self.architecture, layer, self._arguments[layer], self._runtime
-        ).rounded(self._cache_bits)
+        ).rounded(self._cache)
 
     def needs_fp32(
         self, layer: int, tensors: Mapping[str, Tensor], sequence: Tensor, positions: Positions

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from surgery.architecture.cache_types import CacheType
 from surgery.architecture.model import Architecture
 from surgery.architecture.weights import pairs_as_halves
 from surgery.common.runtime import Runtime
@@ -79,7 +80,7 @@ class Block:
     """
 
     _positions: Positions | None
-    _bits: int | None = None
+    _cache: CacheType | None = None
     _kernel: Attend | None = None
 
     def __init__(
@@ -107,10 +108,10 @@ class Block:
         block._positions = positions
         return block
 
-    def rounded(self, bits: int | None) -> "Block":
-        """The same block, with what it would cache rounded to that many bits."""
+    def rounded(self, cache: CacheType | None) -> "Block":
+        """The same block, with what it would cache rounded."""
         block = copy.copy(self)
-        block._bits = bits
+        block._cache = cache
         return block
 
     def attending(self, kernel: Attend) -> "Block":
@@ -223,5 +224,5 @@ class Block:
 
     def _forward(self, hidden: Tensor) -> Tensor:
         args, kwargs = self._arguments[self._positions or Positions(hidden.shape[1])]
-        with self._runtime.autocast(), rounded_cache(self._cached, self._bits):
+        with self._runtime.autocast(), rounded_cache(self._cached, self._cache):
             return self._module(hidden, *args, **kwargs)

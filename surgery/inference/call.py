@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from surgery.modeling import window_kernel
@@ -30,10 +29,7 @@ class Heads:
         if self.sinks is not None:
             reach = replace(reach or Reach(tokens), sink_logits=self.sinks)
         if reach is None and self.cap is None and self.query.shape[2] == tokens:
-            query, key = self.query.to(self.value), self.key.to(self.value)
-            return F.scaled_dot_product_attention(
-                query, key, self.value, is_causal=True, scale=self.scaling, enable_gqa=True
-            ).transpose(1, 2)
+            return window_kernel.causal(self.query, self.key, self.value, self.scaling)
         return window_kernel.attend(
             self.query, self.key, self.value, self.scaling, reach or Reach(tokens), self.cap
         )

@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,42 +15,47 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from surgery.architecture.cache_size import CacheSize
 from surgery.common.progress import track
+from surgery.errors import SurgeryError
 
 CHUNK_TOKENS = 1024
 Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
 
 
 @contextmanager
+def attention_wrapped(kernel: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Every call of that attention function of transformers goes to `wrapper`, which is given it first."""
+    stock = ALL_ATTENTION_FUNCTIONS[kernel]
+    ALL_ATTENTION_FUNCTIONS[kernel] = partial(wrapper, stock)
+    try:
+        yield
+    finally:
+        ALL_ATTENTION_FUNCTIONS[kernel] = stock
+
+
+@contextmanager
 def shared_heads_read_once() -> Iterator[None]:
     """While decoding, a group's queries are passed to SDPA as tokens. A CPU would read each head again."""
-    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
     def attend(
+        stock: Any,
         module: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        mask: Tensor | None,
-        *args: Any,
+        attention_mask: Any,
         **options: Any,
     ) -> Any:
-        if (
-            query.shape[2] > 1
-            or query.shape[1] == key.shape[1]
-            or args
-            or (mask is not None and mask.shape[1] > 1)
-            or options.get("position_bias") is not None
-        ):
-            return stock(module, query, key, value, mask, *args, **options)
-        grouped = query.reshape(*key.shape[:2], -1, query.shape[3])
-        mixed = F.scaled_dot_product_attention(grouped, key, value, mask, scale=options.get("scaling"))
-        return mixed.reshape(len(query), 1, query.shape[1], -1), None
+        mask = attention_mask
+        by_head = options.get("position_bias") is not None or (mask is not None and mask.shape[1] > 1)
+        if query.shape[2] > 1 or query.shape[1] == key.shape[1] or by_head:
+            return stock(module, query, key, value, mask, **options)
+        grouped, single = query.reshape(*key.shape[:2], -1, query.shape[3]), copy(module)
+        single.num_key_value_groups = 1
+        mixed, _ = stock(single, grouped, key, value, mask, **options | {"is_causal": False})
+        return mixed.transpose(1, 2).reshape(len(query), 1, query.shape[1], -1), None
 
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
-    try:
+    with attention_wrapped("sdpa", attend):
         yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 @torch.no_grad()
@@ -186,3 +193,14 @@ def _rope_switch(model: PreTrainedModel) -> int | None:
     """The length past which LongRoPE takes its long factors."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+
+
+def draw_tokens(logits: Tensor, generator: torch.Generator) -> list[int]:
+    """One uniform number a row. torch.multinomial draws one for every token of the vocabulary."""
+    cumulative = logits.float().softmax(dim=-1).cumsum(dim=-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise SurgeryError(
+            "The source gives non-finite logits. Try --dtype float32, or --data to find the layer."
+        )
+    points = torch.rand(len(logits), 1, generator=generator).to(logits.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, points)[:, 0].tolist()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from surgery.architecture.cache_types import CacheType
 from surgery.architecture.model import Architecture
 from surgery.architecture.weights import AttentionWeights
 from surgery.checkpoint.qkv_layout import pack, unpack
@@ -77,7 +78,7 @@ class Layer:
     stored: Mapping[str, Tensor]  # by full name, as the checkpoint holds them
     generator: torch.Generator
     observations: Observations | None = None  # None when the conversion reads no text
-    cache_bits: int | None = None  # of a rounded cache that the new layer must suit
+    cache: CacheType | None = None  # of a rounded cache that the new layer must suit
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -22,7 +22,6 @@ from .grouped_attention import group_t5_attention
 from .layer_shape import LayerShape
 from .masks import carry_masks_through, keep_padding_mask, mask_packed_sequences, supply_images, supply_masks
 from .shapes import FORMAT_VERSION, read_shape
-from .vllm_window import serve_in_vllm
 
 
 class ConfigMixin:
@@ -63,6 +62,8 @@ class SurgeryMixin:
             for index, (block, shape) in enumerate(zip(blocks, shapes, strict=True)):
                 _install(block, index, shape, config, family)
         if windows_in_vllm:
+            from .vllm_window import serve_in_vllm
+
             serve_in_vllm([getattr(block, family.attention) for block in blocks], shapes, family)
         elif any(own_masks):
             reads_mask = bool(family.positions_from_mask or family.wrapper or not all(own_masks))

@@ -28,7 +28,11 @@ class Seen(NamedTuple):
     def beside(self, total: Tensor, *others: tuple[Tensor, Tensor]) -> Tensor:
         """The output when more keys join the softmax, each as its logits and values, once n is above 0."""
         joining = (logits.masked_fill(self.evicted[:, None] < 1, -torch.inf) for logits, _ in others)
-        own, *shares = torch.stack(torch.broadcast_tensors(total, *joining)).softmax(dim=0)[..., None].to(self.output.dtype)
+        own, *shares = (
+            torch.stack(torch.broadcast_tensors(total, *joining))
+            .softmax(dim=0)[..., None]
+            .to(self.output.dtype)
+        )
         mixed = own * self.output
         for share, (_, values) in zip(shares, others, strict=True):
             mixed = mixed.addcmul(share, values.to(mixed.dtype))

@@ -15,7 +15,7 @@ from .layer_shape import HeadGroup
 from .softmax_shape import SINK_LOGITS
 from .summary import FittedSummary, Summary
 from .window_cache import HeldTokens, WindowLayer
-from .window_kernel import Places, Reach, attend
+from .window_kernel import Places, Reach, attend, causal
 from .window_shape import FITTED, WindowShape
 
 KERNEL = "surgery_window"
@@ -135,13 +135,7 @@ def _attended(
     firsts = None if held is None else held.keep(key, value, ranks, reach.first_tokens)
     unusual = call.real, packed, images, cap, reach.sink_logits, reach.summary
     if key.shape[2] == tokens <= reach.window and all(each is None for each in unusual):
-        return (
-            F.scaled_dot_product_attention(
-                query.to(value), key.to(value), value, is_causal=True, scale=scaling, enable_gqa=True
-            )
-            .transpose(1, 2)
-            .contiguous()
-        )
+        return causal(query, key, value, scaling)
     return attend(query, key, value, scaling, reach, cap, Places(ranks, packed, images), firsts)
 
 

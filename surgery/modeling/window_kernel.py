@@ -105,6 +105,17 @@ def attend(
     return mixed.transpose(1, 2).contiguous()
 
 
+def causal(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+    """As `attend`, for whole sequences that nothing else masks."""
+    if value.is_cuda and value.dtype == torch.float32:  # there, only a quadratic kernel shares heads
+        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    shares = key.shape[1] < query.shape[1]
+    mixed = F.scaled_dot_product_attention(
+        query.to(value), key.to(value), value, is_causal=True, scale=scaling, enable_gqa=shares
+    )
+    return mixed.transpose(1, 2).contiguous()
+
+
 def _slicer(heads: Tensor) -> Callable[[slice], Tensor]:
     """By tokens. The gradient of each plain slice would be as large as the whole."""
     if not heads.requires_grad:

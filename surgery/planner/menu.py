@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from surgery.architecture.cache_size import ROUNDED_SHARES
 from surgery.architecture.model import DTYPE_BYTES, Architecture
 from surgery.common.units import format_bytes
 from surgery.engines.base import Engine
@@ -111,7 +110,7 @@ class Menu:
 
     @property
     def rounding(self) -> float:
-        return ROUNDED_SHARES.get(self.settings.cache_bits or 0, 1)
+        return self.settings.cache.share(self.model.head_dim) if self.settings.cache else 1
 
     def bytes(self, changes: Mapping[int, LayerShape]) -> int:
         """Of one sequence, as the engine sets it aside on all GPUs together."""

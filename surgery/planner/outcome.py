@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from surgery.architecture.cache_types import CacheType, usual_caches
 from surgery.calibration.held_out import HeldOutScores
 from surgery.engines.registry import ENGINES
 from surgery.modeling.window_shape import WindowShape
@@ -12,15 +13,14 @@ from surgery.planner.search import Search, Step
 from surgery.plans.entries import read_plan, write_entry
 from surgery.results.calibration import LayerRank, SearchPoint
 from surgery.results.planning import CurvePoint, PlannedLayer, Planning
-from surgery.settings.choices import CACHE_BITS
 from surgery.settings.layer_specs import UNCHANGED
 
 CURVE_SHARES = 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.75
 
 
-def held_out(search: Search, choice: Choice, bits: int | None) -> HeldOutScores:
+def held_out(search: Search, choice: Choice, cache: CacheType | None) -> HeldOutScores:
     scorer, last = search.scorer, len(search.text.batches) - 1
-    ours = scorer.norm(scorer.forward(search.stream(last), choice, bits))
+    ours = scorer.norm(scorer.forward(search.stream(last), choice, cache))
     return HeldOutScores.of(search.text.batches[last:], [ours], [search.wanted[last].to(ours)], scorer.head)
 
 
@@ -74,17 +74,19 @@ def planning(search: Search, choice: Choice, scores: HeldOutScores) -> Planning:
 def _better_rounded(search: Search, choice: Choice, size: int, scores: HeldOutScores) -> Iterator[str]:
     """Each is run on the held-out document, in as many bytes as the plan, or as its budget."""
     room, losses = size if search.menu.settings.max_kl else search.menu.budget, {}
-    for dtype, bits in CACHE_BITS.items():
-        menu = replace(search.menu, settings=search.menu.settings.override(cache_dtype=dtype))
+    for cache in usual_caches(search.menu.engine.name):
+        menu = replace(search.menu, settings=search.menu.settings.override(cache_dtype=cache.name))
         same = range(choice.window, choice.window + 1)  # which the summaries are tuned for
         other = (
             Choice(frozenset(), choice.window)
             if menu.bytes({}) <= room
             else best_within(menu, search.costs, room, same)
         )
-        if other and (kl := held_out(search, other, bits).weighted_kl) < scores.weighted_kl:
-            alone = f"With no conversion, the source's {bits}-bit cache is {menu.rounding:.0%} of the size"
-            beside = f"With --cache-dtype {dtype}, the same bytes hold more global heads"
+        if other and (kl := held_out(search, other, cache).weighted_kl) < scores.weighted_kl:
+            alone = (
+                f"With no conversion, the source's {cache.bits}-bit cache is {menu.rounding:.0%} of the size"
+            )
+            beside = f"With --cache-dtype {cache.name}, the same bytes hold more global heads"
             losses[kl] = beside if other.units else alone
     if losses:
         kls = f"a KL of {min(losses):.3f} on held-out text, where this plan has {scores.weighted_kl:.3f}"

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surgery.architecture.cache_types import CacheType
 from surgery.calibration.held_out import whole_answers
 from surgery.data.marked import KINDS, RECALL
 from surgery.inference.blocks import Block
@@ -53,13 +54,17 @@ class Scorer:
             self._resident[visit.layer] = visit.block
         return self._resident[visit.layer]
 
-    def forward(self, stream: Stream, choice: Choice, bits: int | None, keeps_inputs: bool = False) -> Tensor:
+    def forward(
+        self, stream: Stream, choice: Choice, cache: CacheType | None, keeps_inputs: bool = False
+    ) -> Tensor:
         """The last block's output, for a stream of one document."""
         self._stand_ins.clear()
 
         def chosen(visit: Visit) -> Block:
             return (
-                self.block(visit).rounded(bits).attending(partial(self._attended, visit.layer, choice, False))
+                self.block(visit)
+                .rounded(cache)
+                .attending(partial(self._attended, visit.layer, choice, False))
             )
 
         return self.runner.forward(stream, chosen, keeps_inputs=keeps_inputs).pop(0)
@@ -75,8 +80,8 @@ class Scorer:
         widens: bool,
     ) -> Scores:
         """It moves any summaries that are being tuned. Without `ranks`, that is all."""
-        menu, bits = self.menu, self.menu.settings.cache_bits
-        hidden = self.forward(stream, choice, bits, keeps_inputs=True)
+        menu, cache = self.menu, self.menu.settings.cache
+        hidden = self.forward(stream, choice, cache, keeps_inputs=True)
         with torch.enable_grad():
             states = self.norm(hidden.requires_grad_())[0]
         losses, by_states = _loss_gradients(self.head, states.detach(), wanted[0], batch, menu.window, seed)
@@ -92,10 +97,11 @@ class Scorer:
 
             inputs = self.runner.kept_input(stream, layer).requires_grad_()
             with torch.enable_grad():
-                result = self.block(visit).rounded(bits).attending(attend).at(batch.positions).output(inputs)
+                result = self.block(visit).rounded(cache).attending(attend).at(batch.positions).output(inputs)
             leaves = [inputs, *(output for _, output in seen), *self.summaries.tuned(layer)]
             slope, sample = (
-                torch.autograd.grad(result, leaves, each, retain_graph=True, allow_unused=True) for each in gradients
+                torch.autograd.grad(result, leaves, each, retain_graph=True, allow_unused=True)
+                for each in gradients
             )
             gradients[:], by_output = (slope[0], sample[0]), [*slope[1:2], *sample[1:2]]
             if ranks and layer in menu.local:

@@ -151,7 +151,7 @@ class Search:
         menu, count, choice = self.menu, len(self.text.batches) - 1, Choice(frozenset(), self.menu.window)
         steps, settles_at = iter(track(range(count), "Searching")), count - FEWEST_LONG_STEPS
         for share, index in zip((*DESCENT, 0)[:settles_at] if ranks else (), steps, strict=False):
-            causes = self._identity, repr(menu.local), menu.settings.cache_bits, index, sorted(choice.units)
+            causes = self._identity, repr(menu.local), menu.settings.cache, index, sorted(choice.units)
             score = partial(self._score, index, choice, True, len(menu.windows) > 1)
             scores = stored("searches", causes, score)
             self._note(Step(choice, Scores(*scores)))
@@ -162,7 +162,9 @@ class Search:
         choice = goal(self, menu.windows)
         sizes = [size for size in menu.windows if 1 / WINDOW_DRIFT <= size / choice.window <= WINDOW_DRIFT]
         windows = range(sizes[0], sizes[-1] + 1, menu.windows.step)
-        key = fingerprint(self._identity, menu.settings.cache_bits, menu.settings.tune, sorted(choice.units), choice.window)
+        key = fingerprint(
+            self._identity, menu.settings.cache, menu.settings.tune, sorted(choice.units), choice.window
+        )
         path = saved / f"search-{key}.safetensors"
         state = load_work(path) if path.is_file() else {}
         if menu.settings.tune:
@@ -186,6 +188,4 @@ class Search:
         self.steps.append(step)
         (kl, answer_kl, _), menu = step.scores.losses.tolist(), self.menu
         share = menu.bytes(step.choice.changes(menu)) / menu.whole
-        say(
-            f"Step {len(self.steps)}: at {share:.1%} of the cache, KL is {kl:.3f}, and {answer_kl:.3f} on answers. {len(menu.units) - len(step.choice.units)} {step.choice.window} {self.costs.decay:.2f} {step.choice.loss(menu, self.costs):.3f}"
-        )
+        say(f"Step {len(self.steps)}, at {share:.1%} of the cache: KL {kl:.3f}, on answers {answer_kl:.3f}.")

@@ -11,7 +11,9 @@ from surgery.modeling.summary import FittedSummary
 
 # Only these move. The keys and maps have too many numbers for so few documents, and got worse when they did.
 TUNED = "first_values", "logits", "values"
-FIT_WORTH = float(os.environ.get("WORTH", 20))  # in documents: how much the fit counts beside what a step sees
+FIT_WORTH = float(
+    os.environ.get("WORTH", 20)
+)  # in documents: how much the fit counts beside what a step sees
 
 
 class Summaries:
@@ -42,11 +44,14 @@ class Summaries:
         return [getattr(self._tuned[layer], name) for name in TUNED] if layer in self._tuned else []
 
     def step(self, layer: int, gradients: Sequence[Tensor | None], samples: Sequence[Tensor | None]) -> None:
-        """An online Newton step for each head, from the loss's gradients and a sample of the Fisher matrix."""
+        """An online Newton step for each head, from the loss's gradients and the Fisher samples."""
         for name, tensor, gradient, sample in zip(TUNED, self.tuned(layer), gradients, samples, strict=False):
             if gradient is None or sample is None or not (gradient + sample).isfinite().all():
                 continue
-            seen, squares = self.state[f"{layer} {name} seen"], sample.reshape(len(sample), -1).square().mean(dim=1)
+            seen, squares = (
+                self.state[f"{layer} {name} seen"],
+                sample.reshape(len(sample), -1).square().mean(dim=1),
+            )
             seen += torch.stack([squares, (squares > 0).float()])
             own = seen[0] / seen[1].clamp(min=1)
             # One sample is noisy, so a head's curvature is never taken to be far below its layer's.

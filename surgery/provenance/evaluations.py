@@ -10,6 +10,9 @@ from surgery.provenance import record as provenance
 from surgery.provenance.public import for_others
 from surgery.results.evaluation import Evaluation
 
+CONDITIONS = "data", "seq_len", "windows", "dtype", "context", "cache_bits", "quick", "baseline"
+HASHES = "weights_sha256", "tokenizer_sha256"
+
 
 @dataclass(frozen=True)
 class Judged:
@@ -40,10 +43,12 @@ class Judged:
         is_paired = result.model.cache_bytes_per_source_token
         if context and (result.context or 0) < context and not is_paired:
             return f"it was made for {context:,} tokens"
+        if (cache := provenance.cache_dtype(self.model)) not in (None, result.cache_dtype):
+            return f"it was made for a cache in {cache}"
         return None
 
     def add(self, baseline: Checkpoint | None, result: Evaluation) -> dict[str, Any]:
-        """It replaces an earlier one on the same text, context and baseline. Returns the record, unsaved."""
+        """It replaces an earlier one only if that measured no more. Returns the record, unsaved."""
         model, found = Checkpoint.locate(self.model.folder), asdict(result)
         hashes = _hashes(model)
         if _stamps(model) != self.stamps:
@@ -51,10 +56,18 @@ class Judged:
         record = still_valid(provenance.read_record(model.folder), model)
         models = [baseline.name] if baseline and baseline.revision else []
         record["hub_ids"] = sorted({*record.get("hub_ids", []), *models, *provenance.hub_data(result.data)})
-        keys = "data", "seq_len", "windows", "dtype", "context", "cache_bits"
-        conditions = {key: found[key] for key in keys}
+        conditions = {key: found[key] for key in CONDITIONS if key != "baseline"}
         conditions["baseline"] = baseline and (baseline.name if baseline.revision else str(baseline.folder))
-        kept = "verdict", "task_limit", "kl", "kl_by_kind", "worst_kl", "cache_share", "rivals"
+        kept: tuple[str, ...] = (
+            "verdict",
+            "task_limit",
+            "kl",
+            "kl_by_kind",
+            "worst_kl",
+            "cache_share",
+            "rivals",
+        )
+        kept += "cache_dtype", "engine", "reading", "task_recovery", "kl_p99", "greedy_agreement"
         figures = {key: found[key] for key in kept} | {
             "measured": _measured(found["model"]),
             "baseline_measured": found["baseline"] and _measured(found["baseline"]),
@@ -63,9 +76,30 @@ class Judged:
         others = [
             each
             for each in record["evaluations"]
-            if not conditions.items() <= for_others(each, record["hub_ids"]).items()
+            if not (
+                conditions.items() <= for_others(each, record["hub_ids"]).items() and _covers(figures, each)
+            )
         ]
         return record | {"evaluations": [*others, conditions | figures | hashes]}
+
+
+def _covers(new: Any, old: Any) -> bool:
+    """Whether `new` has a figure wherever `old` has one, and as many of each."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(
+            _covers(new.get(key), old[key]) for key in old if key not in (*CONDITIONS, *HASHES, "reasons")
+        )
+    if isinstance(old, list) and isinstance(new, list):
+        return len(new) >= len(old)
+    return old is None or new is not None
+
+
+def inherited(source: Checkpoint, export: Checkpoint | None) -> list[dict[str, Any]]:
+    """The evaluations that an export takes over, for as long as its files stay. A GGUF file is None."""
+    record = provenance.read_record(source.folder)
+    found = still_valid(record, source)["evaluations"] if record.get("evaluations") else []
+    hashes = _hashes(export) if export and found else dict.fromkeys(HASHES)
+    return [each | hashes | {"inherited": True} for each in found if each["verdict"]]
 
 
 def still_valid(record: dict[str, Any], model: Checkpoint) -> dict[str, Any]:
@@ -76,7 +110,7 @@ def still_valid(record: dict[str, Any], model: Checkpoint) -> dict[str, Any]:
 
 
 def _hashes(model: Checkpoint) -> dict[str, str]:
-    return {"weights_sha256": model.sha256, "tokenizer_sha256": model.tokenizer_digest}
+    return dict(zip(HASHES, (model.sha256, model.tokenizer_digest), strict=True))
 
 
 def _stamps(model: Checkpoint) -> list[tuple[int, ...]]:

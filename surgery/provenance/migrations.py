@@ -20,7 +20,7 @@ from surgery.settings.layer_specs import parse_plan, plan_text
 
 Saved = dict[str, Any]
 # Settings that the first release lacked. A sweep's keys name them only where they differ from these.
-ADDED_SETTINGS = {"context": None, "quick": False, "rivals": True, "cache_dtype": None}
+ADDED_SETTINGS = {"context": None, "quick": False, "rivals": True, "cache_dtype": None, "engine": None}
 
 
 def recipe(content: Saved) -> Saved:
@@ -61,7 +61,7 @@ def record(saved: Saved) -> Saved:
     for evaluation in saved.get("evaluations", []):
         absent = dict.fromkeys(("verdict", "context", "cache_bits", "worst_kl", "cache_share", "task_limit"))
         absent["tokenizer_sha256"] = None
-        evaluation |= absent | {"kl_by_kind": {}, "rivals": []} | evaluation
+        evaluation |= absent | {"quick": False, "kl_by_kind": {}, "rivals": []} | evaluation
     return saved
 
 
@@ -137,6 +137,8 @@ def sweep_points(saved: Saved) -> Saved:
                     model["chat"] = model.get("chat") and model["chat"] | {"prompt": "", "reply": ""}
             if evaluation.pop("fp8_cache", False):
                 evaluation["cache_bits"] = 8
+            if evaluation.get("cache_bits"):
+                evaluation.setdefault("cache_dtype", "fp8")
             if (kl := evaluation.pop("reply_kl", None)) is not None:
                 evaluation.setdefault("kl_by_kind", {})["chat"] = kl
     return saved

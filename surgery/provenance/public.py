@@ -28,7 +28,7 @@ PUBLIC = {
     ),
     *("revision", "fingerprint", "inputs", "checksums", "data_sha256", "weights_sha256", "tokenizer_sha256"),
     *("hub_ids", "files", "cache", "serve", "plan", "planned"),
-    *("verdict", "decision", "of", "probe", "says_nothing"),
+    *("verdict", "decision", "of", "probe", "says_nothing", "metric"),
 }
 # A report also shows the --prompt that it was asked to, and replies to the built-in questions.
 REPORTED = PUBLIC | {"prompt", "sample", "reply", "command"}

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from surgery.architecture.cache_types import cache_for
 from surgery.checkpoint.files import CARD, CONFIG, RECORD, Checkpoint
 from surgery.checkpoint.output import list_files
 from surgery.checkpoint.source import Source
@@ -52,6 +53,16 @@ def recorded_context(model: Checkpoint) -> int | None:
 def cache_dtype(model: Checkpoint) -> str | None:
     """The rounded cache that it was made for."""
     stated = (stage["settings"].get("cache_dtype") for stage in reversed(earlier_stages(model)))
+    cache = cache_for(next(filter(None, stated), None), engine(model))
+    return cache.name if cache else None
+
+
+def engine(model: Checkpoint) -> str | None:
+    """The engine that it was made for, or exported to."""
+    stated = (
+        "llama.cpp" if stage.get("gguf") else stage.get("engine") or stage["settings"].get("engine")
+        for stage in reversed(earlier_stages(model))
+    )
     return next(filter(None, stated), None)
 
 
@@ -78,7 +89,12 @@ def _last_calibration(model: Checkpoint) -> dict[str, Any]:
 
 
 def write_record(
-    folder: Path, source: Source, verb: str, stage: dict[str, Any], recipe: dict[str, Any]
+    folder: Path,
+    source: Source,
+    verb: str,
+    stage: dict[str, Any],
+    recipe: dict[str, Any],
+    evaluations: list[dict[str, Any]],
 ) -> dict[str, Any]:
     """Adds a stage to the source's record. Its `files` are what --overwrite may delete."""
     stage = {"verb": verb, "source": places.describe(source), **stage, "versions": versions()}
@@ -98,6 +114,7 @@ def write_record(
         "hub_ids": sorted({*earlier.get("hub_ids", []), *models, *hub_data(stage["settings"].get("data"))}),
         "files": sorted({*list_files(folder), *unwritten}),
     }
+    record |= {"evaluations": evaluations} if evaluations else {}
     write_json(folder / RECORD, record := published(record))
     return record
 

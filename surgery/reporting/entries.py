@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from surgery.architecture.cache_size import CacheSize
+from surgery.architecture.cache_types import CACHE_TYPES
 from surgery.results.evaluation import Evaluation, Measurements, Rival, Verdict
 from surgery.results.sweep import FP8_SUFFIX
 
@@ -16,13 +17,15 @@ class Entry:
     size: CacheSize = field(default_factory=lambda: CacheSize([], 0))  # in 16 bits. Only a report knows it
     layer_errors: list[float] = field(default_factory=list)
     command: str | None = None
+    head_dim: int = 128
 
     @property
     def fp8_cache(self) -> bool:
         return bool(self.compared and self.compared.cache_bits == 8)
 
     def bytes_at(self, context: int) -> int:
-        return self.size.rounded(self.compared.cache_bits if self.compared else None).at(context)
+        cache = CACHE_TYPES.get((self.compared and self.compared.cache_dtype) or "")
+        return self.size.scaled(cache.share(self.head_dim) if cache else 1).at(context)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Report:
     failures: dict[str, str] = field(default_factory=dict)
 
     def cache_share(self, entry: Entry) -> float:
+        if entry.compared and entry.compared.engine and entry.compared.cache_share:
+            return entry.compared.cache_share
         if whole := self.entries[0].bytes_at(self.context):
             return entry.bytes_at(self.context) / whole
         return (entry.compared and entry.compared.cache_share) or 1.0
@@ -58,7 +63,7 @@ class Report:
         run = self.evaluation
         return (
             f"Scored on {run.windows} sequences of up to {run.seq_len:,} tokens of {run.data}, "
-            f"on {run.device} in {run.dtype}. KL is from the first row, in nats a token, and its error bars "
-            f"hold 95% of a paired bootstrap. Cache is one sequence's at {self.context:,} tokens, with any "
+            f"on {run.device} in {run.dtype}. KL is from the first row, in nats a token. "
+            f"Cache is one sequence's at {self.context:,} tokens, with any "
             "fixed state, in 16 bits unless it is rounded. Rounding is simulated."
         )

@@ -70,7 +70,7 @@ def side_by_side(result: Evaluation) -> Iterator[Grid]:
             rows.append(
                 [column, ours.figure, *([theirs.figure, _beside(ours, theirs)] if result.baseline else [])]
             )
-    yield ["", "Model", *(["Baseline", "Ratio or 95% bar"] if result.baseline else [])], rows
+    yield ["", "Model", *(["Baseline", "Ratio or error bar"] if result.baseline else [])], rows
     if summary and result.rivals:
         columns = [column for column in summary.columns if column not in ("Cache", "Verdict")]
         yield (
@@ -119,6 +119,20 @@ def _quality(_: Report, entry: Entry) -> Iterator[Cell]:
         yield Cell("KL", entry.compared.kl, DECIMAL)
         yield Cell("KL, worst sequence", entry.compared.worst_window_kl, DECIMAL)
         yield Cell("Top-1 agreement", entry.compared.top1_agreement, "{:.1%}".format)
+        yield Cell("KL, 99th percentile", entry.compared.kl_p99, DECIMAL)
+        yield Cell("32 greedy tokens agree", entry.compared.greedy_agreement, SHARE)
+
+
+def _recoveries(_: Report, entry: Entry) -> Iterator[Cell]:
+    found = (
+        {"Model-labelled questions": entry.compared.reading, **entry.compared.task_recovery}
+        if entry.compared
+        else {}
+    )
+    for name, each in found.items():
+        if each and each.share:
+            yield Cell(f"{name}, kept", each.share.value, SHARE, _bar(each.share, "{:.0%}"))
+            yield Cell(f"{name}, lost and won", f"{each.lost} and {each.won} of {each.examples}")
 
 
 def _recall(report: Report, entry: Entry) -> Iterator[Cell]:
@@ -193,6 +207,7 @@ _SECTIONS: dict[str, Callable[[Report, Entry], Iterator[Cell]]] = {
     "Recall": _recall,
     "Chat": _chat,
     "Tasks": _tasks,
+    "Beside the baseline's answers": _recoveries,
     "Sizes": _sizes,
     "Decoding": partial(_loads, "Decode, tokens/s", "decode_tokens_per_second", RATE),
     "Prefill": partial(_loads, "Prefill, tokens/s", "prefill_tokens_per_second", COUNT),

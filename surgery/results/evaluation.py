@@ -17,11 +17,12 @@ CHAT, LONG_REPLIES, LONG_CONTEXT = "chat", "long replies", "long context"
 class Verdict:
     decision: Decision
     reasons: list[str]  # the gravest first
+    next_step: str = ""
 
 
 @dataclass(frozen=True)
 class Interval:
-    """A figure, and the middle 95% of a paired bootstrap of it."""
+    """A figure, and its paired error bar."""
 
     value: float
     low: float
@@ -44,9 +45,21 @@ class RecallKept:
 
     length: int
     probe: str  # "facts", or "copying" where the baseline recalls too few of those
-    share: Interval | None  # None if the baseline fails both
+    share: Interval | None  # of the answers' summed probability. None if the baseline fails both
     log_probability_change: Interval | None
     says_nothing: list[str]  # the probes and tasks that the baseline itself fails
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """A score as a share of the baseline's, with the answers that only one of them gets right."""
+
+    metric: str
+    examples: int
+    share: Interval | None  # None if the baseline scores too little to tell
+    lost: int
+    won: int
+    log_probability_change: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,8 @@ class Rival:
     worst_kl: float
     kl_by_kind: dict[str, float]
     recall: Recall | None  # at the context
+    cache_dtype: str | None = None
+    model_kl: float | None = None  # the model's worst on the same text
 
 
 @dataclass(frozen=True)
@@ -138,6 +153,13 @@ class Evaluation:
     max_kl: float | None = None  # the limits, if they were given
     min_recall: float | None = None
     cache_bits: int | None = None  # of the model's cache, if it was rounded
+    cache_dtype: str | None = None
+    engine: str | None = None  # whose caches the rivals are, and whose bytes the shares count
+    reading: Recovery | None = None  # of answers about real text, far back in a full context
+    task_recovery: dict[str, Recovery] = field(default_factory=dict)
+    kl_p99: float | None = None  # over every token of text
+    greedy_agreement: float | None = None  # how often 32 tokens in a row are the baseline's likeliest
+    looks: int = 1  # the rounds of measuring
 
     @property
     def misses_limits(self) -> bool:

@@ -17,6 +17,17 @@ class GroupOption:
 
 
 @dataclass(frozen=True)
+class OnPaper:
+    """The source or a budget, with a cache in 16 bits or rounded, as the engine of --for counts it."""
+
+    max_cache: float | None
+    cache_dtype: str | None
+    cache_bytes: int  # of one sequence
+    cache_share: float
+    sequences_that_fit: int | None
+
+
+@dataclass(frozen=True)
 class Inspection:
     model: str
     family: str
@@ -41,3 +52,4 @@ class Inspection:
     rivals: dict[str, int] = field(default_factory=dict)  # `current.cache_bytes`, were the cache rounded
     advice: list[str] = field(default_factory=list)  # what can be done for it
     convertible: bool = True
+    on_paper: list[OnPaper] = field(default_factory=list)

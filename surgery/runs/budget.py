@@ -11,11 +11,12 @@ from surgery.common.progress import say
 from surgery.common.runtime import Runtime
 from surgery.conversion.planning import ConvertJob
 from surgery.conversion.stage import convert_checkpoint, finished_conversion
-from surgery.engines.llama_cpp import LlamaCpp
+from surgery.engines.llama_cpp import UNQUANTISED, LlamaCpp
 from surgery.engines.registry import ENGINES
 from surgery.errors import SurgeryError
 from surgery.evaluation.preparation import prepare_evaluator
 from surgery.evaluation.subject import Subject
+from surgery.exporting.gguf import LlamaCppTools
 from surgery.exporting.stage import export_checkpoint
 from surgery.provenance import record as provenance
 from surgery.provenance.inputs import inputs_of
@@ -30,6 +31,11 @@ def convert_to_budget(job: ConvertJob) -> Conversion:
     settings = job.settings
     with job.output.holding():
         export = _own_export(job)
+        if settings.engine == LlamaCpp.name:
+            try:
+                LlamaCppTools.find(None, UNQUANTISED[job.converted.dtype])
+            except SurgeryError as error:
+                say(f"Warning: this run cannot end in a GGUF file, so export the model afterwards. {error}")
         text = FitText(job.source, settings, Runtime.choose(settings.device, settings.dtype)).data_digest
         inputs = partial(inputs_of, job.source, settings.recorded(), text=text)
         if job.output.may_be_finished and output_is_finished(job.output, [inputs()]):

@@ -12,5 +12,4 @@ Tracker = Literal["tensorboard", "wandb"]
 StoredDtype = Literal["float32", "bfloat16", "float16"]
 Dtype = Literal["auto", StoredDtype]
 TrainingDtype = Literal["auto", "float32", "bfloat16"]  # float16 would need loss scaling
-CacheDtype = Literal["fp8", "q4_0"]
-CACHE_BITS: dict[str | None, int] = {"fp8": 8, "q4_0": 4}
+CacheDtype = Literal["fp8", "int8_per_token_head", "int4_per_token_head", "q8_0", "f8_e4m3", "q4_0"]

@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from surgery.architecture.cache_types import CacheType, cache_for
 from surgery.settings.base import Flag, Settings
-from surgery.settings.choices import CACHE_BITS, CacheDtype, Dtype, EngineName, Method, Mixer, Sink
+from surgery.settings.choices import CacheDtype, Dtype, EngineName, Method, Mixer, Sink
 from surgery.settings.fields import (
     DTYPE_FLAG,
     Amount,
@@ -162,8 +163,8 @@ class ConvertSettings(Settings):
         return bool(self.window_layers or self.sink or self.layers or self.has_budget)
 
     @property
-    def cache_bits(self) -> int | None:
-        return CACHE_BITS.get(self.cache_dtype)
+    def cache(self) -> CacheType | None:
+        return cache_for(self.cache_dtype, self.engine or ("vllm" if self.has_budget else None))
 
     @property
     def widens(self) -> bool:
@@ -179,7 +180,7 @@ class ConvertSettings(Settings):
 
     def closing_eval(self) -> EvalSettings:
         """Of a conversion to a budget."""
-        shared = self.model_dump(include={"max_kl", "context", "cache_dtype", "device", "dtype"})
+        shared = self.model_dump(include={"max_kl", "context", "device", "dtype"})
         return EvalSettings.build(shared | {"quick": True})
 
     def recorded(self) -> dict[str, Any]:

@@ -4,9 +4,10 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from surgery.architecture.cache_types import CacheType, cache_for
 from surgery.common.units import parse_share
 from surgery.settings.base import Flag, Settings
-from surgery.settings.choices import CACHE_BITS, CacheDtype, Dtype, StoredDtype
+from surgery.settings.choices import CacheDtype, Dtype, EngineName, StoredDtype
 from surgery.settings.fields import (
     DTYPE_FLAG,
     Amount,
@@ -17,6 +18,7 @@ from surgery.settings.fields import (
     Data,
     Device,
     Length,
+    Seconds,
     Share,
     TargetField,
     TextField,
@@ -26,7 +28,7 @@ from surgery.settings.fields import (
     split_commas,
 )
 
-DEFAULT_MAX_KL, DEFAULT_MIN_RECALL = 0.1, 0.8
+DEFAULT_MAX_KL, DEFAULT_MIN_RECALL = 0.05, 0.95
 
 
 class InspectSettings(Settings):
@@ -36,6 +38,7 @@ class InspectSettings(Settings):
     gpu_memory: Annotated[
         Bytes | None, Flag("Show how many sequences fit in GPUs of this size, as 80G.", "SIZE")
     ] = None
+    engine: Annotated[EngineName | None, Flag("Count caches as this engine does, and show budgets.")] = None
     dtype: Annotated[StoredDtype | None, Flag("Of the cache.", default="the model's")] = None
 
 
@@ -46,7 +49,10 @@ class Limits(Settings):
         Amount | None, Flag("The most KL on the worst kind of text.", "KL", str(DEFAULT_MAX_KL))
     ] = None
     min_recall: Annotated[
-        Share | None, Flag("The least share of the baseline's recall.", "SHARE", f"{DEFAULT_MIN_RECALL:.0%}")
+        Share | None,
+        Flag(
+            "The least share of the baseline's recall and task scores.", "SHARE", f"{DEFAULT_MIN_RECALL:.0%}"
+        ),
     ] = None
 
     @property
@@ -57,14 +63,14 @@ class Limits(Settings):
 class EvalSettings(Limits):
     baseline: Annotated[str | None, Flag("The model to compare with, usually the source.", "MODEL")] = None
     context: Context = None
-    quick: Annotated[bool, Flag("Less text, and no long replies, rivals or timing.")] = False
+    quick: Annotated[bool, Flag("One look at less text, and no long replies, rivals or timing.")] = False
     rivals: Annotated[bool, Flag("Score 8-bit and 4-bit caches too.")] = True
     data: Annotated[Data | None, data_flag("score", "built-in prose, technical text and code")] = None
     text_field: TextField = "text"
     target_field: TargetField = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 1024")] = None
     windows: Annotated[
-        Count | None, Flag("Sequences to score, or T5's pairs.", "N", "6, 8 of --data, or 128")
+        Count | None, Flag("Sequences to score, or T5's pairs.", "N", "until the verdict is decided")
     ] = None
     batch_size: Annotated[Count, Flag("Sequences at once, in scoring and timing.", "B")] = 1
     speed: Annotated[bool, Flag("Time prefill and decoding.")] = True
@@ -83,19 +89,26 @@ class EvalSettings(Limits):
         Flag("Of lm-evaluation-harness, by name or YAML file.", "TASK,TASK"),
     ] = None
     task_limit: Annotated[Count | None, Flag("Examples of each task.", "N", "all")] = None
-    cache_dtype: Annotated[CacheDtype | None, Flag("Round the model's cache, and not the baseline's.")] = None
+    cache_dtype: Annotated[
+        CacheDtype | None,
+        Flag("Round the model's cache, and not the baseline's.", default="the one that it was made for"),
+    ] = None
+    engine: Annotated[
+        EngineName | None, Flag("Count and round caches as this engine does.", default="the model's")
+    ] = None
+    max_time: Annotated[Seconds | None, Flag("Add no more text after this long, as 10m.", "TIME")] = None
     prompt: Annotated[str | None, Flag("Also show how each model continues this text.")] = None
     record: Annotated[bool, Flag("Add the result to an output's model card.")] = True
     device: Device = "auto"
     dtype: Annotated[Dtype, DTYPE_FLAG] = "auto"
 
     @property
-    def cache_bits(self) -> int | None:
-        return CACHE_BITS.get(self.cache_dtype)
+    def cache(self) -> CacheType | None:
+        return cache_for(self.cache_dtype, self.engine)
 
     @model_validator(mode="after")
     def _nothing_unused(self) -> Self:
-        if (self.contexts or self.batch_sizes or self.largest_batch) and (self.cache_bits or not self.speed):
+        if (self.contexts or self.batch_sizes or self.largest_batch) and (self.cache_dtype or not self.speed):
             raise ValueError(
                 "--no-speed and a rounded cache time nothing, "
                 "so leave out --contexts, --batch-sizes and --largest-batch."

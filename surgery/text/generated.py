@@ -17,7 +17,7 @@ from surgery.common.units import format_bytes
 from surgery.data.encoding import Encoder
 from surgery.errors import SurgeryError
 from surgery.inference.costs import ModelSize
-from surgery.inference.decoding import advance, shared_heads_read_once
+from surgery.inference.decoding import advance, draw_tokens, shared_heads_read_once
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.inference.stored import stored
 from surgery.provenance.inputs import inputs_of
@@ -49,6 +49,16 @@ class Generation:
     @classmethod
     def of(cls, source: Source, spec: TextSpec, runtime: Runtime) -> "Generation":
         """Refuses a model that does not fit."""
+        work = cls.planned(source, spec, runtime)
+        if (memory := work.memory_bytes) > (free := runtime.free_memory_of_all()):
+            raise SurgeryError(
+                f"With no --data, {source.name} generates its own text, which needs the whole model: "
+                f"{format_bytes(memory)}, where {runtime.device} has {format_bytes(free)} free. {GIVE_DATA}"
+            )
+        return work
+
+    @classmethod
+    def planned(cls, source: Source, spec: TextSpec, runtime: Runtime) -> "Generation":
         pieces = math.ceil(spec.length / SAMPLE_LENGTH)
         samples, length = spec.count * pieces, math.ceil(spec.length / pieces)
         size = ModelSize.of(source.architecture)
@@ -58,12 +68,14 @@ class Generation:
         batch = max(1, min(samples, MOST_SAMPLES_AT_ONCE, max(LEAST_CACHE_BYTES, weights // 2) // cache))
         # A step reads all the weights, so a last batch of a few samples would cost as much as a full one.
         batch = math.ceil(samples / round(samples / batch))
-        if (memory := weights + batch * cache) > (free := runtime.free_memory_of_all()):
-            raise SurgeryError(
-                f"With no --data, {source.name} generates its own text, which needs the whole model: "
-                f"{format_bytes(memory)}, where {runtime.device} has {format_bytes(free)} free. {GIVE_DATA}"
-            )
-        return cls(samples, length, pieces, batch, memory, SAMPLING_COST * size.flops(samples * length))
+        return cls(
+            samples,
+            length,
+            pieces,
+            batch,
+            weights + batch * cache,
+            SAMPLING_COST * size.flops(samples * length),
+        )
 
 
 @memory_advice(f"Generating text needs the whole model. {GIVE_DATA}")
@@ -150,14 +162,3 @@ def _distinct_openings(samples: list[Sample]) -> tuple[Tensor, Tensor]:
     first = next((row for row, sample in enumerate(samples) if sample.conversation), 0)
     rows = torch.tensor([first if sample.conversation else row for row, sample in enumerate(samples)])
     return rows.unique(return_inverse=True)
-
-
-def draw_tokens(logits: Tensor, generator: torch.Generator) -> list[int]:
-    """One uniform number a row. torch.multinomial draws one for every token of the vocabulary."""
-    cumulative = logits.float().softmax(dim=-1).cumsum(dim=-1)
-    if not cumulative[:, -1].isfinite().all():
-        raise SurgeryError(
-            "The source gives non-finite logits. Try --dtype float32, or --data to find the layer."
-        )
-    points = torch.rand(len(logits), 1, generator=generator).to(logits.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, points)[:, 0].tolist()

@@ -1,33 +1,30 @@
-"""What the source writes for a search: passages, its own questions and answers on them, and long replies."""
+"""What the source writes: passages, its own questions and answers on them, and long replies."""
 
 import itertools
 import random
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from surgery.checkpoint.loading import load_model
-from surgery.checkpoint.source import Source
 from surgery.common.progress import track
 from surgery.common.runtime import Runtime
 from surgery.data.encoding import Encoder
-from surgery.inference.decoding import advance, shared_heads_read_once
+from surgery.inference.decoding import advance, draw_tokens, shared_heads_read_once
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.inference.stored import stored
-from surgery.provenance.inputs import inputs_of
-from surgery.text.forced_tokens import ForcedTokens
-from surgery.text.generated import draw_tokens
-from surgery.text.prompts import ARTICLE_LEADS, LONG_PROMPTS, READING_EXAMPLE
+from surgery.text.prompts import ARTICLE_LEADS, READING_EXAMPLE
 
 STORED_FORMAT = 2  # part of the cache key. Raise it when the same seed would write other text
 PASSAGE_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS, QUESTIONS = 128, 20, 8, 3
 READING_TOKENS = PASSAGE_TOKENS + QUESTIONS * (QUESTION_TOKENS + ANSWER_TOKENS + 8)
 TEMPERATURE = 0.7
+ASKED_FOR = r"(?<= )(?:[A-Z]\w+(?: [A-Z]\w+)*|\d[\d,.]*\d|[a-z]{9,})"
 
 Script = Generator[int, int, None]  # yields each token to feed, and is sent the one that was drawn after it
 
@@ -75,61 +72,61 @@ class _Row:
         yield from self.part(prompt, most, "(?!)")
 
 
+@dataclass(frozen=True)
+class Author:
+    load: Callable[[], PreTrainedModel]
+    identity: Any  # of its weights and tokenizer
+    runtime: Runtime
+    encoder: Encoder
+    turn_ends: Collection[int] = ()
+
+
 def write_readings(
-    source: Source,
-    encoder: Encoder,
-    given: list[list[int]],
-    more: int,
-    replies: list[int],
-    seed: int,
-    runtime: Runtime,
+    author: Author, given: list[list[int]], more: int, prompts: list[tuple[list[int], int]], seed: int
 ) -> tuple[list[Reading], list[list[int]]]:
-    """On the `given` passages and `more` of its own. A chat model also writes `replies` of those lengths."""
-    turns, draw = ForcedTokens.read(source, encoder), random.Random(seed)
-    opening = [token for token in [encoder.bos] if token is not None]
+    """On the `given` passages and `more` of its own. Each of `prompts` gets a reply, up to that length."""
+    encoder, draw = author.encoder, random.Random(seed)
+    example = [token for token in [encoder.bos] if token is not None] + encoder.ids(READING_EXAMPLE)
     leads = itertools.cycle(draw.sample(ARTICLE_LEADS, len(ARTICLE_LEADS)))
     starts = given + [encoder.ids(next(leads)) for _ in range(more)]
-    prompts = [
-        (turns.before_first_question + encoder.ids(prompt) + turns.before_answer, most)
-        for prompt, most in zip(itertools.cycle(LONG_PROMPTS), replies if turns.before_answer else [])
-    ]
-    prompts = [(prompt, most) for prompt, most in prompts if len(prompt) < most]
 
     def write() -> list[Tensor]:
-        rows = [_Row(encoder) for _ in (*starts, *prompts)]
-        readers = [row.reading(start) for row, start in zip(rows, starts, strict=False)]
-        repliers = [
-            row.reply(*each, turns.turn_ends) for row, each in zip(rows[len(starts) :], prompts, strict=True)
-        ]
-        model, generator = load_model(source, runtime, spread=True), torch.Generator().manual_seed(seed)
-        run = partial(_run, model, turns.vocabulary, generator)
+        readers, repliers = [_Row(encoder) for _ in starts], [_Row(encoder) for _ in prompts]
+        run = partial(_run, author.load(), encoder.vocabulary, torch.Generator().manual_seed(seed))
         if readers:
             run(
-                readers,
-                opening + encoder.ids(READING_EXAMPLE),
+                list(map(_Row.reading, readers, starts)),
+                example,
                 READING_TOKENS,
-                "Writing passages and questions",
+                "Writing questions on passages",
             )
-        if repliers:
-            run(repliers, [], max(replies), "Writing long replies")
-        return [torch.tensor(part, dtype=torch.long) for row in rows for part in row.parts]
+        if scripts := [
+            row.reply(*each, set(author.turn_ends)) for row, each in zip(repliers, prompts, strict=True)
+        ]:
+            run(scripts, [], max(most for _, most in prompts), "Writing long replies")
+        return [torch.tensor(part, dtype=torch.long) for row in (*readers, *repliers) for part in row.parts]
 
     if not starts and not prompts:
         return [], []
-    causes = STORED_FORMAT, inputs_of(source, {}), starts, prompts, READING_EXAMPLE, seed, runtime.label
+    causes = STORED_FORMAT, author.identity, starts, prompts, READING_EXAMPLE, seed, author.runtime.label
     parts = (each.tolist() for each in stored("text", causes, write))
-    readings, text = [], encoder.tokenizer.decode
-    for _ in starts:
-        passage, asked = next(parts), [(next(parts), next(parts)) for _ in range(QUESTIONS)]
-        # An answer that is not in the passage, or that is in its question, needs no reading.
-        found = ((text(answer).strip(" .").lower(), question, answer) for question, answer in asked)
-        kept = {
-            said: pair
-            for said, *pair in found
-            if said in text(passage).lower() and said not in text(pair[0]).lower()
-        }
-        readings.append(Reading(passage, [(question, answer) for question, answer in kept.values()]))
+    readings = [
+        _grounded(encoder, next(parts), [(next(parts), next(parts)) for _ in range(QUESTIONS)])
+        for _ in starts
+    ]
     return readings, list(parts)
+
+
+def _grounded(encoder: Encoder, passage: list[int], asked: list[tuple[list[int], list[int]]]) -> Reading:
+    """An answer that is not in the passage, or that is in its question, needs no reading."""
+
+    def words(tokens: list[int]) -> str:
+        return str(encoder.tokenizer.decode(tokens)).strip(" .").lower()
+
+    kept = (
+        each for each in asked if words(each[1]) in words(passage) and words(each[1]) not in words(each[0])
+    )
+    return Reading(passage, list({words(answer): (question, answer) for question, answer in kept}.values()))
 
 
 @shared_heads_read_once()
@@ -163,3 +160,21 @@ def _sent(script: Script, drawn: int) -> int | None:
         return script.send(drawn)
     except StopIteration:
         return None
+
+
+def gap_question(
+    encoder: Encoder, passage: list[int], draw: random.Random
+) -> list[tuple[list[int], list[int]]]:
+    """A small model asks little that its passage answers. This asks for a name, a number or a long word."""
+    sentences = re.split(r"(?<=[.?!])\s+|\n", str(encoder.tokenizer.decode(passage)))
+    found = [
+        each for sentence in sentences for each in re.finditer(ASKED_FOR, sentence) if sentence.count(" ") > 5
+    ]
+    if not found:
+        return []
+    span = draw.choice(found)
+    before, after = (
+        span.string[: span.start()].split()[-9:],
+        span.string[span.end() :].rstrip(".").split()[:7],
+    )
+    return [(encoder.ids(f" {' '.join([*before, 'what', *after])}?"), encoder.ids(f" {span[0]}"))]

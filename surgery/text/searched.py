@@ -1,25 +1,35 @@
 """The documents of a search: running text with facts to copy, and passages with questions on them."""
 
 import itertools
-import re
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.data.encoding import Encoder
 from surgery.data.marked import DATA, GENERATED, KINDS, RECALL, Marked
+from surgery.provenance.inputs import inputs_of
 from surgery.results.evaluation import CHAT
 from surgery.text.batches import Batch
 from surgery.text.documents import Documents
-from surgery.text.readings import PASSAGE_TOKENS, READING_TOKENS, Reading, write_readings
+from surgery.text.forced_tokens import ForcedTokens
+from surgery.text.prompts import LONG_PROMPTS
+from surgery.text.readings import (
+    PASSAGE_TOKENS,
+    READING_TOKENS,
+    Author,
+    Reading,
+    gap_question,
+    write_readings,
+)
 from surgery.text.spec import SearchSpec
 
 FACTS, MOST_QUESTIONS, LONGEST_REPLY = 20, 2, 512
 # What precedes a question and its answer.
 QUESTION_FORMS = ("\n\nQ:", "\nA:"), ("\n\n*", "\n  ->"), ("\n\nQuiz.", "\nSolution.")
-ASKED_FOR = r"(?<= )(?:[A-Z]\w+(?: [A-Z]\w+)*|\d[\d,.]*\d|[a-z]{9,})"
 KINDS_IN_TURN = "prose", "code", "technical"
 
 
@@ -49,9 +59,16 @@ def searched_text(
     given = [take(name, PASSAGE_TOKENS)[1].tolist() for name in ("prose", "technical") * (count // 8)]
     texts = spec.lengths[: -1 : 2 if count else 1]
     lengths = [min(LONGEST_REPLY, length // 4) for length in texts[1:]] if count else []
-    readings, replies = write_readings(
-        source, encoder, given, count - len(given), lengths, spec.seed, runtime
-    )
+    turns = ForcedTokens.read(source, encoder)
+    asked = (turns.before_first_question + encoder.ids(each) + turns.before_answer for each in LONG_PROMPTS)
+    prompts = [
+        pair
+        for pair in zip(itertools.cycle(asked), lengths)
+        if turns.before_answer and len(pair[0]) < pair[1]
+    ]
+    load = partial(load_model, source, runtime, spread=True)
+    author = Author(load, inputs_of(source, {}), runtime, encoder, turns.turn_ends)
+    readings, replies = write_readings(author, given, count - len(given), prompts, spec.seed)
 
     names, openings = itertools.cycle(KINDS_IN_TURN), itertools.chain([[]], replies, itertools.repeat([]))
     marked = [
@@ -70,7 +87,7 @@ def _quiz(documents: Documents, readings: list[Reading], length: int) -> Marked:
     tokens, asked, room = list[int](), list[tuple[list[int], list[int]]](), length - 1
     for reading in draw.sample(readings, len(readings)):
         pairs = draw.sample(reading.questions, min(MOST_QUESTIONS, len(reading.questions)))
-        pairs = pairs or _gap_question(documents, reading.passage)
+        pairs = pairs or gap_question(encoder, reading.passage, draw)
         pairs = [(asking + question + answering, answer) for question, answer in pairs]
         if (size := len(reading.passage + gap) + sum(len(part) for pair in pairs for part in pair)) <= room:
             tokens, asked, room = tokens + reading.passage + gap, asked + pairs, room - size
@@ -80,20 +97,3 @@ def _quiz(documents: Documents, readings: list[Reading], length: int) -> Marked:
         tokens += question + answer
         kinds += [-1] * len(question) + [KINDS.index(RECALL)] * len(answer)
     return Marked(encoder.with_bos(torch.tensor([tokens]))[0], torch.tensor(kinds))
-
-
-def _gap_question(documents: Documents, passage: list[int]) -> list[tuple[list[int], list[int]]]:
-    """A small model asks little that its passage answers. This asks for a name, a number or a long word."""
-    encoder = documents.encoder
-    sentences = re.split(r"(?<=[.?!])\s+|\n", str(encoder.tokenizer.decode(passage)))
-    found = [
-        each for sentence in sentences for each in re.finditer(ASKED_FOR, sentence) if sentence.count(" ") > 5
-    ]
-    if not found:
-        return []
-    span = documents.draw.choice(found)
-    before, after = (
-        span.string[: span.start()].split()[-9:],
-        span.string[span.end() :].rstrip(".").split()[:7],
-    )
-    return [(encoder.ids(f" {' '.join([*before, 'what', *after])}?"), encoder.ids(f" {span[0]}"))]

@@ -14,4 +14,4 @@ class Latent(Transform):
         from surgery.methods.latent import fit_latent
         from surgery.methods.layer import Replacement
 
-        return Replacement(fit_latent(*layer.for_solving, shape, layer.cache_bits))
+        return Replacement(fit_latent(*layer.for_solving, shape, layer.cache.bits if layer.cache else None))

@@ -33,7 +33,7 @@ def convert_attention(layer: "Layer", shape: LayerShape, method: str | None) -> 
         new = Replacement(layer.weights)  # the converted model may store them in another layout
     else:
         new = TRANSFORMS[type(shape)].apply(layer, shape, method)
-    if not layer.cache_bits:
+    if not layer.cache:
         return new
     from surgery.methods.balancing import balanced  # pooling never waits for its imports
 

@@ -8,11 +8,11 @@ from surgery.checkpoint.source import Source
 from surgery.checkpoint.tokenizer import load_tokenizer
 from surgery.common.runtime import Runtime
 from surgery.data.marked import KINDS
-from surgery.inference.decoding import advance
+from surgery.inference.decoding import advance, draw_tokens
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.settings.convert import ConvertSettings
 from surgery.text.fitting import FitText
-from surgery.text.generated import draw_tokens, with_quotes
+from surgery.text.generated import with_quotes
 from surgery.text.prompts import PROMPTS
 from tests import tiny
 

@@ -1,5 +1,6 @@
 """What is said of the engines, checked without them."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from surgery.architecture.model import Architecture
 from surgery.cli import main
 from surgery.common.units import parse_bytes
 from surgery.conversion.planning import checked_request
+from surgery.engines.base import Serving
 from surgery.engines.registry import ENGINES
 from surgery.plans.request import resolve
 from surgery.settings.convert import ConvertSettings
@@ -55,7 +57,7 @@ def test_the_run_and_the_card_give_commands_that_serve_it(llama, text, out):
     )
     export, serve = (shlex.split(command, comments=True) for command in result.serve["vllm"])
     main(export[1:], standalone_mode=False)
-    assert serve == ["vllm", "serve", f"{out}-stock", "--max-model-len", "64"]
+    assert serve == ["vllm", "serve", f"{out}-stock", "--max-model-len", "64", "--dtype", "bfloat16"]
     assert "vllm serve MODEL --max-model-len 64" in Path(serve[2], "README.md").read_text("utf-8")
     assert "llama-server -m MODEL-gguf/MODEL-F32.gguf" in (out / "README.md").read_text("utf-8")
     assert result.after.engine_cache_bytes / result.before.engine_cache_bytes == (64 + 32) / 128
@@ -64,6 +66,81 @@ def test_the_run_and_the_card_give_commands_that_serve_it(llama, text, out):
 def test_inspect_counts_the_sequences_that_fit(llama):
     found = surgery.inspect(llama, gpu_memory="1MiB")
     weights = 4 * tiny.load(llama).num_parameters()
-    assert found.current.sequences_that_fit == int((0.9 * 2**20 - weights) / found.current.cache_bytes) > 0
+    assert found.current.sequences_that_fit == int((2**20 - weights) / found.current.cache_bytes) > 0
     assert found.options[-1].sequences_that_fit >= 4 * found.current.sequences_that_fit
     assert parse_bytes("80G") == parse_bytes("80 GB") == 80 * 2**30
+
+
+EIGHT_B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
+EIGHT_B |= {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 2**17,
+    "dtype": "bfloat16",
+    "vocab_size": 128_256,
+}
+
+
+def on_paper(**changes):
+    (folder := Path("paper")).mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(EIGHT_B | changes))
+    return folder
+
+
+def test_inspect_plans_budgets_and_rounded_caches_from_the_config_alone():
+    def fitting(**changes):
+        found = surgery.inspect(on_paper(**changes), engine="vllm", gpu_memory="80G", context="32k")
+        return {(each.max_cache, each.cache_dtype): each.sequences_that_fit for each in found.on_paper}
+
+    fit = fitting()
+    assert fit[None, None] == 16 and fit[None, "fp8"] == 32 and len(fit) == 12
+    assert 64 <= fit[0.25, None] <= 70 and fit[0.25, "fp8"] >= 2 * fit[0.25, None]
+    assert fitting(quantization_config={"quant_method": "fp8"})[None, None] == 17
+
+
+def command(engine, config=None, **settings):
+    request = checked_request(
+        Architecture.read("model", EIGHT_B | (config or {})),
+        ConvertSettings.build(settings | {"engine": engine}),
+    )
+    cache = request.settings.cache
+    return request.engine.commands(request.converted, "model", Serving(8192, cache and cache.name))[-1]
+
+
+@pytest.mark.parametrize(
+    ("engine", "config", "settings", "words"),
+    [
+        (
+            "vllm",
+            {"dtype": "float16"},
+            {"window_layers": "0"},
+            "--dtype bfloat16 --max-num-batched-tokens 2048",
+        ),
+        ("vllm", {}, {"window_layers": "0"}, "add --kv-cache-dtype int8_per_token_head"),
+        ("vllm", {"num_attention_heads": 128}, {"window_layers": "0"}, "--attention-backend TRITON_ATTN"),
+        ("vllm", {}, {"max_cache": 0.1, "cache_dtype": "q4_0"}, "--kv-cache-dtype int4_per_token_head"),
+        ("llama.cpp", {}, {"max_cache": 0.5}, "-np 4 -c 32768 --ctx-checkpoints 2 --cache-ram 0"),
+        ("llama.cpp", {}, {"max_cache": 0.3, "cache_dtype": "q8_0"}, "-ctk q8_0 -ctv q8_0"),
+    ],
+)
+def test_a_command_has_the_flags_that_its_engine_needs(engine, config, settings, words):
+    assert words in command(engine, config, **settings)
+
+
+@pytest.mark.parametrize(
+    ("engine", "config", "settings"),
+    [
+        ("vllm", {}, {"latent_dim": 512, "cache_dtype": "int8_per_token_head"}),
+        ("llama.cpp", {}, {"latent_dim": 96, "cache_dtype": "q4_0"}),
+        ("llama.cpp", {"head_dim": 80}, {"groups": 4, "method": "fit", "cache_dtype": "q8_0"}),
+    ],
+)
+def test_a_cache_that_the_engine_cannot_keep_is_refused(engine, config, settings):
+    with pytest.raises(surgery.SurgeryError, match="cannot keep this model's cache"):
+        command(engine, config, **settings)
+
+
+def test_a_dry_run_estimates_for_a_gpu_that_is_absent_and_invents_no_plan(llama, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    result = surgery.convert(llama, max_cache="60%", device="cuda", dry_run=True)
+    assert result.estimate.device == "cuda" and result.estimate.seconds > 0 and not result.after.layers

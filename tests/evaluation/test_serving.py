@@ -1,18 +1,20 @@
 from pathlib import Path
 from unittest.mock import Mock
 
+import gguf
 import pytest
 import torch
 from torch.testing import assert_close
 
 import surgery
 from surgery import SurgeryError
+from surgery.architecture.cache_types import CACHE_TYPES
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
 from surgery.evaluation import loads
 from surgery.inference.decoding import advance, measure_size
-from surgery.inference.rounded_cache import to_fp8, to_q4, to_rotated_q4
+from surgery.inference.rounded_cache import rounded_entries, to_fp8, to_q4
 from tests import tiny
 
 QUICK = {"seq_len": 32, "windows": 2, "recall": False, "dtype": "float32"}
@@ -51,23 +53,30 @@ def test_what_is_cached_is_what_fp8_can_hold(converted):
     assert 0 < (rounded - exact).abs().max() < exact.abs().max() / 4
 
 
-def test_rounding_keeps_values_beyond_the_range_of_fp8():
-    values = torch.tensor([-5000.0, 3.0, 0.0])
-    assert_close(to_fp8(values), values, rtol=1 / 16, atol=0)
+def test_fp8_saturates_as_it_does_with_the_engines_scale_of_one():
+    assert to_fp8(torch.tensor([-5000.0, 3.1, 0.0])).tolist() == [-448, 3, 0]
 
 
-def test_four_bits_give_sixteen_steps_a_block_and_a_rotation_spreads_an_outlier():
-    keys = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
-    assert max(len(block.unique()) for block in to_q4(keys).view(-1, 32)) == 16
-    assert to_q4(torch.tensor([8.0, -7.9, 0.4, 3.3] * 8 + [0.0] * 32))[[0, 1, 2, 3, 40]].tolist() == [
-        8,
-        -7,
-        0,
-        3,
-        0,
-    ]
+def test_q4_0_has_sixteen_steps_a_block_and_is_rotated_only_where_llama_cpp_rotates():
+    keys, kind = torch.randn(200, 64, generator=torch.Generator().manual_seed(0)), CACHE_TYPES["q4_0"]
+    assert to_q4(torch.tensor([8.0, -7.9, 0.4, 3.3])).tolist() == [8, -7, 0, 3]
     keys[:, ::32] += 20
-    assert (to_rotated_q4(keys) - keys).norm() < 0.6 * (to_q4(keys) - keys).norm()
+    plain = rounded_entries(keys, kind, is_latent=True)
+    assert max(len(block.unique()) for block in plain.view(-1, 32)) <= 16
+    assert_close(rounded_entries(keys[:, :32], kind), plain[:, :32])
+    assert (rounded_entries(keys, kind) - keys).norm() < 0.6 * (plain - keys).norm()
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_ggmls_caches_round_as_its_own_package_does(name):
+    keys, kind = (
+        torch.randn(50, 96, generator=torch.Generator().manual_seed(0)),
+        gguf.GGMLQuantizationType[name.upper()],
+    )
+    stored = gguf.quantize(keys.numpy(), kind)
+    ours, theirs = rounded_entries(keys, CACHE_TYPES[name]), torch.tensor(gguf.dequantize(stored, kind))
+    assert (ours - theirs).norm() < 0.1 * (ours - keys).norm()  # it keeps each scale in 16 bits
+    assert stored.nbytes == 2 * keys.numel() * CACHE_TYPES[name].share(96)
 
 
 def test_the_timed_cache_gives_the_logits_of_the_usual_one(converted):

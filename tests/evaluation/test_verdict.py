@@ -15,7 +15,7 @@ from surgery.evaluation import evaluator
 from surgery.evaluation.comparison import change, share_change
 from surgery.evaluation.subject import head_inputs
 from surgery.evaluation.verdict import judged
-from surgery.results.evaluation import Evaluation, Interval, Measurements, RecallKept, Rival
+from surgery.results.evaluation import Chat, Evaluation, Interval, Measurements, RecallKept, Rival
 from surgery.settings.measuring import Limits
 from tests import tiny
 
@@ -98,9 +98,9 @@ def test_a_baselines_results_are_reused_until_its_weights_change(out, monkeypatc
 
 @pytest.fixture(scope="module")
 def clean():
-    model = Measurements("model", 1.0, 1, 1, 0)
+    model = Measurements("model", 1.0, 1, 1, 0, chat=Chat(16, 1, 0))
     blank = Evaluation(model, "text", 32, 1, "float32", baseline=model, kl=0.0)
-    return replace(blank, context=4096, cache_share=0.5, kl_intervals={"code": Interval(0.05, 0.04, 0.06)})
+    return replace(blank, context=4096, cache_share=0.5, kl_intervals={"code": Interval(0.04, 0.03, 0.048)})
 
 
 def recalling(*share):
@@ -115,11 +115,11 @@ def looping(*more):
     ("changes", "limits", "decision", "reason"),
     [
         ({}, {}, "ship", "under the limit"),
-        ({}, {"max_kl": 0.055}, "borderline", "0.050 on code"),
-        ({}, {"max_kl": 0.045}, "do not ship", "0.050 on code"),
-        ({"kl_intervals": {"code": Interval(0.11, 0.09, 0.13)}}, {}, "borderline", "error bars"),
+        ({}, {"max_kl": 0.045}, "borderline", "0.040 on code"),
+        ({}, {"max_kl": 0.035}, "do not ship", "0.040 on code"),
+        ({"kl_intervals": {"code": Interval(0.06, 0.04, 0.08)}}, {}, "borderline", "error bars"),
         (recalling(0.5, 0.3, 0.7), {}, "do not ship", "recall over the long context of 4,096 tokens is 50%"),
-        (recalling(0.7, 0.5, 0.9), {}, "borderline", "recall"),
+        (recalling(0.9, 0.8, 1.0), {}, "borderline", "recall"),
         (recalling(0.7, 0.5, 0.9), {"min_recall": "75%"}, "do not ship", "recall"),
         (recalling(0.7, 0.5, 0.9), {"min_recall": 0.4}, "ship", "recall"),
         (looping(0.3, 0.1, 0.5), {}, "do not ship", "30% of its chat replies loop"),
@@ -132,7 +132,7 @@ def test_the_gravest_finding_decides_and_comes_first(clean, changes, limits, dec
 
 
 @pytest.mark.parametrize(
-    ("share", "kl", "named"), [(0.28, 0.04, True), (0.28, 0.06, False), (0.6, 0.01, False)]
+    ("share", "kl", "named"), [(0.28, 0.03, True), (0.28, 0.06, False), (0.6, 0.01, False)]
 )
 def test_a_rival_that_is_smaller_and_better_is_named(clean, share, kl, named):
     result = judged(replace(clean, rivals=[Rival("baseline", 4, 0, share, kl, {}, None)]), Limits.build({}))
@@ -142,7 +142,7 @@ def test_a_rival_that_is_smaller_and_better_is_named(clean, share, kl, named):
 def test_error_bars_have_the_width_that_theory_gives_and_use_the_pairing():
     theirs = torch.randn(400, generator=torch.Generator().manual_seed(0))
     found = change(theirs, torch.zeros(400))
-    assert found.high - found.low == pytest.approx(2 * 1.96 * theirs.std().item() / 20, rel=0.1)
+    assert found.high - found.low == pytest.approx(2 * 2.59 * theirs.std().item() / 20, rel=0.01)
     assert vars(change(theirs + 1, theirs)) == pytest.approx({"value": 1, "low": 1, "high": 1})
 
 
@@ -154,7 +154,7 @@ def test_dry_runs_and_refusals_read_no_weights_and_write_nothing(gpt2, out):
     whole, quick = (
         surgery.eval(out, baseline=gpt2, quick=q, dry_run=True, output="r") for q in (False, True)
     )
-    assert whole.tokens > 3 * quick.tokens > 0 < whole.estimate.seconds
+    assert whole.tokens > 2 * quick.tokens > 0 < whole.estimate.seconds
     assert "Would evaluate" in invoke("eval", out, "--dry-run").stdout
     assert "Would write" in invoke("export", out, "--dry-run").stdout
     with pytest.raises(SurgeryError, match="fewer than --context 1024"):

@@ -242,7 +242,10 @@ def test_every_family_is_planned(family, text, out):
 
 def test_a_sweep_shows_planned_points_at_their_real_size_and_skips_needless_ones(model, text, out):
     names = [
-        p.name for p in surgery.sweep(model, max_cache="20%", engine="transformers", fp8=False, dry_run=True, output=out).points
+        p.name
+        for p in surgery.sweep(
+            model, max_cache="20%", engine="transformers", fp8=False, dry_run=True, output=out
+        ).points
     ]
     assert {"plan 20%", "plan 12.5%"} <= set(names)
     assert not [name for name in names if "mean" in name or "50%" in name]
@@ -250,7 +253,15 @@ def test_a_sweep_shows_planned_points_at_their_real_size_and_skips_needless_ones
     (recipe := out.with_name("sweep.yaml")).write_text("grid: {max_cache: [0.5, 0.25]}")
     kept = out.with_name("kept")
     sweep = surgery.sweep(
-        model, engine="transformers", recipe=recipe, data=text, quick=True, fp8=False, keep_models=kept, output=out, **FIT
+        model,
+        engine="transformers",
+        recipe=recipe,
+        data=text,
+        quick=True,
+        fp8=False,
+        keep_models=kept,
+        output=out,
+        **FIT,
     )
     for point, folder in zip(sweep.points, ("model-plan-50", "model-plan-25"), strict=True):
         assert point.cache_share == pytest.approx(live_share(kept / folder, model), abs=0.01)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn import functional as F
 from torch.testing import assert_close
 
 import surgery
@@ -83,8 +82,6 @@ def test_a_summary_that_follows_the_query_beats_a_constant_one():
         (unseen.attended(Reach(8, summary=each)) - unseen.attended()).norm() for each in (fitted, constant)
     ]
     assert errors[0] < 0.5 * errors[1]
-
-
 
 
 def menu_of(layers, heads, kv_heads, **settings):

@@ -59,6 +59,7 @@ class Qwen(ExportTarget):
             "linear_num_value_heads": shape.states,
             "linear_key_head_dim": shape.key_dim,
             "linear_value_head_dim": shape.value_dim,
+            "mamba_ssm_dtype": "float32",  # or vLLM would keep the state in 16 bits
         }
 
     def outside_blocks(self, tensors: Tensors) -> Tensors:

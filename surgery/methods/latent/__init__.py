@@ -15,7 +15,6 @@ from surgery.modeling.latent_shape import LATENT_GAIN, ROPE_FREQUENCIES, LatentS
 
 # One attempt for each: how much keys count beside values, as a multiple of what a quadratic predicts.
 KEY_WEIGHTS = (1.0, 4.0, 16.0)
-ROUGH_KEY_WEIGHT, ROUGH_ROUNDS = 4.0, 2
 # By bits: the variance that rounding adds, over the mean square of what is cached. FP8's is too small to fit
 # for, and each of its numbers has its own scale.
 NOISE: dict[int | None, float] = {4: 0.01}

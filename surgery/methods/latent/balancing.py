@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from surgery.architecture.cache_types import GGML_BLOCK
 from surgery.architecture.weights import AttentionWeights
-from surgery.inference.rounded_cache import Q4_BLOCK
 from surgery.methods.latent.compression import Compressed
 from surgery.methods.latent.rotary import TINY, SplitKeys
 from surgery.methods.statistics import AttentionStatistics
@@ -33,7 +33,7 @@ def balanced_latent(
     by_values = statistics.value_energy @ _energy(latent.values.mT, weights.output_metric())
     by_keys = _head_weights(statistics) @ _energy(latent.keys.mT, statistics.query_moment)
     read, cached = by_values + KEY_WEIGHT * by_keys, _energy(latent.down, statistics.input_moment)
-    scale, blocks = _scale(read, cached), math.ceil(shape.latent_dim / Q4_BLOCK)
+    scale, blocks = _scale(read, cached), math.ceil(shape.latent_dim / GGML_BLOCK)
     if shape.normed:  # the norm needs its inputs as they are
         latent = replace(latent, gain=scale)
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from surgery.architecture.cache_size import SERVED_IN
+from surgery.architecture.cache_types import FP8
 from surgery.checkpoint.output import Output, default_output
 from surgery.checkpoint.source import Source
 from surgery.common.progress import say
@@ -104,9 +105,9 @@ def plan_sweep(flags: dict[str, Any]) -> SweepJob:
         teacher = training.teacher or source.name  # a source that is itself an output has an older one
         training = training.override(**flags | {"tokens": flags["uptrain_tokens"], "teacher": teacher})
     scoring = recipe.eval.override(
-        **flags | {"data": flags["eval_data"], "baseline": source.name, "record": False}
+        **flags | {"data": flags["eval_data"], "baseline": source.name, "record": False, "max_time": None}
     )
-    if scoring.cache_bits:
+    if scoring.cache_dtype:
         raise SurgeryError("A sweep scores every point with and without an FP8 cache. Leave out cache_dtype.")
     context = source.architecture.context(scoring.context)
     # The limits choose a point, and shape none.
@@ -162,8 +163,8 @@ def _needless(request: Request, budget: SweepSettings, trains: bool) -> str | No
     model, settings = request.source, request.settings
     if not (settings.calibrates or trains or model.family.encoder_decoder):
         return "without training, pooling ruins a model."
-    bits = 8 if budget.fp8 and not model.family.encoder_decoder else None
-    held = request.converted.cache_size(SERVED_IN).rounded(bits).at(request.context)
+    rounding = FP8.share(model.head_dim) if budget.fp8 and not model.family.encoder_decoder else 1
+    held = request.converted.cache_size(SERVED_IN).scaled(rounding).at(request.context)
     share = held / model.cache_size(SERVED_IN).at(request.context)
     return f"it keeps at least {share:.0%} of the cache." if share > (budget.max_cache or math.inf) else None
 

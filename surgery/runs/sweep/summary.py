@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from surgery.architecture.cache_size import SERVED_IN
+from surgery.architecture.cache_types import FP8
 from surgery.architecture.model import Architecture
 from surgery.evaluation.verdict import GRAVITY, judged
 from surgery.plans.request import resolve
@@ -18,7 +19,7 @@ Outcome = tuple[Candidate, Finished | str]  # a string says why it failed
 
 
 def unmeasured(job: SweepJob, name: str, command: str | None, model: Architecture, fp8_cache: bool) -> Point:
-    held = model.cache_size(SERVED_IN).rounded(8 if fp8_cache else None).at(job.context)
+    held = model.cache_size(SERVED_IN).scaled(FP8.share(1) if fp8_cache else 1).at(job.context)
     whole = job.source.architecture.cache_size(SERVED_IN).at(job.context)
     return Point(name, command, fp8_cache, held, held / whole)
 
