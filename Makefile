@@ -7,11 +7,12 @@ BATTERY := tests/battery tests/test_t5.py tests/released/test_checkpoints.py tes
 PYTEST := OTHER_TRANSFORMERS=$(OLDEST) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
 VLLM ?= $(abspath $(VENV))/vllm
+TOOLS := $(abspath $(VENV))/tools
 PRETEND := $(abspath $(VENV))/libpretend.so
 CUDA_ONLY := extra ==|^(torch|pynv|flashinfer|apache-tvm|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming)
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: ready test test-all test-oldest test-pretend lint test-slow test-engines test-gguf demo format
+.PHONY: ready test test-all test-oldest test-pretend lint test-slow test-engines test-gguf test-tools demo format
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -39,6 +40,13 @@ $(VLLM)/.ready: | $(READY)
 	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.36.0
 	sed -n 's/^Requires-Dist: //p' $(VLLM)/lib/*/site-packages/vllm-*/METADATA | grep -viE '$(CUDA_ONLY)' > $(VLLM)/needs.txt
 	$(VLLM)/bin/pip install --quiet --constraint constraints.txt --requirement $(VLLM)/needs.txt
+	touch $@
+
+# What users run after a conversion. llm-compressor pins an older transformers, so they get their own.
+$(TOOLS)/.ready: | $(READY)
+	$(PYTHON) -m venv $(TOOLS)
+	echo $(abspath $(VENV))/lib/*/site-packages > $$(echo $(TOOLS)/lib/*/site-packages)/project.pth
+	$(TOOLS)/bin/pip install --quiet --no-warn-conflicts llmcompressor==0.15.* trl bitsandbytes mistral-common
 	touch $@
 
 # Each of these uses one core, so CI makes them side by side.
@@ -75,6 +83,9 @@ test-engines: test-gguf $(VLLM)/.ready
 
 test-gguf: $(READY) $(LLAMA_CPP)/build/bin/scores
 	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest -q -m slow tests/engines/test_llama_cpp.py
+
+test-tools: $(TOOLS)/.ready
+	$(TOOLS)/bin/python -m pytest -q -m slow tests/test_next_tools.py
 
 format: $(READY)
 	$(BIN)/ruff format .

@@ -1,5 +1,5 @@
 format_version: 1
-description: Plan each layer's shape for a quarter of the cache, and compare with the source.
+description: Give windows to the heads that need no more, for a quarter of the cache, and compare with the source.
 stages:
   - convert:
       max_cache: 25%

@@ -99,7 +99,7 @@ def test_max_kl_fails_without_a_verdict_and_the_same_command_goes_on(llama, text
     weights = tiny.contents(out)["model.safetensors"]
     monkeypatch.setattr("surgery.conversion.fitting.fit", None)
     result = surgery.convert(llama, **job)
-    assert result.evaluation.verdict and result.plan.layers and result.calibration.layers
+    assert result.evaluation.verdict and result.plan.layers and result.calibration.tokens
     assert tiny.contents(out)["model.safetensors"] == weights
     with pytest.raises(SurgeryError, match="already exists"):
         surgery.convert(llama, **job)

@@ -71,11 +71,16 @@ def _fault(config: dict[str, Any], family: Family) -> str | None:
 
 
 def obstacle_to_converting(name: str, config: dict[str, Any]) -> str | None:
-    """A checkpoint of our own is refused instead, since nothing else can read it."""
+    """A damaged checkpoint of our own is refused instead, since nothing else can read it."""
     try:
         family_of(name, config)
     except SurgeryError as refusal:
-        if str(config.get("model_type")).startswith(BUNDLED_PREFIX):
+        if str(config.get("model_type")).startswith(BUNDLED_PREFIX) and not str(refusal).endswith(QUANTISED):
             raise
         return str(refusal)
     return None
+
+
+def unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in QUANTISATION_KEYS}
+    return {key: unquantised(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -29,12 +29,16 @@ def placement(parameters: Callable[[], int], runtime: Runtime) -> Any:
 
 
 def load_model(source: Source, runtime: Runtime, spread: bool = False) -> PreTrainedModel:
-    TensorReader(source)  # downloads the weights, and explains a damaged checkpoint
-    model = source.architecture
+    model, config = source.architecture, model_config(source.architecture)
+    if quantisation := source.config.get("quantization_config"):  # which only `eval` takes
+        source.weight_files()
+        config.quantization_config = quantisation
+    else:
+        TensorReader(source)  # downloads the weights, and explains a damaged checkpoint
     return load_checked(
         model_class(model),
         source,
-        config=model_config(model),
+        config=config,
         attn_implementation=model.attention_kernel,
         dtype=runtime.dtype,
         device_map=placement(lambda: sum(count_parameters(model)), runtime) if spread else runtime.device,

@@ -93,6 +93,7 @@ class TensorReader:
         family = self.architecture.family
         if family.wrapper:
             return _with_prefix(key, self._prefixes)
+        key = key.replace("model.language_model.", "model.")  # as transformers saves Qwen3.5's text model
         root, prefix = key.partition(".")[0], family.base.partition(".")[0]
         if root == "lm_head":
             return family.head + key.removeprefix(root)

@@ -12,6 +12,8 @@ from surgery.checkpoint.trust import TRUSTED
 from surgery.common.json_yaml import read_json
 from surgery.errors import SurgeryError, first_line
 
+PROCESSOR_TEMPLATE = "chat_template.json"
+
 
 def any_config(source: Checkpoint) -> PreTrainedConfig:
     """Of a model of any family. Its own code runs only if transformers has none for it, and it is trusted."""
@@ -62,11 +64,15 @@ def load_tokenizer(source: Checkpoint) -> PreTrainedTokenizerBase:
     config = any_config(source)
     try:
         with quiet_transformers():
-            return AutoTokenizer.from_pretrained(
-                source.folder, config=config, trust_remote_code=trusted and bool(code)
+            # Where mistral-common is installed, it would take over, and it has no chat template.
+            tokenizer = AutoTokenizer.from_pretrained(
+                source.folder, config=config, trust_remote_code=trusted and bool(code), mistral_format=False
             )
     except (OSError, ValueError, ImportError) as error:
         raise SurgeryError(f"The tokenizer of {source.name} does not load: {first_line(error)}") from error
+    if not tokenizer.chat_template and (path := source.folder / PROCESSOR_TEMPLATE).is_file():
+        tokenizer.chat_template = read_json(path).get("chat_template")
+    return tokenizer
 
 
 def require_same_vocabulary(model: Checkpoint, other: Checkpoint | None, flag: str) -> None:

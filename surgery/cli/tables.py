@@ -77,7 +77,7 @@ def _conversion(result: Conversion, suggest_eval: bool = True) -> None:
         line(f"Its stock {result.exported.model_type} form is in {result.exported.output}.")
     elif result.export and result.export.model_type:
         line(f"`surgery export` can rewrite it as stock {result.export.model_type}.")
-    elif result.export and not result.serve:
+    elif result.export and not (result.serve and result.plan):
         line(f"It does not export to a stock architecture. {result.export.obstacle}")
     if result.plan:
         _planning(result.plan)

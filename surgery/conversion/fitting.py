@@ -20,6 +20,7 @@ from surgery.methods.fitted_summary import stored_summary
 from surgery.methods.layer import Layer, Replacement
 from surgery.modeling.window_shape import WindowShape
 from surgery.planner import goals, outcome
+from surgery.planner.allocation import Choice
 from surgery.planner.menu import Menu
 from surgery.planner.search import Search
 from surgery.plans.request import Request, resolve
@@ -76,16 +77,15 @@ def fit(
 def _searched(search: Search, job: ConvertJob, saved: FitProgress, deadline: float) -> HeldOutScores:
     """It leaves what it found in `saved`."""
     settings, request = job.settings, job.request
-    goal = (
-        goals.layers_numbering(len(request.chosen_layers))
-        if request.candidates
-        else goals.as_given(search.menu)
-    )
     if settings.has_budget:
-        goal = goals.within_kl if settings.max_kl else goals.within_budget
-    choice = search.run(
-        goal, job.output.unfinished, deadline, ranks=settings.has_budget or bool(request.candidates)
-    )
+        choice = search.run(goals.within_kl if settings.max_kl else goals.within_budget, deadline)
+    elif request.candidates:
+        choice = search.run(goals.layers_numbering(len(request.chosen_layers)), deadline)
+    else:
+        shapes = request.converted.layers_of(WindowShape).items()
+        choice = Choice(
+            frozenset((n, head) for n, shape in shapes for head in shape.groups[0].heads), search.menu.window
+        )
     if settings.max_kl and (kl := search.estimated_kl(choice, search.costs)) > settings.max_kl:
         raise SurgeryError(
             f"No plan for {job.source.name} stays within a KL of {settings.max_kl:g}. The least is about "
@@ -102,7 +102,7 @@ def _searched(search: Search, job: ConvertJob, saved: FitProgress, deadline: flo
 
 def _summaries(search: Search, converted: Architecture, reader: TensorReader) -> NewTensors:
     """Attention's own tensors keep their values, though the converted model may lay them out otherwise."""
-    model, summaries = reader.architecture, search.summaries
+    model = reader.architecture
 
     def new_tensors(index: int | None) -> dict[str, torch.Tensor]:
         if index is None or not model.shapes[index].convertible:
@@ -112,7 +112,7 @@ def _summaries(search: Search, converted: Architecture, reader: TensorReader) ->
             converted.shapes[index],
         )
         beside = (
-            stored_summary(summaries.of(index, shape.window), shape, model)
+            stored_summary(search.scorer.summary(index, shape.window), shape, model)
             if isinstance(shape, WindowShape)
             else {}
         )

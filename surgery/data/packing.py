@@ -12,6 +12,7 @@ from surgery.data.encoding import Encoder
 from surgery.data.rows import Conversation, Document, Item, Omissions, Pair
 from surgery.data.sequences import Sequences, first_fit, interleaved_order
 from surgery.data.templates import render
+from surgery.errors import SurgeryError
 
 PASSAGE_CHARACTERS = 2**14
 PLACEHOLDER = "\ue000"  # a private-use character, which no template writes
@@ -99,7 +100,13 @@ class Packer:
         """
         tokenizer, messages = self.encoder.tokenizer, list(conversation.messages)
         messages[index] = {"role": "assistant", "content": PLACEHOLDER}
-        without = render(tokenizer, replace(conversation, messages=messages))
+        try:
+            without = render(tokenizer, replace(conversation, messages=messages))
+        except SurgeryError:  # a later turn needs this one's tool call, so both are rendered without those
+            text, without = (
+                render(tokenizer, replace(conversation, messages=each[: index + 1]))
+                for each in (conversation.messages, messages)
+            )
         if without == text:  # the template drops it
             return slice(0)
         start = _shared_start(text, without)

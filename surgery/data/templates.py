@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +15,7 @@ from surgery.errors import SurgeryError, first_line
 
 # Some templates print today's date, which would change a run's tokens from one day to the next.
 FIXED_DATE = datetime(2025, 1, 1)
+TURN = "@turn@"  # stands for what a turn says
 REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
 
 
@@ -25,13 +27,32 @@ def render(tokenizer: PreTrainedTokenizerBase, conversation: Conversation, **mor
     options = conversation.options | more | {"tokenize": False}
     try:
         options["chat_template"] = _with_fixed_date(tokenizer.get_chat_template(tools=options.get("tools")))
-        return str(tokenizer.apply_chat_template(conversation.messages, **options))
+        wants_parts = _wants_parts(tokenizer, options["chat_template"])
+        messages = list(map(_in_parts, conversation.messages)) if wants_parts else conversation.messages
+        return str(tokenizer.apply_chat_template(messages, **options))
     except Exception as error:  # a template is a program, and can raise anything
         roles = ", ".join(message["role"] for message in conversation.messages[:8])
         raise SurgeryError(
             f"The model's chat template fails on {conversation.where()}: {first_line(error)}\n"
             f"Its turns are {roles}. Change the conversation to suit the template."
         ) from error
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+@lru_cache(8)
+def _wants_parts(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
+    """Whether it shows a turn only if its content is a list of typed parts, as a processor's may."""
+
+    def shows(message: dict[str, Any]) -> bool:
+        with suppress(Exception):
+            return TURN in tokenizer.apply_chat_template([message], chat_template=template, tokenize=False)
+        return False
+
+    message = {"role": "user", "content": TURN}
+    return not shows(message) and shows(_in_parts(message))
 
 
 def _with_fixed_date(template: str) -> str:

@@ -17,7 +17,7 @@ from surgery.inference.decoding import greedy, stop_tokens
 from surgery.inference.quality import mean
 from surgery.results.evaluation import CHAT, LONG_REPLIES, Chat
 
-LONGEST_REPLY = 192
+LONGEST_REPLY, LONGEST_THOUGHT = 192, 8192
 # A reply loops if most runs of this many tokens, in its second half, have come before.
 LOOP_RUN, LOOP_SHARE = 4, 0.75
 # Each has a short answer, so that a sound model ends its turn.
@@ -124,6 +124,12 @@ class Replies:
             "ended": torch.tensor([float(reply[-1] in self.stops) for reply in self.tokens]),
             "looped": torch.tensor([float(loops(reply)) for reply in self.tokens]),
         }
+
+    def with_more_room(self, context: int) -> ChatProbe | None:
+        """If most were cut off in good order, as a reasoning model's are in its thoughts."""
+        probe, (ended, looped) = self.probe, map(mean, self.outcomes.values())
+        room = min(4 * probe.room, LONGEST_THOUGHT, context - max(map(len, probe.prompts)) - PAST_WINDOW // 4)
+        return replace(probe, room=room) if ended < 1 / 4 and looped < 1 / 2 and room > probe.room else None
 
     def summary(self) -> Chat:
         first = str(self.probe.tokenizer.decode(self.tokens[0], skip_special_tokens=True))

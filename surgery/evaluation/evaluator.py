@@ -161,7 +161,9 @@ class Evaluator:
                 return list(map(torch.tensor, probe.replies(model, subject.name).tokens))
 
             rows = stored("baselines", (identity, probe.prompts, probe.room, stops), generate)
-            return Replies(probe, [row.tolist() for row in rows], stops)
+            found = Replies(probe, [row.tolist() for row in rows], stops)
+            longer = None if self.settings.quick else found.with_more_room(self.context)
+            return replies_to(longer) if longer else found
 
         replies = list(map(replies_to, self.chats))
         sequences = self._with_replies(replies)
@@ -192,7 +194,8 @@ class Evaluator:
     def _outputs(self, subject: Subject, baseline: Baseline | None, cache: CacheType | None) -> ModelOutputs:
         model = self._load(subject)
         with rounded_cache(subject.caching_modules(model), cache):
-            replies = [probe.replies(model, subject.name) for probe in self.chats]
+            probes = [each.probe for each in baseline.outputs.replies] if baseline else self.chats
+            replies = [probe.replies(model, subject.name) for probe in probes]
             sequences = baseline.outputs.sequences if baseline else self._with_replies([])
             hidden = self._states(model, sequences, subject.name)
             itself = self.baseline is not None and self.baseline.files.folder == subject.files.folder

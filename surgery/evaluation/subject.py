@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from surgery.architecture.cache_size import SERVED_IN, CacheSize
 from surgery.architecture.model import Architecture, fit_length, scaled_positions
-from surgery.architecture.supported import NOT_GENERATIVE, obstacle_to_converting
+from surgery.architecture.supported import NOT_GENERATIVE, obstacle_to_converting, unquantised
 from surgery.checkpoint.files import Checkpoint
 from surgery.checkpoint.loading import load_checked, load_model, placement
 from surgery.checkpoint.source import Source
@@ -26,6 +26,7 @@ from surgery.inference.costs import ModelSize
 from surgery.inference.decoding import read_in_chunks
 from surgery.inference.head import Head
 from surgery.inference.model_heads import head_of
+from surgery.modeling.family import BUNDLED_PREFIX
 
 UNLIMITED = 2**30  # the positions of a model that states none
 USUAL_HEAD_DIM = 128
@@ -38,7 +39,12 @@ class Subject:
 
     @classmethod
     def of(cls, files: Checkpoint) -> "Subject":
-        return cls(files if obstacle_to_converting(files.name, files.config) else Source.of(files))
+        """One of ours that was quantised still loads from this package's code."""
+        if not obstacle_to_converting(files.name, files.config):
+            return cls(Source.of(files))
+        if not str(files.config.get("model_type")).startswith(BUNDLED_PREFIX):
+            return cls(files)
+        return cls(replace(Source.of(replace(files, config=unquantised(files.config))), config=files.config))
 
     @property
     def name(self) -> str:
@@ -99,11 +105,11 @@ class Subject:
         return ModelSize(count, count, 0, self.text_config.num_hidden_layers * self.text_config.hidden_size)
 
     def load(self, runtime: Runtime) -> PreTrainedModel:
-        if isinstance(self.files, Source):
-            return load_model(self.files, runtime, spread=True)
-        self.files.weight_files()
-        where = {"dtype": runtime.dtype, "device_map": placement(lambda: self.size().parameters, runtime)}
         try:
+            if isinstance(self.files, Source):
+                return load_model(self.files, runtime, spread=True)
+            self.files.weight_files()
+            where = {"dtype": runtime.dtype, "device_map": placement(lambda: self.size().parameters, runtime)}
             return load_checked(self._loader, self.files, config=self._config, **where, **self._trust)
         except (ImportError, ValueError, OSError) as error:  # as from a quantised model without its library
             raise SurgeryError(f"transformers cannot load {self.name}: {first_line(error)}") from error

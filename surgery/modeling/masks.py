@@ -27,28 +27,32 @@ def supply_masks(reads_mask: bool, base: Any, args: tuple[Any, ...], kwargs: dic
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
     if inputs is None:
         return args, kwargs
-    batch, tokens = inputs.shape[:2]
+    cache = next((kwargs[name] for name in CACHE_NAMES if kwargs.get(name) is not None), None)
+    masks = _masks(reads_mask, inputs, mask, positions, cache)
+    return args, kwargs | {name: masks[place] for place, name in enumerate(("attention_mask", *MASKS))}
+
+
+@torch.fx.wrap  # quantisers trace the model, and cannot follow a branch on a tensor
+def _masks(
+    reads_mask: bool, inputs: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The base model's mask, the real tokens if any are padding, and the starts of packed sequences."""
+    (batch, tokens), real, starts = inputs.shape[:2], None, None
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             raise ValueError(
                 "A model with linear or windowed layers takes only a [batch, tokens] attention_mask."
             )
-        if not (real := mask[:, -tokens:].bool()).all():
-            kwargs = kwargs | {"real_tokens": real}
-    elif static := [kwargs[name] for name in CACHE_NAMES if _is_static(kwargs.get(name))]:
+        real = None if mask[:, -tokens:].all() else mask[:, -tokens:].bool()
+    elif _is_static(cache):
         # Given no mask, transformers would let a single query read the empty slots.
-        length = int(static[0].get_seq_length()) + tokens
-        kwargs = kwargs | {
-            "attention_mask": torch.ones(batch, length, dtype=torch.long, device=inputs.device)
-        }
+        mask = torch.ones(batch, int(cache.get_seq_length()) + tokens, dtype=torch.long, device=inputs.device)
     elif (starts := _sequence_starts(positions)) is not None:
-        kwargs = kwargs | {"sequence_starts": starts.expand(batch, -1)}
+        starts = starts.expand(batch, -1)
     if not reads_mask:
         # A 4-D mask stops transformers from building one of [tokens, context], which nothing would read.
-        kwargs = kwargs | {
-            "attention_mask": torch.ones(batch, 1, 1, 1, dtype=torch.bool, device=inputs.device)
-        }
-    return args, kwargs
+        mask = torch.ones(batch, 1, 1, 1, dtype=torch.bool, device=inputs.device)
+    return mask, real, starts
 
 
 def supply_images(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

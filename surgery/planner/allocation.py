@@ -56,9 +56,9 @@ def _tokens(menu: Menu, layer: int) -> int:
     return min(menu.context, menu.model.sliding_windows[layer] or menu.context)
 
 
-def best_within(menu: Menu, costs: Costs, budget: float, windows: range | None = None) -> Choice | None:
+def best_within(menu: Menu, costs: Costs, budget: float) -> Choice | None:
     """An engine's padding is costly to count, so choices are tried from the best that they could be."""
-    sizes, best, least = windows or menu.windows, None, (True, math.inf)
+    sizes, best, least = menu.windows, None, (True, math.inf)
     for bound, loss, units, most in sorted(_hopes(menu, costs, budget, sizes), key=lambda each: each[0]):
         if (False, bound) >= least:
             break

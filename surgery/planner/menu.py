@@ -34,7 +34,7 @@ class Menu:
 
     @classmethod
     def of(cls, request: "Request") -> "Menu":
-        """For a budget, for a share of the layers, or else for tuning the summaries of given windows."""
+        """For a budget, for a share of the layers, or else for fitting the summaries of given windows."""
         model, settings, engine = request.source, request.settings, request.engine
         if request.candidates:
             return cls(model, settings, request.candidates, engine)

@@ -76,11 +76,10 @@ def _better_rounded(search: Search, choice: Choice, size: int, scores: HeldOutSc
     room, losses = size if search.menu.settings.max_kl else search.menu.budget, {}
     for cache in usual_caches(search.menu.engine.name):
         menu = replace(search.menu, settings=search.menu.settings.override(cache_dtype=cache.name))
-        same = range(choice.window, choice.window + 1)  # which the summaries are tuned for
         other = (
             Choice(frozenset(), choice.window)
             if menu.bytes({}) <= room
-            else best_within(menu, search.costs, room, same)
+            else best_within(menu, search.costs, room)
         )
         if other and (kl := held_out(search, other, cache).weighted_kl) < scores.weighted_kl:
             alone = (

@@ -4,6 +4,7 @@ With d the change that making a unit local brings to attention's output, the los
 g.d. A sample f of the Fisher matrix gives the curvature (f.d)^2. docs/methods/search.md has the rest.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -21,10 +22,10 @@ from surgery.inference.head import Head
 from surgery.inference.quality import LOGITS_PER_CHUNK
 from surgery.inference.runner import BlockRunner, Stream, Visit
 from surgery.methods.layer import StandIn
+from surgery.modeling.summary import FittedSummary
 from surgery.modeling.window_kernel import Reach
 from surgery.planner.allocation import Choice
 from surgery.planner.menu import Menu
-from surgery.planner.summaries import Summaries
 from surgery.text.batches import Batch
 from surgery.transforms.registry import TRANSFORMS
 
@@ -41,11 +42,17 @@ class Scores(NamedTuple):
 class Scorer:
     runner: BlockRunner
     menu: Menu
-    summaries: Summaries
     norm: nn.Module
     head: Head
+    summaries: dict[int, dict[int, FittedSummary]] = field(default_factory=dict)  # by layer and window
     _resident: dict[int, Block] = field(default_factory=dict)  # while the device has room
     _stand_ins: dict[int, Attend] = field(default_factory=dict)  # fitted on a step's own document
+
+    def summary(self, layer: int, window: int, readers: list[int] | None = None) -> FittedSummary:
+        """The one that was fitted for the nearest window."""
+        fitted = self.summaries[layer]
+        summary = fitted[min(fitted, key=lambda size: abs(math.log(size / window)))]
+        return summary if readers is None else FittedSummary(*(each[readers] for each in summary))
 
     def block(self, visit: Visit) -> Block:
         if visit.layer not in self._resident:
@@ -70,16 +77,8 @@ class Scorer:
         return self.runner.forward(stream, chosen, keeps_inputs=keeps_inputs).pop(0)
 
     def step(
-        self,
-        stream: Stream,
-        batch: Batch,
-        wanted: Tensor,
-        choice: Choice,
-        seed: int,
-        ranks: bool,
-        widens: bool,
+        self, stream: Stream, batch: Batch, wanted: Tensor, choice: Choice, seed: int, widens: bool
     ) -> Scores:
-        """It moves any summaries that are being tuned. Without `ranks`, that is all."""
         menu, cache = self.menu, self.menu.settings.cache
         hidden = self.forward(stream, choice, cache, keeps_inputs=True)
         with torch.enable_grad():
@@ -98,16 +97,15 @@ class Scorer:
             inputs = self.runner.kept_input(stream, layer).requires_grad_()
             with torch.enable_grad():
                 result = self.block(visit).rounded(cache).attending(attend).at(batch.positions).output(inputs)
-            leaves = [inputs, *(output for _, output in seen), *self.summaries.tuned(layer)]
+            leaves = [inputs, *(output for _, output in seen)]
             slope, sample = (
                 torch.autograd.grad(result, leaves, each, retain_graph=True, allow_unused=True)
                 for each in gradients
             )
-            gradients[:], by_output = (slope[0], sample[0]), [*slope[1:2], *sample[1:2]]
-            if ranks and layer in menu.local:
+            gradients[:], by_output = (slope[0], sample[0]), [*slope[1:], *sample[1:]]
+            if layer in menu.local:
                 with self.runner.runtime.autocast():
                     units[:, layer] = self._effects(layer, choice, *seen[0], by_output, widens).cpu()
-            self.summaries.step(layer, slope[2:], sample[2:])
 
         layers = range(menu.model.layers - 1, min(menu.local) - 1, -1)
         self.runner.run(stream, back, layers=layers)
@@ -131,7 +129,7 @@ class Scorer:
         slope, sample = (along(each, local - whole) for each in by_output)
         wider = sample
         if widens:
-            reach = Reach(2 * choice.window, summary=self.summaries.of(layer, 2 * choice.window))
+            reach = Reach(2 * choice.window, summary=self.summary(layer, 2 * choice.window))
             wider = along(by_output[1], heads.attended(reach) - whole)
         late = (each[:, each.shape[1] // 2 :].square().sum(dim=1) for each in (sample, wider))
         return torch.stack([slope.sum(dim=1), sample.square().sum(dim=1), *late])
@@ -143,7 +141,7 @@ class Scorer:
         is_local = [((layer, h if menu.by_head else 0) in choice.units) != flipped for h in range(count)]
         if not any(is_local):
             return heads.attended()
-        if not self.summaries.serve(layer):
+        if layer not in self.summaries:
             if layer not in self._stand_ins:
                 stand_in: StandIn = TRANSFORMS[type(menu.local[layer])].stand_in(menu.local[layer])
                 with torch.no_grad(), torch.autocast(heads.key.device.type, enabled=False):
@@ -154,7 +152,7 @@ class Scorer:
         for local in (True, False):
             if own := [head for head in range(count) if is_local[head] == local]:
                 order += (readers := menu.model.stock_shape.readers(own))
-                reach = Reach(window, summary=self.summaries.of(layer, window, readers)) if local else None
+                reach = Reach(window, summary=self.summary(layer, window, readers)) if local else None
                 outputs.append(heads.only(own, readers).attended(reach).to(heads.value.dtype))
         return torch.cat(outputs, dim=2)[:, :, torch.tensor(order).argsort().tolist()]
 

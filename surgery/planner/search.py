@@ -1,21 +1,18 @@
 """The one search: which heads or layers become local, how large their window is, and their summaries.
 
-Its first steps make ever more units local, whatever the goal, and are kept in the cache for other goals.
-The rest choose for the goal, and tune the summaries.
+Its first steps make ever more units local, whatever the goal, and the rest choose for the goal. Each is kept
+in the cache, for other goals and for a run that is interrupted.
 """
 
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from surgery.checkpoint.source import Source
-from surgery.checkpoint.work_files import load_work, save_work
 from surgery.common.digests import fingerprint
 from surgery.common.progress import say, track
 from surgery.inference.call import Heads
@@ -28,7 +25,6 @@ from surgery.modeling.window_shape import FITTED
 from surgery.planner.allocation import Choice, Costs, with_share
 from surgery.planner.menu import Menu
 from surgery.planner.scoring import Scorer, Scores
-from surgery.planner.summaries import Summaries
 from surgery.text.batches import CalibrationText
 from surgery.text.spec import FEWEST_LONG_STEPS
 
@@ -36,7 +32,6 @@ STORED_FORMAT = 1  # raise it when the same inputs would give other measurements
 DESCENT = 0.55, 0.38, 0.27, 0.19, 0.13  # the shares of the units that stay as they are, step by step
 DECAYS = [(step + 0.5) / 20 for step in range(-20, 40)]
 RECENCY = 0.8  # how much a step counts beside the next
-WINDOW_DRIFT = 1.5  # how far the window may move once its summaries are being tuned
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class Step:
     scores: Scores
 
 
-Goal = Callable[["Search", range], Choice]  # from what is known so far, with a window of one of those sizes
+Goal = Callable[["Search"], Choice]  # from what is known so far
 
 
 class Search:
@@ -60,7 +55,7 @@ class Search:
         self._identity = fingerprint(STORED_FORMAT, source.digest, text.digest, runtime.label, fitted)
         self._embedded = runner.embed("embedded", text.batches)
         norm, head = runner.loader.final_norm(runner.reader.read), read_head(runner.reader)
-        self.scorer = Scorer(runner, menu, Summaries({}), norm, head.to(runtime.device, runtime.dtype))
+        self.scorer = Scorer(runner, menu, norm, head.to(runtime.device, runtime.dtype))
         found = iter(stored("searches", self._identity, lambda: self._run_source(fitted)))
         self.wanted = [next(found) for _ in text.batches]  # the source's final states
         runner.precise.update(enumerate(next(found).tolist()))
@@ -68,13 +63,10 @@ class Search:
         def read() -> Tensor:
             return next(found).to(runtime.device)
 
-        sizes, summaries = {}, {}
         for layer, windows in fitted.items():
-            sizes[layer] = read()
-            summaries[layer] = {
+            self.scorer.summaries[layer] = {
                 size: FittedSummary(*(read() for _ in FittedSummary._fields)) for size in windows
             }
-        self.summaries = self.scorer.summaries = Summaries(summaries)
 
     def _run_source(self, fitted: dict[int, list[int]]) -> list[Tensor]:
         stream, found = self._embedded.beside("source").fill(self._embedded), list[Tensor]()
@@ -90,11 +82,6 @@ class Search:
 
             visit.advance(stream, self.scorer.block(visit).attending(attend))
             if samples:
-                found.append(
-                    torch.stack(
-                        [each.abs().mean(dim=(1, 2)) + 1e-8 for each in (samples[0].query, samples[0].wanted)]
-                    )
-                )
                 found.extend(
                     part for summary in fit_summaries(samples, fitted[visit.layer]) for part in summary
                 )
@@ -146,46 +133,30 @@ class Search:
         )
         return choice.loss(self.menu, costs) * max((kl / loss for kl, loss in pairs if loss), default=1)
 
-    def run(self, goal: Goal, saved: Path, deadline: float = math.inf, ranks: bool = True) -> Choice:
-        """Without `ranks`, the goal is a given choice. Tuned summaries are `saved` after each step."""
+    def run(self, goal: Goal, deadline: float = math.inf) -> Choice:
         menu, count, choice = self.menu, len(self.text.batches) - 1, Choice(frozenset(), self.menu.window)
-        steps, settles_at = iter(track(range(count), "Searching")), count - FEWEST_LONG_STEPS
-        for share, index in zip((*DESCENT, 0)[:settles_at] if ranks else (), steps, strict=False):
-            causes = self._identity, repr(menu.local), menu.settings.cache, index, sorted(choice.units)
-            score = partial(self._score, index, choice, True, len(menu.windows) > 1)
-            scores = stored("searches", causes, score)
-            self._note(Step(choice, Scores(*scores)))
+        steps = iter(track(range(count), "Searching"))
+        for share, index in zip((*DESCENT, 0)[: count - FEWEST_LONG_STEPS], steps, strict=False):
+            self._step(index, choice, len(menu.windows) > 1)
             choice = with_share(menu, self.costs, share)
-            if index and len(choice.units) >= len(goal(self, menu.windows).units):
+            if index and len(choice.units) >= len(goal(self).units):
                 break
-
-        choice = goal(self, menu.windows)
-        sizes = [size for size in menu.windows if 1 / WINDOW_DRIFT <= size / choice.window <= WINDOW_DRIFT]
-        windows = range(sizes[0], sizes[-1] + 1, menu.windows.step)
-        key = fingerprint(
-            self._identity, menu.settings.cache, menu.settings.tune, sorted(choice.units), choice.window
-        )
-        path = saved / f"search-{key}.safetensors"
-        state = load_work(path) if path.is_file() else {}
-        if menu.settings.tune:
-            self.summaries.start_tuning({n: menu.window_in(n, choice.window) for n in menu.local}, state)
         for index in steps:
-            if f"losses {index}" not in state:
-                if time.perf_counter() > deadline:
-                    say("--max-time has passed, so the search ends here.")
-                    break
-                state[f"losses {index}"], state[f"units {index}"] = self._score(index, choice, ranks, False)
-                save_work(state := state | self.summaries.state, path)
-            self._note(Step(choice, Scores(state[f"losses {index}"], state[f"units {index}"])))
-            choice = goal(self, windows)
-        return choice
+            if time.perf_counter() > deadline:
+                say("--max-time has passed, so the search ends here.")
+                break
+            self._step(index, goal(self), False)
+        return goal(self)
 
-    def _score(self, index: int, choice: Choice, ranks: bool, widens: bool) -> Scores:
-        batch, wanted = self.text.batches[index], self.wanted[index].to(self._runner.runtime.device)
-        return self.scorer.step(self.stream(index), batch, wanted, choice, index, ranks, widens)
+    def _step(self, index: int, choice: Choice, widens: bool) -> None:
+        def score() -> Scores:
+            batch, wanted = self.text.batches[index], self.wanted[index].to(self._runner.runtime.device)
+            return self.scorer.step(self.stream(index), batch, wanted, choice, index, widens)
 
-    def _note(self, step: Step) -> None:
-        self.steps.append(step)
-        (kl, answer_kl, _), menu = step.scores.losses.tolist(), self.menu
-        share = menu.bytes(step.choice.changes(menu)) / menu.whole
+        menu = self.menu
+        causes = self._identity, repr(menu.local), menu.settings.cache, index, sorted(choice.units)
+        scores = Scores(*stored("searches", causes if widens else (causes, choice.window), score))
+        self.steps.append(Step(choice, scores))
+        kl, answer_kl, _ = scores.losses.tolist()
+        share = menu.bytes(choice.changes(menu)) / menu.whole
         say(f"Step {len(self.steps)}, at {share:.1%} of the cache: KL {kl:.3f}, on answers {answer_kl:.3f}.")

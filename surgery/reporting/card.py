@@ -173,7 +173,7 @@ def _limits(stages: list[dict[str, Any]], serve: dict[str, list[str]]) -> Iterat
 
 def _trained_kl(record: dict[str, Any]) -> float | None:
     """From its teacher, unless it has been converted since."""
-    last = next(stage for stage in reversed(record["stages"]) if stage["verb"] != "export")
+    last: dict[str, Any] = next((each for each in reversed(record["stages"]) if each["verb"] != "export"), {})
     return last["training"]["after"]["kl"] if "training" in last else None
 
 

@@ -124,7 +124,7 @@ class ConvertSettings(Settings):
     )
     tokens: Annotated[Tokens | None, Flag("Tokens to fit on, as 32768 or 32k.", "N", "64k")] = None
     seq_len: Annotated[Length | None, seq_len_flag("up to 1024, or 2048 of --data")] = None
-    tune: Annotated[bool, Flag("Distil a fit, or tune a search's summaries.")] = True
+    tune: Annotated[bool, Flag("End a fit with a short distillation.")] = True
     device: Device = "auto"
     dtype: Annotated[Dtype, DTYPE_FLAG] = "auto"
 
@@ -146,7 +146,7 @@ class ConvertSettings(Settings):
 
     @property
     def only_summarises(self) -> bool:
-        """Whether all that it makes is fitted summaries, which the search itself tunes."""
+        """Whether all that it makes is fitted summaries, which the search itself fits."""
         if self.has_budget:
             return self.engine != "llama.cpp"
         if entries := set(parse_plan(self.layers or "").values()) - {UNCHANGED}:

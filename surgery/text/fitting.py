@@ -149,7 +149,7 @@ class FitText:
             return None
         # A window counts tokens and not positions, so it would see across a gap. That does less harm than
         # fitting a plan's other layers on distances that stop short of the context.
-        needs_gaps = (settings.layers or settings.has_budget) and spec.long_length + length <= spec.context
+        needs_gaps = settings.layers and spec.long_length + length <= spec.context
         has_windows = any(model.sliding_windows) or (settings.may_add_windows and not needs_gaps)
         return replace(spec, skips=model.family.rotary and not has_windows)
 

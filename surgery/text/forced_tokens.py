@@ -1,6 +1,7 @@
 """Prompts and forced tokens for generating calibration text."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -8,14 +9,16 @@ import torch
 from torch import Tensor
 
 from surgery.checkpoint.source import Source
+from surgery.common.progress import say
 from surgery.data.encoding import Encoder
 from surgery.data.rows import Conversation
-from surgery.data.templates import render
+from surgery.data.templates import TURN, render
 from surgery.errors import SurgeryError, first_line
 
 # One in this many of a chat model's samples is a plain document, since its prompts quote those too.
 PLAIN_EVERY = 4
-LONGEST_QUESTION = 40
+LONGEST_QUESTION, LONGEST_OPENING = 40, 64
+SHORT_SYSTEM = "You are a helpful assistant."
 ARTICLE_EVERY = 3
 # Unprompted, a model writes mostly English prose, so one sample in this many starts as another genre.
 GENRE_EVERY = 3
@@ -67,16 +70,20 @@ class ForcedTokens:
         genre_prefixes = tokenizer(leads, add_special_tokens=False).input_ids
         if not tokenizer.chat_template:
             return cls(vocabulary, starters, genre_prefixes, set(), [], [], [])
-        turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
         try:
-            rendered = render(tokenizer, Conversation(turns, lambda: "a sample"), date_string="01 Jan 2025")
-            *joints, _ = rendered.split("@turn@")
-            first, answer, question = (tokenizer(text, add_special_tokens=False).input_ids for text in joints)
+            first, answer, question = _joints(encoder, [])
+            if len(first) > LONGEST_OPENING:  # a default system prompt would fill every sample
+                with suppress(SurgeryError):
+                    first, answer, question = _joints(encoder, [{"role": "system", "content": SHORT_SYSTEM}])
         except Exception as error:  # a template is a program, and raises what it likes
             raise SurgeryError(
                 f"The chat template of {source.name} cannot render a conversation ({first_line(error)}). "
                 "Give --data."
             ) from error
+        if len(first) > 2 * LONGEST_OPENING:
+            say(
+                f"Warning: the chat template's opening takes {len(first)} tokens of each sample. Give --data."
+            )
         turn_ends = {
             tokenizer.eos_token_id,
             *source.stop_tokens(),
@@ -102,6 +109,27 @@ class ForcedTokens:
             prefix = [starter] if index % GENRE_EVERY else [starter, *next(genre_prefixes)]
             samples.append(Sample(self, prefix, bool(self.before_answer and index % PLAIN_EVERY)))
         return samples
+
+
+def _joints(encoder: Encoder, system: list[dict[str, str]]) -> list[list[int]]:
+    """What precedes the first question, an answer, and a later question.
+
+    An answer opens as the model would be prompted. A past turn may lack the start of a thought.
+    """
+
+    def parts(*roles: str, **more: bool) -> list[str]:
+        turns = Conversation(
+            [*system, *({"role": role, "content": TURN} for role in roles)], lambda: "a sample"
+        )
+        return render(encoder.tokenizer, turns, date_string="01 Jan 2025", **more).split(TURN)
+
+    (first, past, question, _), (_, prompted) = (
+        parts("user", "assistant", "user"),
+        parts("user", add_generation_prompt=True),
+    )
+    # Some templates ignore the request for a prompt.
+    answer = past if past.startswith(prompted) and prompted == parts("user")[1] else prompted
+    return [encoder.ids(text) for text in (first, answer, question)]
 
 
 class Sample:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import time
 from dataclasses import dataclass, replace
 
@@ -26,9 +27,10 @@ from surgery.text.prompts import ARTICLE_LEADS, PROMPTS
 from surgery.text.spec import TextSpec
 
 # Part of the cache key. Raise it when the same seed would write other text.
-STORED_FORMAT = 1
+STORED_FORMAT = 2
 GIVE_DATA = "Give --data, and one layer at a time is enough."
 SAMPLE_LENGTH = 256
+THOUGHT = re.compile(r"think>|\[THINK\]|<\|channel\|>analysis")  # in a reasoning model's chat template
 MOST_SAMPLES_AT_ONCE = 128
 LEAST_CACHE_BYTES = 2**30
 SAMPLING_COST = 2  # in forward passes over the same tokens. Measured on CPUs
@@ -47,9 +49,9 @@ class Generation:
     flops: float
 
     @classmethod
-    def of(cls, source: Source, spec: TextSpec, runtime: Runtime) -> "Generation":
+    def of(cls, source: Source, spec: TextSpec, runtime: Runtime, thinks: bool = False) -> "Generation":
         """Refuses a model that does not fit."""
-        work = cls.planned(source, spec, runtime)
+        work = cls.planned(source, spec, runtime, thinks)
         if (memory := work.memory_bytes) > (free := runtime.free_memory_of_all()):
             raise SurgeryError(
                 f"With no --data, {source.name} generates its own text, which needs the whole model: "
@@ -58,8 +60,9 @@ class Generation:
         return work
 
     @classmethod
-    def planned(cls, source: Source, spec: TextSpec, runtime: Runtime) -> "Generation":
-        pieces = math.ceil(spec.length / SAMPLE_LENGTH)
+    def planned(cls, source: Source, spec: TextSpec, runtime: Runtime, thinks: bool = False) -> "Generation":
+        """A model that `thinks` needs a whole sequence to get to its answer."""
+        pieces = 1 if thinks else math.ceil(spec.length / SAMPLE_LENGTH)
         samples, length = spec.count * pieces, math.ceil(spec.length / pieces)
         size = ModelSize.of(source.architecture)
         weights = size.parameters * runtime.dtype.itemsize
@@ -90,7 +93,8 @@ def generate_sequences(
     """[count, length]. It stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
 
     def generate() -> list[Tensor]:
-        work, forced = Generation.of(source, spec, runtime), ForcedTokens.read(source, encoder)
+        thinks = bool(THOUGHT.search(str(encoder.tokenizer.chat_template)))
+        work, forced = Generation.of(source, spec, runtime, thinks), ForcedTokens.read(source, encoder)
         if prompted:
             leads = [encoder.ids(f"\n{lead}") for lead in ARTICLE_LEADS]
             forced = replace(forced, prompts=list(map(encoder.ids, PROMPTS)), article_leads=leads)

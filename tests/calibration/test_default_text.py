@@ -101,8 +101,8 @@ def test_data_is_mixed_with_it_unless_the_user_says_otherwise(roomy):
         ) / text.tokens == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize("plan", [{"max_cache": 0.5}, {"layers": "0: window 64; 1: heads 1"}])
-def test_a_plan_skips_positions_only_where_its_documents_fall_short_of_the_context(roomy, plan):
+def test_a_plan_skips_positions_only_where_its_documents_fall_short_of_the_context(roomy):
+    plan = {"layers": "0: window 64; 1: heads 1"}
     short, whole = (chosen(roomy, groups=None, context=context, **plan) for context in (8192, 2048))
     assert (short.span, whole.span) == (8192, 2048)
     assert not any(batch.gaps for batch in whole.batches)

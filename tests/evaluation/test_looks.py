@@ -103,9 +103,9 @@ def test_a_verdict_follows_an_export_and_a_narrower_evaluation_erases_nothing(gp
     assert [bool(each["measured"]["recall"]) for each in saved] == [True, False, True]
     assert (out / "README.md").read_text().count("from a quick evaluation") == 1
     surgery.export(out, output="stock")
-    assert pack(Path("stock"))["README.md"].decode().count("It is inherited") == 3
+    assert pack(Path("stock").resolve())["README.md"].decode().count("It is inherited") == 3
     tiny.edit_tensors(Path("stock"), lambda old: {name: 2 * each for name, each in old.items()})
-    assert "Verdict" not in pack(Path("stock"))["README.md"].decode()
+    assert "Verdict" not in pack(Path("stock").resolve())["README.md"].decode()
 
 
 def test_a_pooled_models_card_offers_no_server_until_a_measurement_allows_one(pooled, llama, text, capsys):

@@ -109,7 +109,8 @@ def test_a_model_that_differs_is_never_written(gpt2, out, monkeypatch, fault):
 
 
 def test_refusals_come_before_any_work(gpt2, llama, capsys, monkeypatch):
-    main(["convert", str(gpt2), "--groups", "2", "-o", "gqa"], standalone_mode=False)
+    fit = ["--method", "fit", "--tokens", "512", "--no-tune"]
+    main(["convert", str(gpt2), "--groups", "2", *fit, "-o", "gqa"], standalone_mode=False)
     assert "Use --groups 1" in capsys.readouterr().out
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("LLAMA_CPP", raising=False)

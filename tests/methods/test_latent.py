@@ -204,24 +204,6 @@ def test_solving_the_values_again_lowers_the_error_of_attention(source, job, mon
     assert all(after < before for before, after in errors)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_the_planners_errors_are_near_those_of_its_fits(family, job, monkeypatch):
-    seen, fit = [], latent.fit_latent
-    monkeypatch.setattr(latent, "fit_latent", lambda *given: seen.append(given) or fit(*given))
-    surgery.convert(tiny.save(build(family), "source"), latent_dim=12, **job)
-    weights, statistics, first, _ = seen[-1]
-    rough, predicted, measured = latent.RoughLatents(weights, statistics, first), [], []
-    for size, rope_dim in ((4, first.rope_dim // 2), (12, first.rope_dim), (24, 2 * first.rope_dim)):
-        shape = replace(first, latent_dim=size, rope_dim=rope_dim)
-        keys = rough._keys(rope_dim)
-        heads = latent._as_ordinary_heads(weights, keys, rough._compressor.compress(4.0, shape, keys.free))
-        sampled = statistics.sampled_queries.with_shared_key(keys.rotary, keys.frequencies)
-        measured.append(sampled.errors(heads, torch.arange(tiny.HEADS)).total)
-        predicted.append(rough.error(shape))
-    assert predicted == sorted(predicted, reverse=True)
-    assert all(0.4 < ours / real < 2.5 for ours, real in zip(predicted, measured, strict=True))
-
-
 @pytest.mark.parametrize(("family", "normed"), [("llama", False), ("llama", True), ("gpt2", False)])
 @pytest.mark.usefixtures("on_cpu")
 def test_balancing_changes_nothing_until_the_cache_is_rounded(family, normed, job, monkeypatch):
@@ -236,7 +218,7 @@ def test_balancing_changes_nothing_until_the_cache_is_rounded(family, normed, jo
         layer.load_state_dict(tensors)
         return layer(inputs, position_embeddings=statistics.sampled_queries.samples[0].position_embeddings)[0]
 
-    monkeypatch.setattr("surgery.methods.latent.balancing.Q4_BLOCK", 5)
+    monkeypatch.setattr("surgery.methods.latent.balancing.GGML_BLOCK", 5)
     balanced = fit(weights, statistics, shape, 4)
     for name in "balanced_keys", "balanced_latent":
         monkeypatch.setattr(latent, name, lambda part, *_: part)

@@ -86,7 +86,7 @@ def test_the_command_shows_the_ranking_and_when_memory_is_saved(source, text, ca
     main(["convert", str(source), *flags, "--value-heads", "4"], standalone_mode=False)
     shown, warned = capsys.readouterr()
     (layer,) = shapes(Path(f"{source.name}-linear1"))
-    assert re.search(rf"^ +{layer} +[0-9.]+ +[0-9.]+ +yes", shown, re.MULTILINE)
+    assert re.search(rf"^ +{layer} +[0-9.]+ +yes", shown, re.MULTILINE)
     if Source.locate(source).architecture.sliding_windows[layer]:
         assert "The state outweighs the cache" in warned
     else:
@@ -104,7 +104,7 @@ def test_a_killed_run_resumes_with_its_ranking(llama, job, out, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(state.FitState, "add_layer", save_and_die)
         surgery.convert(llama, linear_layers="50%", **job)
-    monkeypatch.setattr("surgery.conversion.fitting.search_layers", None)
+    monkeypatch.setattr("surgery.conversion.fitting.Search", None)
     with pytest.raises(surgery.SurgeryError, match="value_heads"):
         surgery.convert(llama, linear_layers="50%", value_heads=4, **job, resume=True)
     assert surgery.convert(llama, linear_layers="50%", **job, resume=True).calibration.resumed_from_layer == 1

@@ -33,7 +33,7 @@ def live_share(folder, source, context=128):
 
 
 def test_a_budget_gives_a_model_a_verdict_and_a_recipe_that_makes_it_again(planned, model, out, tmp_path):
-    result = planned(max_cache="55%", tune=True)
+    result = planned(max_cache="55%")
     assert 0.45 < result.plan.cache_share <= 0.55
     assert result.after.engine_cache_bytes == result.plan.cache_bytes
     assert live_share(out, model) == result.after.cache_bytes / result.before.cache_bytes < 0.55
@@ -107,13 +107,15 @@ def test_a_resumed_run_repeats_no_step_and_another_budget_repeats_none_of_the_fi
 
     monkeypatch.setattr(Scorer, "step", counted)
     with pytest.raises(KeyboardInterrupt):
-        planned(max_cache="50%", tune=True)
-    planned(max_cache="50%", tune=True)
+        planned(max_cache="50%")
+    planned(max_cache="50%")
     assert steps == list(range(10))
-    planned("unbroken", max_cache="50%", tune=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("SURGERY_CACHE", "empty")
+        planned("unbroken", max_cache="50%")
     torch.testing.assert_close(tiny.tensors(Path("unbroken")), tiny.tensors(out), atol=0, rtol=0)
     planned("other", max_cache="60%")
-    assert min(steps[10:]) >= 2
+    assert min(steps[20:], default=2) >= 2
 
 
 def test_a_limit_on_kl_gives_the_smallest_plan_that_is_estimated_within_it(planned, tmp_path):
@@ -174,7 +176,7 @@ def test_without_llama_cpp_the_model_is_kept_and_the_export_is_left_to_do(for_ll
 
 
 def test_a_rounded_cache_on_top_counts_in_the_budget_and_the_verdict(planned, model, out):
-    result = planned(max_cache="15%", cache_dtype="q4_0", tune=True, engine="transformers")
+    result = planned(max_cache="15%", cache_dtype="q4_0", engine="transformers")
     assert 0.3 < live_share(out, model) < 0.15 * 64 / 18 + 0.01
     assert result.evaluation.cache_bits == 4
     assert result.evaluation.cache_share == pytest.approx(result.plan.cache_share, abs=0.01)

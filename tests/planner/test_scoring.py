@@ -43,14 +43,6 @@ def test_the_search_sees_the_written_model_and_a_short_text_sees_the_source(sour
     assert not torch.allclose(ours[5], theirs[5], atol=1e-4)
 
 
-def test_tuning_lowers_the_loss_on_documents_that_it_has_not_yet_seen(llama, text):
-    job = JOB | {"layers": "0-1: window 3 fitted", "data": text, "tokens": 2048}
-    plain, tuned = (
-        surgery.convert(llama, tune=each, output=str(each), **job).calibration for each in (False, True)
-    )
-    assert sum(step.kl for step in tuned.curve) < 0.99 * sum(step.kl for step in plain.curve)
-
-
 @torch.no_grad()
 def test_a_heads_score_foretells_the_loss_of_windowing_it_alone(llama, text, searches, monkeypatch):
     monkeypatch.setattr("surgery.runs.budget._with_verdict", lambda result, _: result)
@@ -60,7 +52,7 @@ def test_a_heads_score_foretells_the_loss_of_windowing_it_alone(llama, text, sea
 
     def scored(index, units):
         given = search.stream(index), search.text.batches[index], search.wanted[index]
-        return search.scorer.step(*given, Choice(frozenset(units), menu.window), index, True, False)
+        return search.scorer.step(*given, Choice(frozenset(units), menu.window), index, False)
 
     foretold = sum(scored(index, []).units[1].flatten() / 2 for index in documents)
     losses = [

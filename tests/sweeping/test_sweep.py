@@ -62,7 +62,9 @@ def test_the_default_sweep_spans_the_methods_and_its_command_makes_the_point_tha
     llama, text, monkeypatch
 ):
     baselines = calls(monkeypatch, Evaluator, "run_baseline")
-    result = surgery.sweep(llama, data=text, max_cache="15%", keep_models="kept", **QUICK | FIT)
+    result = surgery.sweep(
+        llama, data=text, max_cache="15%", engine="transformers", keep_models="kept", **QUICK | FIT
+    )
     assert [point.name for point in result.points if not point.fp8_cache] == [
         *("fit MQA", "MLA 12+4", "plan 25%", "plan 12.5%", "plan 15%")  # the rest are too large, even in FP8
     ]
@@ -190,9 +192,10 @@ def test_resuming_reuses_a_made_model_and_keeping_replaces_none(llama, text, mon
 
 @pytest.mark.varied_families
 def test_the_default_points_suit_every_family(source):
-    kinds = {candidate.name.split()[0] for candidate in planned(source).candidates}
+    kinds = {candidate.name.split()[0] for candidate in planned(source, engine="transformers").candidates}
     no_latent = source.name in tiny.FOR_LATENT.keys() - {"llama"}
-    assert kinds - {"window"} == {"fit", "linear", "plan"} | (set() if no_latent else {"MLA"})
+    assert "plan" in kinds or source.name == "phi3"  # whose own window is as small
+    assert kinds - {"window", "plan"} == {"fit", "linear"} | (set() if no_latent else {"MLA"})
 
 
 def test_an_engine_leaves_out_what_it_would_not_load(gpt2):
@@ -200,7 +203,6 @@ def test_an_engine_leaves_out_what_it_would_not_load(gpt2):
         "fit GQA-2",
         "fit MQA",
         "plan 50%",
-        "plan 25%",
     ]
 
 

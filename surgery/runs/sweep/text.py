@@ -41,7 +41,7 @@ def unseen_evaluator(job: SweepJob) -> Evaluator:
         say("Scoring on the built-in texts, since training may read all of --data. See --eval-data.")
     fits = [FitText(job.source, each, Runtime.choose(each.device, each.dtype)) for each in readers]
     texts = {
-        (str(r.data), r.text_field, r.tokens, r.seq_len, f.spec, f.default_spec): f
+        (str(r.data), r.text_field, r.tokens, r.seq_len, r.only_summarises, f.spec, f.default_spec): f
         for r, f in zip(readers, fits, strict=True)
     }
     return prepare_evaluator(Subject(job.source), settings, True, partial(_unseen, texts.values(), spare))
