@@ -92,5 +92,5 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 demo: $(READY)
-	$(BIN)/surgery convert $(DEMO_MODEL) --max-cache 40% --context 1024 --tokens 6k --no-tune -o out/demo --overwrite
-	$(BIN)/surgery eval out/demo --baseline $(DEMO_MODEL) --context 1024 --quick --report out/demo-report --overwrite
+	$(BIN)/surgery convert $(DEMO_MODEL) --max-cache 40% --context 1024 -o out/demo --overwrite
+	$(BIN)/surgery eval out/demo --baseline $(DEMO_MODEL) --quick --report out/demo-report --overwrite

@@ -1,33 +1,28 @@
-"""Where rounded caches and 4-bit weights fall on the verdict's scale, and what the evaluation costs.
+"""Where familiar losses fall on the verdict's scale, and how long the default evaluation takes to say so.
 
-python benchmarks/evaluation.py HuggingFaceTB/SmolLM2-135M-Instruct --context 4096
+python benchmarks/evaluation.py HuggingFaceTB/SmolLM2-135M-Instruct '--max-cache 50%' --context 4096
 
-The model with its weights rounded to q4_0 is evaluated beside MODEL, with nothing stored and no speed
-figures. On a CPU, times are those of the processor, so other work does not count.
+MODEL with a q8_0 cache, with its weights rounded to q4_0, and after each conversion is evaluated beside MODEL,
+with nothing stored and no speed figures. On a CPU, times are the processor's, so other work does not count.
 """
 
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import click
-import quality
-import records
 import torch
+from conversions import Runs, conversion_benchmark
 
 import surgery
 from surgery.checkpoint.files import Checkpoint
 from surgery.common.runtime import Runtime
-from surgery.evaluation.preparation import prepare_evaluator
-from surgery.evaluation.spans import Scored
 from surgery.evaluation.subject import Subject
 from surgery.inference.rounded_cache import to_q4
-from surgery.settings.measuring import EvalSettings
 
 
 def save_rounded(subject: Subject, folder: Path) -> None:
@@ -47,52 +42,37 @@ def seconds_of(work: Callable[[], Any], runtime: Runtime) -> tuple[float, Any]:
 
 
 @torch.no_grad()
-def bare_seconds(subject: Subject, context: int) -> float:
-    """Of transformers' own forward passes and decoding.
-
-    Each is timed once, and counted as often as needed.
-    """
-    evaluator = prepare_evaluator(subject, EvalSettings.build({"baseline": subject.name, "context": context}))
-    runtime = evaluator.runtime
-    model = subject.load(runtime)
-
-    def forward(sequences: list[Scored]) -> None:
-        for each in sequences:
-            model(each.tokens[None].to(runtime.device), use_cache=False, logits_to_keep=each.places - 1)
-
-    decoding, replies = seconds_of(
-        lambda: [each.replies(model, subject.name) for each in evaluator.chats], runtime
-    )
-    shared = [
-        *evaluator.texts,
-        *evaluator.full_contexts,
-        *(turn for each in replies for turn in each.scored()),
-    ]
-    once = seconds_of(lambda: forward(evaluator.other_probes), runtime)[0]
-    return 2 * (
-        decoding + once + (1 + len(evaluator.rival_caches)) * seconds_of(lambda: forward(shared), runtime)[0]
-    )
+def forward_seconds(subject: Subject, context: int, runtime: Runtime) -> float:
+    model, tokens = subject.load(runtime), torch.arange(context, device=runtime.device)[None] % 1000
+    return seconds_of(partial(model, tokens, use_cache=False), runtime)[0]
 
 
-@click.command(help=__doc__)
-@click.argument("model")
-@click.option("--context", default=4096)
-def main(model: str, context: int) -> None:
-    subject, runtime = Subject.of(Checkpoint.locate(model)), Runtime.choose()
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-        os.environ["SURGERY_CACHE"] = f"{scratch}/cache"
+def rows(runs: Runs) -> Iterator[dict[str, Any]]:
+    subject, runtime = Subject.of(Checkpoint.locate(runs.model)), Runtime.choose()
+    forward = forward_seconds(subject, runs.context, runtime)
+    with tempfile.TemporaryDirectory(dir=runs.folder) as scratch:
         save_rounded(subject, rounded := Path(scratch, "rounded"))
-        run = partial(surgery.eval, rounded, baseline=model, context=context, speed=False)
-        (whole, result), (quick, _) = seconds_of(run, runtime), seconds_of(partial(run, quick=True), runtime)
-    rows = [*quality.reference_rows(result), quality.model_row("4-bit weights", result)]
-    records.save(rows, model, "limits")
-    cost = {
-        "Default, s": whole,
-        "Times the bare work": whole / bare_seconds(subject, context),
-        "`--quick`, share of that": quick / whole,
-    }
-    records.save([cost], model)
+        models: dict[str, dict[str, Any]] = {"4-bit weights": {"model": rounded}}
+        models |= {f"`{flags}`": {"model": run.output} for flags, run in runs.by_flags.items()}
+        models["A `q8_0` cache"] = {"model": runs.model, "cache_dtype": "q8_0"}
+        for number, (name, given) in enumerate(models.items()):
+            os.environ["SURGERY_CACHE"] = f"{scratch}/cache-{number}"
+            run = partial(surgery.eval, baseline=runs.model, context=runs.context, speed=False, **given)
+            seconds, result = seconds_of(run, runtime)
+            shares = {
+                "Recall, %": result.recall_kept[-1].share,
+                "Reading, %": result.reading and result.reading.share,
+            }
+            yield {
+                "Model": name,
+                "Worst KL": result.worst_kl,
+                **{key: share and 100 * share.value for key, share in shares.items()},
+                "Verdict": result.verdict.decision,
+                "Looks": result.looks,
+                "Seconds": seconds,
+                "In passes over the context": seconds / forward,
+            }
 
 
 if __name__ == "__main__":
-    main()
+    conversion_benchmark(rows, __doc__)()

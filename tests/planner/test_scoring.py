@@ -25,8 +25,10 @@ JOB = {"tokens": 512, "seq_len": 32, "dtype": "float32", "device": "cpu"}
 
 @pytest.fixture
 def searches(monkeypatch):
-    found, run = [], Search.run
-    monkeypatch.setattr(Search, "run", lambda search, *a, **k: found.append(search) or run(search, *a, **k))
+    found, start = [], Search.__init__
+    monkeypatch.setattr(
+        Search, "__init__", lambda search, *given: found.append(search) or start(search, *given)
+    )
     return found
 
 
