@@ -15,6 +15,7 @@ from surgery.results.calibration import LayerRank, SearchPoint
 from surgery.results.planning import CurvePoint, PlannedLayer, Planning
 from surgery.settings.layer_specs import UNCHANGED
 
+CLEARLY_LESS = 0.8  # since one document is noisy
 CURVE_SHARES = 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.75
 
 
@@ -81,7 +82,7 @@ def _better_rounded(search: Search, choice: Choice, size: int, scores: HeldOutSc
             if menu.bytes({}) <= room
             else best_within(menu, search.costs, room)
         )
-        if other and (kl := held_out(search, other, cache).weighted_kl) < scores.weighted_kl:
+        if other and (kl := held_out(search, other, cache).weighted_kl) < CLEARLY_LESS * scores.weighted_kl:
             alone = (
                 f"With no conversion, the source's {cache.bits}-bit cache is {menu.rounding:.0%} of the size"
             )

@@ -93,6 +93,12 @@ def gated_delta(projected, strength, decay, out, name):
     vars(layer)["kept"] = recent, state
 
 
+def experts(out, inputs, gate_and_up, down, _, __, weights, chosen, *___):
+    """With SiLU and no biases."""
+    gate, up = (gate_and_up[chosen.long()] @ inputs[:, None, :, None]).chunk(2, dim=2)
+    out.copy_(((down[chosen.long()] @ (F.silu(gate) * up))[..., 0] * weights[..., None]).sum(dim=1))
+
+
 class Kernel:
     """Called as a Triton kernel is, with a grid."""
 
@@ -131,6 +137,10 @@ def replace_kernels():
             "_ranks_kernel": Kernel(lambda out, *_, **__: out.fill_(1)),
         },
         "_cpu_ops": {"mla_decode_kvcache_cpu": latent_decode},
+        "model_executor.layers.fused_moe.experts.cpu_moe": {
+            "cpu_prepack_moe_weight": lambda weight, _: weight,
+            "cpu_fused_moe": experts,
+        },
         "model_executor.models.registry": {"_run_in_subprocess": lambda function: function()},
     }
     for module, names in replacements.items():
