@@ -294,6 +294,8 @@ class Architecture:
             if runs_in_backend(self.family, shapes):
                 config["auto_map"]["AutoModel"] = f"modeling_surgery.{model_class}Base"
                 config |= head_counts(shapes)
+                if divisor := self.feature("logits_scaling"):  # vLLM reads only this name for it
+                    config["logit_scale"] = 1 / divisor
         return self.read(self.name, config)
 
 

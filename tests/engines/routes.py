@@ -36,7 +36,9 @@ FIT = {"data": "text.txt", "tokens": 1024, "seq_len": 64, "tune": False, "dtype"
 WINDOWS = FIT | {"window_layers": "0,1,3", "window": WINDOW}
 HYBRID = FIT | {"linear_layers": "0,2"}
 MIXED = FIT | {"layers": f"0,3,6: window {WINDOW} logit; 1,4: heads 1"}
-BY_HEAD = [name for name, row in tiny.ROWS.items() if runs_in_backend(row, [WindowShape(1, 1, 1)])]
+BY_HEAD = [
+    name for name, row in tiny.ROWS.items() if runs_in_backend(row, [WindowShape(1, 1, 1, summary=True)])
+]
 BOTH = "vllm", "llama.cpp"
 # The family, its config, the conversion, and the engines.
 ROUTES = {
