@@ -91,6 +91,8 @@ def test_the_predicted_cache_equals_the_measured_one(case):
         for shape, held in zip(architecture.shapes, cache.layers, strict=True):
             if shape.recurrent:
                 assert not shape.convertible or held.matrices.dtype == torch.float32
+            elif shape.own_masks:
+                assert sum(each.tensors["keys"].shape[1] for each in held.groups) == shape.cached_heads
             else:
                 assert held.keys.shape[1] == shape.cached_heads
 
