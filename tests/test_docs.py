@@ -12,7 +12,14 @@ from surgery.runs.recipes import load_recipe
 
 PAGES = dict(render.pages())
 TYPED = {path: render.BLOCK.sub("", text) for path, text in PAGES.items()}
-OTHER_PROGRAMS = {"--config_file", "--max-model-len", "--model-impl", "--help", "--score"}
+OTHER_PROGRAMS = {
+    "--config_file",
+    "--max-model-len",
+    "--max-num-batched-tokens",
+    "--model-impl",
+    "--help",
+    "--score",
+}
 
 
 def command(name):
