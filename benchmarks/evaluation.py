@@ -2,7 +2,7 @@
 
 python benchmarks/evaluation.py HuggingFaceTB/SmolLM2-135M-Instruct '--max-cache 50%' --context 4096
 
-MODEL with a q8_0 cache, with its weights rounded to q4_0, and after each conversion is evaluated beside MODEL
+MODEL with a q8_0 cache, with its weights rounded to 4 bits, and after each conversion is evaluated beside it
 with nothing stored and no speed figures. On a CPU, times are the processor's, so other work does not count.
 """
 

@@ -21,7 +21,7 @@ METHODS = {
     "window": {"window_layers": "50%", "window": 4},
     "sink logit": {"window_layers": "50%", "window": 4, "sink": "logit"},
     "constant sink": {"window_layers": "50%", "window": 4, "sink": "constant", "groups": 2},
-    "budget": {"max_cache": "12%", "cache_dtype": "q4_0"},
+    "budget": {"max_cache": "12%", "cache_dtype": "q4_0", "engine": "transformers"},
 }
 
 
