@@ -68,7 +68,7 @@ class AttentionCall:
 
 def attention_from(logits: Tensor, visible: Tensor, cap: float | None, sinks: Tensor | None = None) -> Tensor:
     """Overwrites `logits`, which with `sinks` are [heads, queries, tokens]."""
-    logits = logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+    logits = logits if cap is None else cap * logits.div_(cap).tanh_()
     attention = logits.masked_fill_(~visible, -torch.inf).softmax(dim=-1)
     if sinks is None:
         return attention

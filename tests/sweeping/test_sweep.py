@@ -194,7 +194,7 @@ def test_resuming_reuses_a_made_model_and_keeping_replaces_none(llama, text, mon
 def test_the_default_points_suit_every_family(source):
     kinds = {candidate.name.split()[0] for candidate in planned(source, engine="transformers").candidates}
     no_latent = source.name in tiny.FOR_LATENT.keys() - {"llama"}
-    assert "plan" in kinds or source.name == "phi3"  # whose own window is as small
+    assert "plan" in kinds or source.name in ("phi3", "mistral", "starcoder2")  # their windows are as small
     assert kinds - {"window", "plan"} == {"fit", "linear"} | (set() if no_latent else {"MLA"})
 
 
