@@ -53,8 +53,9 @@ def quiz(rows: list[dict[str, Any]], encode: Callable[[str], list[int]], context
 
 
 def with_cache_position(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """kvpress reads an argument that transformers no longer passes."""
-    return args, kwargs | {"cache_position": kwargs["position_ids"][0]}
+    """kvpress reads arguments that transformers no longer passes."""
+    cache = kwargs.get("past_key_values", kwargs.get("cache"))
+    return args, kwargs | {"cache_position": kwargs["position_ids"][0], "past_key_values": cache}
 
 
 @torch.no_grad()
