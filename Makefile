@@ -79,10 +79,10 @@ test-slow: $(READY)
 	$(BIN)/pytest -q -m slow
 
 test-engines: test-gguf $(VLLM)/.ready
-	VLLM=$(VLLM) $(BIN)/pytest -q -m slow tests/engines/test_vllm.py
+	VLLM=$(VLLM) $(BIN)/pytest -q -m slow tests/engines/test_vllm.py tests/engines/test_servers.py::test_vllm_serve
 
 test-gguf: $(READY) $(LLAMA_CPP)/build/bin/scores
-	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest -q -m slow tests/engines/test_llama_cpp.py
+	LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest -q -m slow tests/engines/test_llama_cpp.py tests/engines/test_servers.py::test_llama_server
 
 test-tools: $(TOOLS)/.ready
 	$(TOOLS)/bin/python -m pytest -q -m slow tests/test_next_tools.py

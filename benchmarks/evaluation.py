@@ -2,7 +2,7 @@
 
 python benchmarks/evaluation.py HuggingFaceTB/SmolLM2-135M-Instruct '--max-cache 50%' --context 4096
 
-MODEL with a q8_0 cache, with its weights rounded to 4 bits, and after each conversion is evaluated beside it
+MODEL with a q8_0 cache, with its weights rounded to q4_0, and after each conversion is evaluated beside it
 with nothing stored and no speed figures. On a CPU, times are the processor's, so other work does not count.
 """
 
@@ -19,6 +19,7 @@ import torch
 from conversions import Runs, conversion_benchmark
 
 import surgery
+from surgery.architecture.cache_types import GGML_BLOCK
 from surgery.checkpoint.files import Checkpoint
 from surgery.common.runtime import Runtime
 from surgery.evaluation.subject import Subject
@@ -29,7 +30,7 @@ def save_rounded(subject: Subject, folder: Path) -> None:
     model = subject.load(Runtime.choose("cpu", "float32"))
     for name, weight in model.named_parameters():
         if weight.ndim == 2 and weight is not model.get_input_embeddings().weight and "head" not in name:
-            weight.copy_(to_q4(weight))
+            weight.copy_(to_q4(weight.view(-1, GGML_BLOCK)).view_as(weight))
     model.save_pretrained(folder)
     for path in subject.files.side_files():
         shutil.copyfile(path, folder / path.name)

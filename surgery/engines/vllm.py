@@ -22,6 +22,8 @@ WINDOW_FAMILIES = "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_tex
 MOST_SUNK_HEADS = 64  # query heads on a GPU, in FlashAttention 3
 # vLLM admits a request only if its windows could also hold twice this many. An H100's default is 8,192.
 BATCHED_TOKENS = 2048
+# Granite's global layers have sinks too, and below an H100 only Triton's slower kernel takes those.
+ALL_ON_TRITON = "on an A100 or L4, the model before the export keeps its global layers on FlashAttention"
 
 
 class Vllm(Engine):
@@ -34,8 +36,7 @@ class Vllm(Engine):
         route = forms.find_route(
             model, lambda form: _latent_obstacles(model) if form == forms.DEEPSEEK else ()
         )
-        runs_our_code = model.bundled and "AutoModel" in model.config.get("auto_map", {})
-        return Route(BUNDLED_CODE, None) if route.obstacle and runs_our_code else route
+        return Route(BUNDLED_CODE, None) if route.obstacle and _runs_our_code(model) else route
 
     def cache_bytes(self, shapes: Sequence[LayerShape], context: int, share: float = 1, gpus: int = 1) -> int:
         if is_divided(shapes) and (units := _units(shapes, context, gpus)):
@@ -82,13 +83,20 @@ class Vllm(Engine):
     ) -> list[str]:
         if (cache := CACHE_TYPES.get(serving.cache_dtype or "")) and cache.engine != self.name:
             return []  # it was measured with a cache that vLLM lacks
-        stock = None if exported else self.export_folder(model, folder)
+        form, stock = self.require(model), None if exported else self.export_folder(model, folder)
+        if stock and form == forms.GRANITE and _runs_our_code(model):  # for the reason in ALL_ON_TRITON
+            form, stock = BUNDLED_CODE, None
         serve = ["vllm", "serve", stock or folder, "--max-model-len", str(serving.context)]
-        if self.require(model) == BUNDLED_CODE:
+        if form == BUNDLED_CODE:
             serve += ["--trust-remote-code", "--model-impl", "transformers"]
         flags, hint = _kernel_flags(model, serving)
+        hint = "; ".join(filter(None, [hint, ALL_ON_TRITON if form == forms.GRANITE else ""]))
         export = [shlex.join(["surgery", "export", folder, "-o", stock])] if stock else []
         return [*export, shlex.join(serve + flags) + (hint and f"    # {hint}")]
+
+
+def _runs_our_code(model: Architecture) -> bool:
+    return model.bundled and "AutoModel" in model.config.get("auto_map", {})
 
 
 def _latent_obstacles(model: Architecture) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What to do after a verdict, in one line. No torch."""
+"""What to do after a verdict, in one line."""
 
 import math
 import shlex
@@ -7,7 +7,8 @@ from typing import Any
 
 from surgery.architecture.cache_types import FP8, cache_for
 from surgery.checkpoint.files import Checkpoint
-from surgery.evaluation.verdict import Check, better_rival, checks
+from surgery.evaluation.comparison import MOST_LOOKS
+from surgery.evaluation.verdict import Check, better_rival, checks, task_check
 from surgery.provenance import record as provenance
 from surgery.results.evaluation import BORDERLINE, SHIP, Evaluation
 
@@ -29,7 +30,7 @@ def _next_step(result: Evaluation, model: Checkpoint) -> str:
     if rival := better_rival(result):
         return f"Serve the source with its cache in {rival.cache_dtype}, in place of this model."
     if result.verdict.decision == SHIP:
-        return "Serve it."
+        return _left_unchecked(result, model) or "Serve it."
     if result.verdict.decision == BORDERLINE:
         return _to_settle(result, [check for check in checks(result) if check.is_open])
     if share := _passing_share(result, stages):
@@ -42,19 +43,26 @@ def _next_step(result: Evaluation, model: Checkpoint) -> str:
     return rounded
 
 
+def _left_unchecked(result: Evaluation, model: Checkpoint) -> str | None:
+    if (made_for := provenance.recorded_context(model) or 0) > (result.context or math.inf):
+        return f"It was made for {made_for:,} tokens. Evaluate it at that --context before you serve it."
+    if not result.recall_kept and not result.model.cache_bytes_per_source_token:
+        return "Evaluate it without --no-recall before you serve it."
+    return None
+
+
 def _to_settle(result: Evaluation, open_checks: list[Check]) -> str:
     if not open_checks:
         return "Read its replies beside the baseline's, or add --tasks."
-    check = max(open_checks, key=lambda each: each.to_settle)
-    if check.to_settle > MOST_TO_SETTLE:
-        return (
-            f"It is at the limit on {check.name}, so more text would not settle it. Keep more of the cache."
-        )
-    way = (
-        "Run `surgery eval` without --quick"
-        if result.quick
-        else "Give more --data, --max-time or --task-limit"
-    )
+    check, tasks = max(open_checks, key=lambda each: each.to_settle), set(map(task_check, result.task_recovery))
+    if check.to_settle > MOST_TO_SETTLE or (result.looks == MOST_LOOKS and check.name not in tasks):
+        return f"It is too near the limit on {check.name} for more text to settle it. Keep more of the cache."
+    if check.name in tasks:
+        way = "Raise --task-limit"
+    elif result.quick:
+        way = "Run `surgery eval` without --quick"
+    else:
+        way = "Give more --data, or lift --max-time or --windows"
     return f"About {math.ceil(check.to_settle)} times as much text would settle {check.name}. {way}."
 
 

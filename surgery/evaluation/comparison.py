@@ -10,8 +10,9 @@ from surgery.evaluation.spans import Spans
 from surgery.inference.quality import TokenScores, mean
 from surgery.results.evaluation import CHAT, LONG_REPLIES, Interval, RecallKept, Recovery
 
-# Each interval holds 99%, so that those of all five looks together hold 95%, wherever measuring stops.
-MOST_LOOKS, NORMAL_QUANTILE = 5, 2.576
+# Pocock's (1977) boundary for seven looks that each double the text, found by simulation. Wherever measuring
+# stops, the chance that an end of an interval was ever on the wrong side of the truth is 5%.
+MOST_LOOKS, NORMAL_QUANTILE = 7, 2.33
 ONE_LOOK_QUANTILE = 1.96  # for replies and tasks, which are measured once
 GREEDY_RUN = 32
 # Neighbouring tokens err together, so they count in blocks.

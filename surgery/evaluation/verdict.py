@@ -71,12 +71,16 @@ def recall_check(length: int) -> str:
     return f"recall at {length:,} tokens"
 
 
+def task_check(task: str) -> str:
+    return f"score on {task}"
+
+
 def checks(result: Evaluation) -> list[Check]:
     most = DEFAULT_MAX_KL if result.max_kl is None else result.max_kl
     least = DEFAULT_MIN_RECALL if result.min_recall is None else result.min_recall
     shares = {recall_check(kept.length): kept.share for kept in result.recall_kept}
     shares[READING] = result.reading.share if result.reading else None
-    shares |= {f"score on {task}": each.share for task, each in result.task_recovery.items()}
+    shares |= {task_check(task): each.share for task, each in result.task_recovery.items()}
     kls = sorted(result.kl_intervals.items(), key=lambda pair: -pair[1].value)
     return [
         *(

@@ -16,6 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from surgery.architecture.cache_size import CacheSize
 from surgery.common.progress import track
 from surgery.errors import SurgeryError
+from surgery.inference.reserved_cache import keep_room
 
 CHUNK_TOKENS = 1024
 Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]  # as `advance`, for one model
@@ -177,6 +178,7 @@ def greedy(
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = model(tokens, use_cache=True, logits_to_keep=1, **inputs)
         tokens, cache = output.logits[:, -1:].argmax(dim=-1).to(tokens.device), output[name]
+        keep_room(cache)
         for row, (token,) in zip(going, tokens.tolist(), strict=True):
             row.append(token)
         if not (left := [place for place, row in enumerate(going) if row[-1] not in stops]):

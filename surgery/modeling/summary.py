@@ -1,5 +1,6 @@
 """What stands in for the tokens that have left a window. It joins the window's result after the kernel."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -84,6 +85,8 @@ class FittedSummary(NamedTuple):
         (total, first), dtype = self.relative(seen), seen.output.dtype
         bias, slopes, gains = (each.float()[:, None] for each in (self.logits, self.slopes, self.gains))
         logits = bias + slopes * seen.log_evicted + gains * total + seen.logits(self.keys)
-        values = seen.query.to(dtype) @ self.query_maps.to(dtype) + seen.output @ self.output_maps.to(dtype)
+        mapped = partial(torch.einsum, "bhqd,hde->bhqe")  # `@` would copy the maps for each sequence
+        values = mapped(seen.query.to(dtype), self.query_maps.to(dtype))
+        values = values + mapped(seen.output, self.output_maps.to(dtype))
         values = values + self.values[:, None].to(values.dtype)
         return seen.beside(total, (first, self.first_values[:, None]), (logits, values))

@@ -1,8 +1,9 @@
 """Give an attention module a sliding window. It keeps its projections and norms, and gets another kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -84,24 +85,22 @@ def _kernel(
         # Padding moves to the front, so that it takes no room in a window wherever it lay.
         query = _taken(query, moved := call.real.byte().argsort(dim=1, stable=True))
 
-    def attended(place: int, group: HeadGroup) -> Tensor:
-        heads, readers = slice(None), slice(None)
-        if len(groups) > 1:
-            heads, readers = list(group.heads), shape.readers(group.heads)  # type: ignore[assignment]
-        summary = summary_of(attention) if not place and shape.summary and length > shape.window else None
-        reach = Reach(
-            group.window or length, shape.first_tokens, None if sinks is None else sinks[readers], summary
-        )
-        held = call.kept.group(place, group.window) if call.kept else None
-        own = query[:, readers], key[:, heads], value[:, heads]
-        return _attended(*own, call, held, reach, scaling, options.get("softcap"))
+    def of_heads(whole: Tensor, heads: Sequence[int], dim: int) -> Tensor:
+        return whole if len(groups) == 1 else whole.index_select(dim, torch.tensor(heads, device=whole.device))
 
-    if len(groups) == 1:
-        mixed = attended(0, groups[0])
-    else:
-        mixed = value.new_empty(query.transpose(1, 2).shape)
-        for place, group in enumerate(groups):
-            mixed[:, :, shape.readers(group.heads)] = attended(place, group).to(mixed.dtype)
+    def attended(place: int, group: HeadGroup) -> Tensor:
+        readers = shape.readers(group.heads)
+        summary = summary_of(attention) if not place and shape.summary and length > shape.window else None
+        own_sinks = None if sinks is None else of_heads(sinks, readers, 0)
+        reach = Reach(group.window or length, shape.first_tokens, own_sinks, summary)
+        held = call.kept.group(place, group.window) if call.kept else None
+        own = of_heads(query, readers, 1), of_heads(key, group.heads, 1), of_heads(value, group.heads, 1)
+        return _attended(*own, call, held, reach, scaling, options.get("softcap")).to(value.dtype)
+
+    mixed, *others = starmap(attended, enumerate(groups))
+    if others:
+        order = [reader for group in groups for reader in shape.readers(group.heads)]
+        mixed = of_heads(torch.cat([mixed, *others], dim=2), sorted(range(len(order)), key=order.__getitem__), 2)
     if call.real is not None:
         mixed = _taken(mixed.transpose(1, 2), moved.argsort(dim=1)).transpose(1, 2).contiguous()
     return mixed, None

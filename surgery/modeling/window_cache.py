@@ -9,7 +9,7 @@ from torch import Tensor
 from .own_cache_layer import OwnCacheLayer
 from .window_kernel import first_tokens
 
-SPARE_TOKENS = 64
+SPARE_TOKENS = 32
 
 
 class HeldTokens:
@@ -18,26 +18,29 @@ class HeldTokens:
     def __init__(self, window: int | None) -> None:
         self.window = window
         self.tensors: dict[str, Tensor] = {}  # each has a row for each sequence
-        self._rooms: list[Tensor | None] = [None, None]  # of the keys and of the values
+        self._rooms: dict[str, tuple[Tensor, int]] = {}  # each with the count of its slots that are filled
 
     def joined(self, keys: Tensor, values: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The held tokens and then these new ones, whose own ranks start at 0."""
         if not (held := self.tensors):
             return keys, values, ranks
         ranks = torch.where(ranks < 0, -1, ranks + held["ranks"][:, -1:] + 1)
-        keys, values = self._appended(0, held["keys"], keys), self._appended(1, held["values"], values)
+        keys, values = self._appended("keys", keys), self._appended("values", values)
         return keys, values, torch.cat([held["ranks"], ranks], dim=1)
 
-    def _appended(self, place: int, held: Tensor, new: Tensor) -> Tensor:
-        """Global heads keep room for a few more tokens, or each step would copy all that they hold."""
-        if self.window or held.requires_grad or new.requires_grad:
+    def _appended(self, name: str, new: Tensor) -> Tensor:
+        """There is room for a few more tokens, or each step would copy all that is held."""
+        held = self.tensors[name]
+        if held.requires_grad or new.requires_grad:
             return torch.cat([held, new], dim=2)
-        room, start, end = self._rooms[place], held.shape[2], held.shape[2] + new.shape[2]
-        if room is None or room.data_ptr() != held.data_ptr() or room.shape[2] < end:
-            room = self._rooms[place] = held.new_empty(*held.shape[:2], end + SPARE_TOKENS, held.shape[3])
-            room[:, :, :start] = held
-        room[:, :, start:end] = new
-        return room[:, :, :end]
+        count, (room, filled) = held.shape[2], self._rooms.get(name, (held, 0))
+        is_there = filled >= count and room[:, :, filled - count :].data_ptr() == held.data_ptr()
+        if not is_there or filled + new.shape[2] > room.shape[2]:
+            room = held.new_empty(*held.shape[:2], count + new.shape[2] + SPARE_TOKENS, held.shape[3])
+            room[:, :, :count], filled = held, count
+        end = filled + new.shape[2]
+        room[:, :, filled:end], self._rooms[name] = new, (room, end)
+        return room[:, :, filled - count : end]
 
     def keep(self, keys: Tensor, values: Tensor, ranks: Tensor, first: int) -> tuple[Tensor, Tensor] | None:
         """Any padding comes first. Returns the `first` tokens of each sequence."""
@@ -53,7 +56,7 @@ class HeldTokens:
 
     def change(self, change: Callable[[Tensor], Tensor]) -> None:
         self.tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
-        self._rooms = [None, None]
+        self._rooms = {}
 
 
 class WindowLayer(OwnCacheLayer):

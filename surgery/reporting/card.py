@@ -231,8 +231,10 @@ def _in_transformers(record: dict[str, Any]) -> str:
     trust = ", trust_remote_code=True" if any(name.endswith(".py") for name in record["files"]) else ""
     dtype = ', dtype="float32"' if record["stages"][-1].get("needs_float32") else ""
     lines = [
+        "import torch",
         f"from transformers import {auto}, AutoTokenizer",
         "",
+        "torch.backends.cuda.enable_cudnn_sdp(False)  # it corrupts decoding with few K/V heads (pytorch#193893)",
         "# MODEL is this repo's id, or its folder",
         f"tokenizer = AutoTokenizer.from_pretrained(MODEL{trust})",
         f"model = {auto}.from_pretrained(MODEL{trust}{dtype})",

@@ -16,6 +16,7 @@ from surgery.results.evaluation import CHAT
 from surgery.text.batches import Batch
 from surgery.text.documents import Documents
 from surgery.text.forced_tokens import ForcedTokens
+from surgery.text.habits import Habits
 from surgery.text.prompts import LONG_PROMPTS
 from surgery.text.readings import (
     PASSAGE_TOKENS,
@@ -50,6 +51,9 @@ def searched_text(
     def running(name: str, length: int, reply: list[int]) -> Marked:
         facts = documents.facts(length - len(reply), FACTS)
         name, filler = take(name, length - len(reply) - sum(map(len, facts)))
+        if name not in (DATA, "code"):
+            plain = filler.tolist()
+            filler = torch.tensor(Habits(encoder, plain, documents.draw).applied(plain) + plain)[: len(plain)]
         marked = documents.haystack(name, length - len(reply), facts, length // 8, filler)
         opening = Marked.of(torch.tensor(reply, dtype=torch.long), CHAT)
         return Marked(torch.cat([opening.tokens, marked.tokens]), torch.cat([opening.kinds, marked.kinds]))
@@ -85,12 +89,16 @@ def _quiz(documents: Documents, readings: list[Reading], length: int) -> Marked:
     encoder, draw = documents.encoder, documents.draw
     (asking, answering), gap = map(encoder.ids, draw.choice(QUESTION_FORMS)), encoder.ids("\n\n")
     tokens, asked, room = list[int](), list[tuple[list[int], list[int]]](), length - 1
-    for reading in draw.sample(readings, len(readings)):
+    readings = draw.sample(readings, len(readings))
+    habits = Habits(encoder, [token for each in readings for token in each.passage], draw)
+    for reading in readings:
+        passage = habits.applied(reading.passage)
         pairs = draw.sample(reading.questions, min(MOST_QUESTIONS, len(reading.questions)))
-        pairs = pairs or gap_question(encoder, reading.passage, draw)
+        pairs = [(habits.applied(question), habits.applied(answer)) for question, answer in pairs]
+        pairs = pairs or gap_question(encoder, passage, draw)
         pairs = [(asking + question + answering, answer) for question, answer in pairs]
-        if (size := len(reading.passage + gap) + sum(len(part) for pair in pairs for part in pair)) <= room:
-            tokens, asked, room = tokens + reading.passage + gap, asked + pairs, room - size
+        if (size := len(passage + gap) + sum(len(part) for pair in pairs for part in pair)) <= room:
+            tokens, asked, room = tokens + passage + gap, asked + pairs, room - size
     tokens = documents.take("prose", room + 1).tolist() + tokens
     kinds = [KINDS.index(GENERATED)] * len(tokens)
     for question, answer in draw.sample(asked, len(asked)):

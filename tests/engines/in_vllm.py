@@ -1,4 +1,4 @@
-"""Run in vLLM's own environment: python in_vllm.py TOKENS.json FOLDER...
+"""Run in vLLM's own environment: python in_vllm.py TOKENS.json FOLDER..., or in_vllm.py serve ...
 
 vLLM's CUDA wheel runs here on a CPU. Its loader, model code, scheduler and cache manager are its own, and its
 compiled kernels are replaced by those below. Each FOLDER gets vllm.json, or vllm.error.
@@ -205,7 +205,12 @@ def scored(result):
 
 replace_kernels()  # in each worker too, which imports this file
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1] == "serve":
+    # Only what the stand-in kernels need, and a size for the cache that a GPU's memory would give.
+    sys.argv += ["--enforce-eager", "--block-size", "16", "--kv-cache-memory-bytes", str(2**24)]
+    sys.argv += ["--compilation-config", json.dumps({"custom_ops": ["none"]})]
+    importlib.import_module("vllm.entrypoints.cli.main").main()
+elif __name__ == "__main__":
     asked = json.loads(Path(sys.argv[1]).read_text())
     for name in sys.argv[2:]:
         try:

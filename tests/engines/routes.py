@@ -89,15 +89,20 @@ def tokenizer():
     return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-def convert(name, engine, folder):
-    family, config, settings, _ = ROUTES[name]
+def source(family, config, folder):
+    """With text.txt beside it."""
     model = tiny.build(family, **config)
     for weight in model.parameters():  # at the usual size, so that logits are too
         weight.data *= 1 if weight.ndim == 1 else 5 * weight.shape[-1] ** -0.5
     tokenizer().save_pretrained(tiny.save(model, folder / "source"))
     (folder / "text.txt").write_text(tiny.prose(), encoding="utf-8")
+    return folder / "source"
+
+
+def convert(name, engine, folder):
+    family, config, settings, _ = ROUTES[name]
     settings = settings | ({"data": folder / "text.txt"} if "data" in settings else {})
-    surgery.convert(folder / "source", engine=engine, output=folder / "model", **settings)
+    surgery.convert(source(family, config, folder), engine=engine, output=folder / "model", **settings)
     if engine == "llama.cpp":  # a Qwen2 would have read it as its own class, which the converter refuses
         tokenizer().save_pretrained(folder / "model")
     return folder / "model"
@@ -111,11 +116,11 @@ def by_head(family, folder):
         config["layer_types"] = 2 * types
     if tiny.CONFIGS[family].get("sliding_window"):
         config["sliding_window"] = 32
-    source = tiny.save(tiny.build(family, **config), folder / "source")
+    saved = tiny.save(tiny.build(family, **config), folder / "source")
     (folder / "text.txt").write_text(tiny.prose(), encoding="utf-8")
     layers = f"0: window {WINDOW} global 1; 1: window {WINDOW} global 0,1,3; 3: window {WINDOW} fitted"
     settings = FIT | {"data": folder / "text.txt", "layers": layers}
-    surgery.convert(source, engine="vllm", output=folder / "model", **settings)
+    surgery.convert(saved, engine="vllm", output=folder / "model", **settings)
     return folder / "model"
 
 

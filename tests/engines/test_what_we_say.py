@@ -55,9 +55,11 @@ def test_the_run_and_the_card_give_commands_that_serve_it(llama, text, out):
     result = surgery.convert(
         llama, window_layers="0", window=4, engine="vllm", data=text, tokens=256, output=out
     )
-    export, serve = (shlex.split(command, comments=True) for command in result.serve["vllm"])
-    main(export[1:], standalone_mode=False)
-    assert serve == ["vllm", "serve", f"{out}-stock", "--max-model-len", "64", "--dtype", "bfloat16"]
+    (serve,) = (shlex.split(command, comments=True) for command in result.serve["vllm"])
+    assert serve[:5] == ["vllm", "serve", str(out), "--max-model-len", "64"] and "--model-impl" in serve
+    (line,) = surgery.export(out).serve["vllm"]
+    serve = shlex.split(line, comments=True)
+    assert serve[3:] == ["--max-model-len", "64", "--dtype", "bfloat16"] and "before the export" in line
     assert "vllm serve MODEL --max-model-len 64" in Path(serve[2], "README.md").read_text("utf-8")
     assert "llama-server -m MODEL-gguf/MODEL-F32.gguf" in (out / "README.md").read_text("utf-8")
     assert result.after.engine_cache_bytes / result.before.engine_cache_bytes == (64 + 32) / 128

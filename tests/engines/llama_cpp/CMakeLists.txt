@@ -1,15 +1,16 @@
-# llama.cpp's tokenizer and quantiser, and `scores`. Only its kernels are optimised, which builds far sooner.
+# llama.cpp's programs, and `scores`. Only its kernels are optimised, which builds far sooner.
 cmake_minimum_required(VERSION 3.18)
 project(engine_tests C CXX)
 
 set(LLAMA_BUILD_COMMON ON CACHE BOOL "")
 set(LLAMA_BUILD_TOOLS ON CACHE BOOL "")
-set(LLAMA_BUILD_SERVER OFF CACHE BOOL "")
+set(LLAMA_BUILD_SERVER ON CACHE BOOL "" FORCE)
+set(LLAMA_USE_PREBUILT_UI OFF CACHE BOOL "" FORCE)
 set(LLAMA_OPENSSL OFF CACHE BOOL "")
 set(GGML_OPENMP OFF CACHE BOOL "")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 add_subdirectory(${LLAMA_CPP} llama.cpp EXCLUDE_FROM_ALL)
-foreach(library llama llama-common cpp-httplib)
+foreach(library llama llama-common cpp-httplib mtmd server-context llama-server-impl)
     if(TARGET ${library})
         target_compile_options(${library} PRIVATE -O0)
     endif()
@@ -17,5 +18,6 @@ endforeach()
 
 add_executable(scores scores.cpp)
 target_link_libraries(scores llama)
-add_custom_target(programs ALL DEPENDS llama-tokenize llama-quantize)
-set_target_properties(llama-tokenize llama-quantize PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(PROGRAMS llama-tokenize llama-quantize llama-perplexity llama-server)
+add_custom_target(programs ALL DEPENDS ${PROGRAMS})
+set_target_properties(${PROGRAMS} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
