@@ -22,7 +22,6 @@ from surgery.common.runtime import Runtime
 from surgery.inference.decoding import cache_argument
 from surgery.inference.reserved_cache import reserved_cache
 from surgery.modeling.latent_shape import LatentShape
-from surgery.modeling.linear_shape import LinearShape
 from surgery.modeling.linear_state import StateLayer
 from surgery.modeling.window_cache import WindowLayer
 from surgery.plans.request import resolve
@@ -66,17 +65,8 @@ class Step:
 
     @property
     def products(self) -> int:
-        model, latent, swapped = (
-            self.model,
-            latent_shape(self.model),
-            self.model.layers_of(LinearShape).values(),
-        )
-        width = 2 * latent.latent_dim + latent.rope_dim if latent else 2 * model.head_dim
-        parts = ((n / s.cached_numbers, window) for s in model.shapes for n, window in s.cached_parts if n)
-        seen = sum(share * min(self.context, window or self.context) for share, window in parts)
-        softmax = round(model.query_heads * width * seen)
-        linear = sum(3 * shape.states * shape.key_dim * shape.value_dim for shape in swapped)
-        return self.batch_size * (count_parameters(model)[0] + softmax + linear)
+        others = count_parameters(self.model)[0] - self.model.attention_parameters
+        return self.batch_size * (others + self.model.decoding_products(self.context))
 
     @torch.no_grad()
     def measure(self, repeats: int, rebuilding: bool) -> tuple[float, dict[str, float]]:

@@ -1,67 +1,93 @@
-"""Value-to-key ratios on one budget, with every layer linear: quality, speed, memory, state and gradients.
+"""More value heads than key heads in linear attention, at equal state bytes and at equal key heads.
 
-python benchmarks/linear_ratios.py openai-community/gpt2 --data wiki.valid.raw --score wiki.test.raw
+python benchmarks/linear_ratios.py openai-community/gpt2 --layers 1,3,5 --data TEXT --score OTHER
 
-Narrower value heads give each ratio above 1:1 a second row, at the state of 1:1. Finished rows are kept.
+Every row swaps the same layers, and then has the same fit and distillation. Its facts are the evaluation's,
+and their error is paired with the first row's. It does not count what another seed of training would change.
 """
 
-import json
-import shutil
-import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import records
-from processes import SURGERY, measure
+import torch
+from experiments import DATA, FOLDER, SCORE, Points
 
 import surgery
+from surgery.checkpoint.source import Source
+from surgery.common.runtime import Runtime
+from surgery.evaluation.looks import with_probes
+from surgery.evaluation.preparation import prepare_evaluator
+from surgery.evaluation.recall import Answers
+from surgery.evaluation.subject import Subject
+from surgery.settings.measuring import EvalSettings
 
-# A ratio, and what the head size is divided by for the values.
-ROWS = ("1:1", 1), ("2:1", 1), ("4:1", 1), ("1:2", 1), ("2:1", 2), ("4:1", 4)
+SEQ_LEN, SEEDS = 512, range(6)  # each seed has 64 facts
+# What the source's heads are divided by for the keys, and the value heads for each key head.
+SHAPES = (1, 1), (2, 2), (4, 4), (1, 2), (1, 4)
 
 
-def measure_row(
-    model: str, shape: list[Any], data: str, score: str, budget: tuple[str, str], folder: Path
-) -> dict[str, float]:
-    start, trained, writing = folder / "start", folder / "trained", ["--data", data, "--overwrite", "--json"]
-    swap = ["--linear-layers", "100%", *shape, "--tokens", budget[0], "--no-tune"]
-    converted = json.loads(measure(SURGERY, "convert", model, *swap, *writing, "-o", start).stdout)
-    training = measure(SURGERY, "uptrain", start, "--tokens", budget[1], *writing, "-o", trained)
-    scoring = ["--data", score, "--dtype", "float32", "--no-speed", "--no-recall", "--json"]
-    scored = json.loads(measure(SURGERY, "eval", trained, *scoring).stdout)["model"]
-    log = [json.loads(line) for line in (trained / "training.jsonl").read_text().splitlines()]
-    heads = converted["after"]["linear_layers"]["0"]["value_heads"]
-    for written in (start, trained):
-        shutil.rmtree(written)
+def scores(model: str, source: str, score: str) -> dict[str, Any]:
+    subject, lengths = Subject(Source.locate(model)), {"seq_len": SEQ_LEN, "context": SEQ_LEN}
+    asked = {"baseline": source, "data": score, "windows": 8, "speed": False, "rivals": False, **lengths}
+    evaluator = prepare_evaluator(subject, EvalSettings.build(asked))
+    evaluator = replace(with_probes(evaluator, {SEQ_LEN}, SEEDS, True), chats=[])
+    ours, theirs = evaluator.scored(subject, evaluator.run_baseline())
+    facts, own = (Answers.of(each.spans, SEQ_LEN) for each in (ours, theirs))
     return {
-        "perplexity": scored["perplexity"],
-        "tokens a second": json.loads(training.stdout)["training"]["tokens_per_second"],
-        "peak GiB": training.peak_gib,
-        "state bytes": scored["state_bytes"],
-        "parameters": scored["parameters"],
-        "gradient of a value head": statistics.median(r["grad_norm_v"] for r in log if "loss" in r)
-        / heads**0.5,
+        "kl": torch.cat([each.kl for each in ours.on_text]).mean().item(),
+        "state": subject.architecture.state_bytes(Runtime.choose().dtype_name),
+        "lost": (own.log_probability - facts.log_probability).tolist(),
+        "right": [int(each.whole.sum()) for each in (facts, own)],
     }
+
+
+def rows(
+    model: str, layers: str, data: str, score: str, budget: tuple[str, str], folder: Path
+) -> Iterator[Any]:
+    points, heads = (
+        Points(folder, model, layers, data, score, budget),
+        Source.locate(model).architecture.query_heads,
+    )
+    text, first = {"data": data, "seq_len": SEQ_LEN, "overwrite": True}, None
+
+    def measure(keys: int, ratio: int) -> dict[str, Any]:
+        shape = {"linear_layers": layers, "key_heads": keys, "value_heads": keys * ratio}
+        start = surgery.convert(
+            model, tokens=budget[0], tune=False, output=points.folder / "start", **shape, **text
+        )
+        trained = surgery.uptrain(start.output, tokens=budget[1], output=points.folder / "trained", **text)
+        return scores(trained.output, model, score) | {"speed": trained.training.tokens_per_second}
+
+    for fewer, ratio in SHAPES:
+        found = points.kept([fewer, ratio], partial(measure, heads // fewer, ratio))
+        lost = torch.tensor(found["lost"])
+        first = lost if first is None else first
+        yield {
+            "Keys : values": f"1:{ratio}",
+            "Key heads": heads // fewer,
+            "State, MiB": found["state"] / 2**20,
+            "KL": found["kl"],
+            f"Facts of {len(lost)} (the source has {found['right'][1]})": found["right"][0],
+            "Their log-probability lost": lost.mean().item(),
+            "Its error": (lost - first).std().item() / len(lost) ** 0.5 or None,
+            "Training, tokens a second": found["speed"],
+        }
 
 
 @click.command(help=__doc__)
 @click.argument("model")
-@click.option("--data", required=True)
-@click.option("--score", required=True, help="Text to score, which must not be --data.")
-@click.option("--budget", nargs=2, default=("8k", "16k"), help="Tokens to fit on, and to train on.")
-@click.option("--folder", default="out/ratios", type=click.Path(path_type=Path))
-def main(model: str, data: str, score: str, budget: tuple[str, str], folder: Path) -> None:
-    path, head_dim = folder / "rows.json", surgery.inspect(model).head_dim
-    saved = json.loads(path.read_text()) if path.exists() else {}
-    rows = saved.setdefault(" ".join([model, data, score, *budget]), {})
-    for ratio, narrowing in ROWS:
-        name = f"{ratio}, values of size {head_dim // narrowing}"
-        if name not in rows:
-            shape = ["--value-ratio", ratio, "--value-dim", head_dim // narrowing]
-            rows[name] = measure_row(model, shape, data, score, budget, folder)
-            path.write_text(json.dumps(saved, indent=2))
-    records.save(({"Value : key": name, **row} for name, row in rows.items()), model)
+@click.option("--layers", required=True, help="Those to swap, by index.")
+@DATA
+@SCORE
+@click.option("--budget", nargs=2, default=("4k", "16k"), help="Tokens to fit on, and to train on.")
+@FOLDER
+def main(model: str, **options: Any) -> None:
+    records.save(rows(model, **options), model)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Start a server on loopback with a command that `surgery` printed, and chat with it."""
 
 import os
+import re
 import shlex
 import signal
 import socket
@@ -25,6 +26,11 @@ class Server:
     model: str
     process: subprocess.Popen[bytes]
     log: Path
+
+    def logged_cache_bytes(self) -> float:
+        """Of `llama-server`, at a verbosity of 4."""
+        sizes = re.findall(r"llama_kv_cache: size = *([0-9.]+) MiB", self.log.read_text(errors="replace"))
+        return sum(map(float, sizes)) * 2**20
 
     def chats(self, users: list[list[str]], system: str, **options: Any) -> list[tuple[list[Message], Any]]:
         """All users talk at once, each through their own turns. Gives what each request sent, and got."""

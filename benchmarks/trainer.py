@@ -33,37 +33,33 @@ def main() -> None:
 @click.option("--groups", type=int, required=True)
 @click.option("--data", required=True)
 @click.option("--seq-len", default=1024)
-@click.option("--steps", default=10, help="Of one sequence each.")
-def compare(teacher: str, groups: int, data: str, seq_len: int, steps: int) -> None:
-    """On the CPU in float32, where resident memory is all the memory there is."""
+@click.option("--steps", default=6, help="Of one sequence each.")
+@click.option("--dtype", "dtypes", multiple=True, default=("float32", "bfloat16"))
+def compare(teacher: str, groups: int, data: str, seq_len: int, steps: int, dtypes: tuple[str, ...]) -> None:
+    """On the CPU, where resident memory is all the memory there is."""
+    records.save((row(teacher, groups, data, seq_len, steps, dtype) for dtype in dtypes), teacher)
+
+
+def row(teacher: str, groups: int, data: str, seq_len: int, steps: int, dtype: str) -> dict[str, object]:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # the command sets it, so the Trainer gets it too
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         pooled, trained = Path(scratch, "pooled"), Path(scratch, "trained")
         measure(SURGERY, "convert", teacher, "--groups", groups, "-o", pooled)
         shape = "--tokens", steps * seq_len, "--seq-len", seq_len, "--batch-size", 1, "--eval-every", steps
-        ours = measure(
-            SURGERY,
-            "uptrain",
-            pooled,
-            "--data",
-            data,
-            *shape,
-            "--device",
-            "cpu",
-            "--dtype",
-            "float32",
-            "-o",
-            trained,
-        )
+        where = "--device", "cpu", "--dtype", dtype, "-o", trained
+        ours = measure(SURGERY, "uptrain", pooled, "--data", data, *shape, *where)
         log = map(json.loads, (trained / "training.jsonl").read_text().splitlines())
         speed = statistics.median([row["tokens_per_second"] for row in log if "loss" in row][WARM_UP_STEPS:])
-        theirs = measure(sys.executable, __file__, "with-trainer", pooled, teacher, data, seq_len, steps)
-    their_speed = float(theirs.stdout.splitlines()[-1])
-    figures = {"Tokens a second": (speed, their_speed), "Peak memory, GiB": (ours.peak_gib, theirs.peak_gib)}
-    rows = (
-        {"": name, "`surgery uptrain`": a, "`Trainer`": b, "Ratio": a / b} for name, (a, b) in figures.items()
-    )
-    records.save(rows, teacher)
+        theirs = measure(
+            sys.executable, __file__, "with-trainer", pooled, teacher, data, seq_len, steps, dtype
+        )
+    return {
+        "Dtype": dtype,
+        "Tokens a second": speed,
+        "Times the `Trainer`'s": speed / float(theirs.stdout.splitlines()[-1]),
+        "Peak, GiB": ours.peak_gib,
+        "Share of the `Trainer`'s": ours.peak_gib / theirs.peak_gib,
+    }
 
 
 @main.command(hidden=True)
@@ -72,7 +68,8 @@ def compare(teacher: str, groups: int, data: str, seq_len: int, steps: int) -> N
 @click.argument("data")
 @click.argument("seq_len", type=int)
 @click.argument("steps", type=int)
-def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) -> None:
+@click.argument("dtype")
+def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int, dtype: str) -> None:
     """Attention trains, dropout is off, and the loss is KL over all of a sequence's logits."""
     import torch
     from torch.nn import functional as F
@@ -85,9 +82,8 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
     from surgery.training.parts import choose_trained
 
     converted = Source.locate(pooled)
-    student, teacher = (
-        load_model(each, Runtime.choose("cpu", "float32")) for each in (converted, Source.locate(source))
-    )
+    student = load_model(converted, Runtime.choose("cpu", "float32"))
+    teacher = load_model(Source.locate(source), Runtime.choose("cpu", dtype))
     choose_trained(student, converted.architecture, UptrainSettings.build({}))
     encoder, omitted = encoder_of(converted), Omissions()
     sequences = encoder.cut(encoder.joined(Corpus(data).items(omitted), omitted, steps * seq_len), seq_len)
@@ -99,8 +95,8 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
         ) -> torch.Tensor:
             step_starts.append(time.perf_counter())
             with torch.no_grad():
-                wanted = teacher(**inputs, use_cache=False).logits[0].log_softmax(dim=-1)
-            predicted = model.eval()(**inputs, use_cache=False).logits[0].log_softmax(dim=-1)
+                wanted = teacher(**inputs, use_cache=False).logits[0].float().log_softmax(dim=-1)
+            predicted = model.eval()(**inputs, use_cache=False).logits[0].float().log_softmax(dim=-1)
             return F.kl_div(predicted, wanted, log_target=True, reduction="batchmean")
 
     arguments = TrainingArguments(
@@ -110,6 +106,7 @@ def with_trainer(pooled: str, source: str, data: str, seq_len: int, steps: int) 
         save_strategy="no",
         report_to="none",
         use_cpu=True,
+        bf16=dtype == "bfloat16",
     )
     Distiller(student, arguments, train_dataset=[{"input_ids": sequence} for sequence in sequences]).train()
     print(seq_len / statistics.median(end - start for start, end in pairwise(step_starts[WARM_UP_STEPS:])))

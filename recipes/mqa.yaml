@@ -1,7 +1,8 @@
 format_version: 1
-description: Mean-pool to one K/V head, and compare with the source.
+description: Fit one K/V head, distil the source into it, and compare with the source.
 stages:
   - convert:
       groups: 1
-      method: mean
+      method: fit
+  - uptrain
   - eval

@@ -243,6 +243,10 @@ class Architecture:
         """The keys and values that one sequence needs in order to attend over `tokens` tokens."""
         return sum(shape.cache_bytes(tokens, DTYPE_BYTES[dtype]) for shape in self.shapes)
 
+    def decoding_products(self, context: int) -> int:
+        """The multiplications of one token in attention: by its weights, and by its cache or state."""
+        return self.attention_parameters + sum(shape.products(context) for shape in self.shapes)
+
     def cache_size(self, dtype: str) -> CacheSize:
         """Of an encoder-decoder, for as many source tokens as target tokens."""
         parts = (part for shape in self.shapes for part in shape.cached_parts)

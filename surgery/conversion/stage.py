@@ -20,7 +20,7 @@ from surgery.checkpoint.writer import ShardWriter
 from surgery.common.json_yaml import write_json
 from surgery.common.progress import say, track
 from surgery.conversion.planning import ConvertJob
-from surgery.conversion.warnings import conversion_warnings
+from surgery.conversion.warnings import conversion_warnings, slower_decoding
 from surgery.engines.base import Engine, Serving
 from surgery.engines.registry import serve_commands
 from surgery.engines.stock_forms import find_route
@@ -54,6 +54,8 @@ def convert_checkpoint(job: ConvertJob) -> Conversion:
         and (route := find_route(job.converted)).obstacle
     ):
         say(f"The result will not export to a stock architecture. {route.obstacle}")
+    if warning := slower_decoding(job):
+        say(f"Warning: {warning}")
     with job.output.writing() as folder:
         provenance.earlier_stages(source)  # refuses a later format before any work
         # Tuned tensors may be kept there until they are written.

@@ -13,6 +13,7 @@ from surgery.results.calibration import Calibration
 from surgery.settings.measuring import DEFAULT_MAX_KL, DEFAULT_MIN_RECALL
 from surgery.text.spec import SearchSpec
 
+NOTICEABLY_MORE = 1.25
 RUINED = (
     "Sharing heads without fitting or training ruins a model. Expect nonsense from this one until "
     "`surgery uptrain` has trained it."
@@ -24,6 +25,7 @@ TRY_FIT = "For a usable model with no training, add --method fit."
 
 def conversion_warnings(job: ConvertJob, calibration: Calibration | None) -> Iterator[str | None]:
     model, converted, settings = job.source.architecture, job.converted, job.settings
+    yield slower_decoding(job)
     yield from job.source.warnings
     yield ENGINES[settings.engine].untested_warning(converted)
     if settings.engine == LlamaCpp.name and converted.layers_of(WindowShape):
@@ -50,6 +52,17 @@ def conversion_warnings(job: ConvertJob, calibration: Calibration | None) -> Ite
             f"The state outweighs the cache that it replaces at every length up to the model's "
             f"{converted.positions:,} positions. Lower --value-heads, --key-dim or --value-dim."
         )
+
+
+def slower_decoding(job: ConvertJob) -> str | None:
+    context = job.request.context
+    was, now = (each.decoding_products(context) for each in (job.source.architecture, job.converted))
+    if now <= NOTICEABLY_MORE * was:
+        return None
+    return (
+        f"At {context:,} tokens, its attention takes {now / was:.1f} times the source's multiplications to "
+        "decode. So it will be slower than the source on a CPU, and on a GPU without an engine's kernels."
+    )
 
 
 def parallel_warning(source: Architecture, groups: int) -> str | None:

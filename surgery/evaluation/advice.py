@@ -54,7 +54,10 @@ def _left_unchecked(result: Evaluation, model: Checkpoint) -> str | None:
 def _to_settle(result: Evaluation, open_checks: list[Check]) -> str:
     if not open_checks:
         return "Read its replies beside the baseline's, or add --tasks."
-    check, tasks = max(open_checks, key=lambda each: each.to_settle), set(map(task_check, result.task_recovery))
+    check, tasks = (
+        max(open_checks, key=lambda each: each.to_settle),
+        set(map(task_check, result.task_recovery)),
+    )
     if check.to_settle > MOST_TO_SETTLE or (result.looks == MOST_LOOKS and check.name not in tasks):
         return f"It is too near the limit on {check.name} for more text to settle it. Keep more of the cache."
     if check.name in tasks:

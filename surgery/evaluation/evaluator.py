@@ -89,12 +89,12 @@ class Evaluator:
         """`baseline`, from `run_baseline`, saves running it again."""
         recording = Judged.of(subject.files) if self.settings.record else None
         deadline = time.perf_counter() + (self.settings.max_time or math.inf)
-        ours, theirs = self._scored(subject, baseline or self.run_baseline())
+        ours, theirs = self.scored(subject, baseline or self.run_baseline())
         result = self._result(subject, ours, theirs, 1)
         while self.later and theirs and result.looks < MOST_LOOKS and time.perf_counter() < deadline:
             if (look := self.later(self, result)) is None:
                 break
-            mine, others = look._scored(subject, look.run_baseline())
+            mine, others = look.scored(subject, look.run_baseline())
             assert others is not None
             ours, theirs = ours.joined(mine), theirs.joined(others)
             result = self._result(subject, ours, theirs, result.looks + 1)
@@ -106,7 +106,7 @@ class Evaluator:
                 say(f"Warning: the result was not added to the card of {subject.name}: {error}")
         return result
 
-    def _scored(self, subject: Subject, baseline: Baseline | None) -> tuple[ScoredModel, ScoredModel | None]:
+    def scored(self, subject: Subject, baseline: Baseline | None) -> tuple[ScoredModel, ScoredModel | None]:
         outputs = self._outputs(subject, baseline, self.settings.cache)
         compared = [
             *([baseline.outputs.states] if baseline else []),

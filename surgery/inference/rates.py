@@ -10,6 +10,7 @@ RATE, KL_POWER, LARGEST_RATE = 0.095, 0.75, 0.01
 LOGIT_BOOST, LARGEST_BOOST = 2.2, 4.0
 ASSUMED_KL = 0.3  # with no teacher to measure against
 LEAST_KL_FOR_LM = 0.05  # a model that equals its teacher still has the text to learn
+FITTED_SHARE = 1 / 3  # what a fit leaves of the KL is mostly beyond any step, and so overstates the distance
 REST_SHARE = 0.1  # conversion left these weights near their best
 
 

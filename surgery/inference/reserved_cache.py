@@ -8,11 +8,13 @@ from typing import Any
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
-
 MORE_ROOM = 64  # tokens, once it is full
 
 
 class _ReservedLayer(DynamicLayer):
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, length: int) -> None:
         super().__init__()
         self._length, self._slots = length, list[Tensor]()

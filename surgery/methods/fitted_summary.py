@@ -99,7 +99,8 @@ def _fit(samples: list[Samples], place: int, window: int) -> FittedSummary:
 
     kept = output.lerp(first_values[:, None], (first - own).sigmoid()[..., None])
     features = torch.cat([one[..., None], query, output], dim=2) * share
-    by_value = _solved(features.mT @ features, features.mT @ (wanted - (1 - share) * kept), 1)
+    counts = [int((each.places >= window).sum()) for each in samples]
+    by_value = _values(features, wanted - (1 - share) * kept, list(filter(None, counts)))
     query_maps, output_maps = by_value[:, 1:].chunk(2, dim=1)
     return summary._replace(
         logits=by_logit[:, 0],
@@ -124,6 +125,30 @@ def _logistic(features: Tensor, rest: Tensor, far: Tensor) -> tuple[Tensor, Tens
         solved = _solved(weighted.mT @ features, weighted.mT @ goal[..., None], 3)
         logits = (features @ solved)[..., 0]
     return solved[..., 0], (logits - rest).sigmoid()[..., None]
+
+
+def _values(features: Tensor, wanted: Tensor, counts: list[int]) -> Tensor:
+    """Ridge regression, whose map of the window's output is drawn towards a multiple of the identity.
+
+    What a head averages from far back depends on the document, and a few documents show few of the ways in
+    which it can. So the multiple is how far a document's mean follows its windows', in every direction alike.
+    """
+    size, parts = (
+        wanted.shape[2],
+        zip(features.split(counts, dim=1), wanted.split(counts, dim=1), strict=True),
+    )
+    sums = torch.stack([own[..., :1].mT @ torch.cat([own, goal], dim=2) for own, goal in parts])[:, :, 0]
+    weights = sums[..., :1] + 1e-12  # [documents, heads, 1]
+    outputs, goals = (sums / weights - sums.sum(dim=0) / weights.sum(dim=0))[..., -2 * size :].chunk(2, dim=2)
+    along, spread = ((weights * outputs * each).sum(dim=(0, 2)) for each in (goals, outputs))
+    multiple = (along / (spread + 1e-12)).clamp(0, 1)
+
+    moments, cross = features.mT @ features, features.mT @ wanted
+    own = moments.diagonal(dim1=1, dim2=2)[:, -size:]
+    prior = own.mean(dim=1, keepdim=True)  # it counts as much as the samples do
+    own += prior
+    cross[:, -size:].diagonal(dim1=1, dim2=2).add_(prior * multiple[:, None])
+    return _solved(moments, cross, 1)
 
 
 def _solved(moments: Tensor, cross: Tensor, free: int) -> Tensor:

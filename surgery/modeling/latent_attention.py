@@ -81,10 +81,11 @@ class LatentAttention(nn.Module):
             up.weight.view(shape.query_heads, shape.head_dim, -1) for up in (self.k_up_proj, self.v_up_proj)
         )
         rotated, free = (query * self.scaling).split([shape.rope_dim, shape.head_dim], dim=-1)
-        scores = torch.einsum("bhtd,hdr->bhtr", free, keys).flatten(1, 2) @ latent[:, 0].mT
+        # The cache is the left operand, since a CPU in 16 bits would repack all of a right one.
+        scores = latent[:, 0] @ torch.einsum("bhtd,hdr->brht", free, keys).flatten(2)
         if shape.rope_dim:
-            scores = scores.baddbmm(rotated.flatten(1, 2), rotary[:, 0].mT)
-        scores = scores.unflatten(1, query.shape[1:3])
+            scores = scores.baddbmm(rotary[:, 0], rotated.flatten(1, 2).mT)
+        scores = scores.mT.unflatten(1, query.shape[1:3])
         if mask is not None:
             lowest = torch.finfo(scores.dtype).min
             scores = scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask

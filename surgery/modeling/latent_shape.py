@@ -36,6 +36,9 @@ class LatentShape(LayerShape):
     def cached_numbers(self) -> int:
         return self.latent_dim + self.rope_dim
 
+    def products(self, tokens: int) -> int:
+        return self.query_heads * (2 * self.latent_dim + self.rope_dim) * min(tokens, self.window or tokens)
+
     def without_rotary(self, hidden: int) -> Self:
         return replace(self, latent_dim=min(hidden, self.cached_numbers), rope_dim=0)
 

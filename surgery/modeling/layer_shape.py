@@ -109,6 +109,10 @@ class LayerShape(ABC):
             min(tokens, window or tokens) * numbers for numbers, window in self.cached_parts
         )
 
+    def products(self, tokens: int) -> int:
+        """The multiplications of one token's queries by a cache of that many, or by the state."""
+        return 0
+
     def state_bytes(self, itemsize: int) -> int:
         return 0
 

@@ -51,6 +51,9 @@ class LinearShape(LayerShape):
             "v": self.value_heads * self.value_dim,
         }
 
+    def products(self, tokens: int) -> int:
+        return 3 * self.states * self.key_dim * self.value_dim
+
     def state_bytes(self, itemsize: int) -> int:
         """The matrices are fp32. The convolution's last inputs are in the model's dtype."""
         recent = (CONVOLUTION_WIDTH - 1) * sum(self.widths.values()) if self.gated else 0

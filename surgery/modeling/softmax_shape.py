@@ -73,6 +73,9 @@ class SoftmaxShape(LayerShape):
     def output_module(self, model: ModelSizes) -> str:
         return model.packing.output
 
+    def products(self, tokens: int) -> int:
+        return self.cache_bytes(tokens, 1) * self.query_heads // self.kv_heads
+
     def tensors(self, model: ModelSizes) -> dict[str, TensorSpec]:
         packing, by_head = model.packing, (self.query_heads, self.head_dim)
         widths = [heads * self.head_dim for heads in self.head_counts]

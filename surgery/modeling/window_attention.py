@@ -86,7 +86,9 @@ def _kernel(
         query = _taken(query, moved := call.real.byte().argsort(dim=1, stable=True))
 
     def of_heads(whole: Tensor, heads: Sequence[int], dim: int) -> Tensor:
-        return whole if len(groups) == 1 else whole.index_select(dim, torch.tensor(heads, device=whole.device))
+        return (
+            whole if len(groups) == 1 else whole.index_select(dim, torch.tensor(heads, device=whole.device))
+        )
 
     def attended(place: int, group: HeadGroup) -> Tensor:
         readers = shape.readers(group.heads)
@@ -100,7 +102,9 @@ def _kernel(
     mixed, *others = starmap(attended, enumerate(groups))
     if others:
         order = [reader for group in groups for reader in shape.readers(group.heads)]
-        mixed = of_heads(torch.cat([mixed, *others], dim=2), sorted(range(len(order)), key=order.__getitem__), 2)
+        mixed = of_heads(
+            torch.cat([mixed, *others], dim=2), sorted(range(len(order)), key=order.__getitem__), 2
+        )
     if call.real is not None:
         mixed = _taken(mixed.transpose(1, 2), moved.argsort(dim=1)).transpose(1, 2).contiguous()
     return mixed, None

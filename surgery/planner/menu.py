@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 Changes = dict[int, LayerShape]  # by layer. One that is left out stays as it is
 Unit = tuple[int, int]  # a layer, and one of its K/V heads, or 0 for all of them
-WINDOW_FACTORS = 0.5, 1, 2, 4  # of the usual size. Summaries are fitted for these, and sizes lie among them
+# Of the usual window. The search measures none larger, and would overrate it: no window finds a far fact.
+WINDOW_FACTORS = 0.5, 1, 2
 
 
 @dataclass(frozen=True)

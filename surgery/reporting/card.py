@@ -234,7 +234,7 @@ def _in_transformers(record: dict[str, Any]) -> str:
         "import torch",
         f"from transformers import {auto}, AutoTokenizer",
         "",
-        "torch.backends.cuda.enable_cudnn_sdp(False)  # it corrupts decoding with few K/V heads (pytorch#193893)",
+        "torch.backends.cuda.enable_cudnn_sdp(False)  # wrong with few K/V heads: pytorch#193893",
         "# MODEL is this repo's id, or its folder",
         f"tokenizer = AutoTokenizer.from_pretrained(MODEL{trust})",
         f"model = {auto}.from_pretrained(MODEL{trust}{dtype})",

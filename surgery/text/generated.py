@@ -5,13 +5,16 @@ import random
 import re
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from surgery.checkpoint.files import TOKENIZER_CONFIG
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
+from surgery.common.json_yaml import read_json
 from surgery.common.progress import track
 from surgery.common.runtime import Runtime, memory_advice
 from surgery.common.units import format_bytes
@@ -49,9 +52,9 @@ class Generation:
     flops: float
 
     @classmethod
-    def of(cls, source: Source, spec: TextSpec, runtime: Runtime, thinks: bool = False) -> "Generation":
+    def of(cls, source: Source, spec: TextSpec, runtime: Runtime) -> "Generation":
         """Refuses a model that does not fit."""
-        work = cls.planned(source, spec, runtime, thinks)
+        work = cls.planned(source, spec, runtime)
         if (memory := work.memory_bytes) > (free := runtime.free_memory_of_all()):
             raise SurgeryError(
                 f"With no --data, {source.name} generates its own text, which needs the whole model: "
@@ -60,9 +63,9 @@ class Generation:
         return work
 
     @classmethod
-    def planned(cls, source: Source, spec: TextSpec, runtime: Runtime, thinks: bool = False) -> "Generation":
-        """A model that `thinks` needs a whole sequence to get to its answer."""
-        pieces = 1 if thinks else math.ceil(spec.length / SAMPLE_LENGTH)
+    def planned(cls, source: Source, spec: TextSpec, runtime: Runtime) -> "Generation":
+        """A model that thinks needs a whole sequence to get to its answer."""
+        pieces = 1 if _thinks(source) else math.ceil(spec.length / SAMPLE_LENGTH)
         samples, length = spec.count * pieces, math.ceil(spec.length / pieces)
         size = ModelSize.of(source.architecture)
         weights = size.parameters * runtime.dtype.itemsize
@@ -81,6 +84,17 @@ class Generation:
         )
 
 
+def _thinks(source: Source) -> bool:
+    """By its files, since a dry run may have no tokenizer."""
+
+    def template(path: Path) -> str:
+        if path.name == TOKENIZER_CONFIG:
+            return str(read_json(path).get("chat_template"))
+        return path.read_text("utf-8") if path.stem == "chat_template" else ""
+
+    return any(THOUGHT.search(template(path)) for path in source.side_files())
+
+
 @memory_advice(f"Generating text needs the whole model. {GIVE_DATA}")
 def generate_sequences(
     source: Source,
@@ -93,8 +107,7 @@ def generate_sequences(
     """[count, length]. It stops early at `deadline`, by `time.perf_counter`, once it has two sequences."""
 
     def generate() -> list[Tensor]:
-        thinks = bool(THOUGHT.search(str(encoder.tokenizer.chat_template)))
-        work, forced = Generation.of(source, spec, runtime, thinks), ForcedTokens.read(source, encoder)
+        work, forced = Generation.of(source, spec, runtime), ForcedTokens.read(source, encoder)
         if prompted:
             leads = [encoder.ids(f"\n{lead}") for lead in ARTICLE_LEADS]
             forced = replace(forced, prompts=list(map(encoder.ids, PROMPTS)), article_leads=leads)

@@ -1,7 +1,7 @@
 """Give a document habits of its own, which a model can learn only from the document.
 
-Real documents have them: a way to punctuate, and names that recur. Some heads pick them up from all that came
-before, and a summary made of weights cannot. Well-known text in one style would never show those heads' worth.
+Real documents have them: a way to punctuate, and names that recur. Some heads pick them up from all that
+came before, and a summary made of weights cannot. Well-known text in one style would hide those heads.
 """
 
 import random
@@ -19,7 +19,7 @@ RULES: tuple[tuple[Rule, ...], ...] = (
     ((r'["“”]', "''"), (r'["“]([^"”]*)["”]', r"« \1 »"), (r"\(([^)]*)\)", r"[ \1 ]")),
     ((r"\. (?=[A-Z])", ".  "), (r"\. (?=[A-Z])", ".\n"), (r"\. (?=[A-Z])", ". / ")),
     ((r"\band\b", "&"), (r"\bwith\b", "w/"), (r"ing\b", "in'")),
-    ((r"(?<=\w)-(?=\w)", "_"), (r"(?<=\w)-(?=\w)", " ~ "), (r"['’]", "`")),
+    ((r"(?<=\w)-(?=\w)", "_"), (r"(?<=\w)-(?=\w)", " ~ "), (r"['\u2019]", "`")),
     ((r"[A-Z]", lambda found: found[0].lower()), (r"\b[a-z](?=\w{8})", lambda found: found[0].upper())),
 )
 RULE_CHANCE, RENAMED_SHARE = 0.5, 0.1  # of a row, and of the long words that recur

@@ -82,7 +82,7 @@ class Optimiser:
 
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    return torch.stack([tensor.square().sum() for tensor in tensors]).sum()
+    return torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors]).square().sum()
 
 
 def _gradients(weights: list[nn.Parameter]) -> list[Tensor]:

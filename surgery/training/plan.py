@@ -45,6 +45,13 @@ class TrainingJob(Job):
         return self.settings.objective == "distill"
 
     @property
+    def is_fitted(self) -> bool:
+        """Whether a conversion calibrated the model, and no later one pooled its heads."""
+        conversions = (each for each in provenance.earlier_stages(self.source) if each["verb"] == "convert")
+        reshaping = [each for each in conversions if "calibration" in each or each["settings"].get("method")]
+        return bool(reshaping) and "calibration" in reshaping[-1]
+
+    @property
     def held_out_count(self) -> int:
         tokens = min(MOST_HELD_OUT_TOKENS, HELD_OUT_SHARE_OF_BUDGET * self.tokens)
         return max(2, math.ceil(tokens / self.seq_len))

@@ -68,10 +68,10 @@ def test_llama_server(settings, tmp_path):
         assert_replies_as_in_transformers(
             server, folder, 0.1, lambda choice: [each.id for each in choice.logprobs.content]
         )
-        sizes = re.findall(r"llama_kv_cache: size = *([0-9.]+) MiB", server.log.read_text(errors="replace"))
+        logged = server.logged_cache_bytes()
     share = 34 / 64 if "cache_dtype" in settings else 1
     said = ENGINES["llama.cpp"].cache_bytes(Source.locate(folder).architecture.shapes, CONTEXT, share)
-    assert sum(map(float, sizes)) * 2**20 == pytest.approx(4 * said, rel=0.01)
+    assert logged == pytest.approx(4 * said, rel=0.01)
 
 
 @pytest.mark.skipif("VLLM" not in os.environ, reason="needs vLLM")
@@ -86,12 +86,16 @@ def test_vllm_serve(tmp_path):
 
         def usage():
             with urlopen(str(server.client.base_url.join("/metrics"))) as metrics:
-                return float(re.search(r"^vllm:kv_cache_usage_perc\S* (.+)$", metrics.read().decode(), re.M)[1])
+                return float(
+                    re.search(r"^vllm:kv_cache_usage_perc\S* (.+)$", metrics.read().decode(), re.M)[1]
+                )
 
         # One request fills the context. Its first steps still hold what was prefilled.
         ending = {"max_tokens": 64, "stream": True, "extra_body": {"ignore_eos": True}}
         prompt = list(range(100, 100 + CONTEXT - 64))
-        held = [usage() for _ in server.client.completions.create(model=server.model, prompt=prompt, **ending)]
+        held = [
+            usage() for _ in server.client.completions.create(model=server.model, prompt=prompt, **ending)
+        ]
         log = server.log.read_text(errors="replace")
     room = int(re.search(r"'kv_cache_memory_bytes': (\d+)", log)[1])
     said = ENGINES["vllm"].cache_bytes(Source.locate(folder).architecture.shapes, CONTEXT)

@@ -8,7 +8,6 @@ import pytest
 
 import surgery
 from surgery.architecture.model import Architecture
-from surgery.cli import main
 from surgery.common.units import parse_bytes
 from surgery.conversion.planning import checked_request
 from surgery.engines.base import Serving
