@@ -2,8 +2,9 @@
 
 python benchmarks/evaluation.py HuggingFaceTB/SmolLM2-135M-Instruct '--max-cache 50%' --context 4096
 
-MODEL with a q8_0 cache, with its weights rounded to q4_0, and after each conversion is evaluated beside it
-with nothing stored and no speed figures. On a CPU, times are the processor's, so other work does not count.
+MODEL as it is, with a q8_0 cache, with its weights rounded to q4_0, and after each conversion is evaluated
+beside it with nothing stored and no speed figures. On a CPU, times are the processor's, so other work does
+not count.
 """
 
 import os
@@ -56,6 +57,7 @@ def rows(runs: Runs) -> Iterator[dict[str, Any]]:
         models: dict[str, dict[str, Any]] = {"4-bit weights": {"model": rounded}}
         models |= {f"`{flags}`": {"model": run.output} for flags, run in runs.by_flags.items()}
         models["A `q8_0` cache"] = {"model": runs.model, "cache_dtype": "q8_0"}
+        models["A copy of itself"] = {"model": shutil.copytree(subject.files.folder, Path(scratch, "copy"))}
         for number, (name, given) in enumerate(models.items()):
             os.environ["SURGERY_CACHE"] = f"{scratch}/cache-{number}"
             run = partial(surgery.eval, baseline=runs.model, context=runs.context, speed=False, **given)

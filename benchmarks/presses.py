@@ -13,16 +13,19 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import click
 import kvpress
 import records
 import torch
+from datasets import Dataset
 from transformers import DynamicCache
 
 from surgery.checkpoint.loading import load_model
 from surgery.checkpoint.source import Source
 from surgery.common.runtime import Runtime
+from surgery.data.shipped import shipped_texts
 from surgery.text.sources import encoder_of
 
 PRESSES = {
@@ -31,6 +34,7 @@ PRESSES = {
     "SnapKV": kvpress.SnapKVPress,
     "KeyDiff": kvpress.KeyDiffPress,
 }
+DUO_KEPT = 128 + 256  # the first and the last tokens of a streaming head
 Quiz = tuple[list[int], list[int], list[range]]  # the paragraphs, the questions, and each answer among those
 
 
@@ -52,10 +56,26 @@ def quiz(rows: list[dict[str, Any]], encode: Callable[[str], list[int]], context
     return read, questions, answers
 
 
-def with_cache_position(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """kvpress reads arguments that transformers no longer passes."""
-    cache = kwargs.get("past_key_values", kwargs.get("cache"))
-    return args, kwargs | {"cache_position": kwargs["position_ids"][0], "past_key_values": cache}
+def for_kvpress(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """kvpress reads arguments that transformers no longer passes. The keys that it hides are masked here.
+
+    Its own way is a fake key that every query shuns, and there is none for so many queries at once.
+    """
+    cache, positions = kwargs.get("past_key_values", kwargs.get("cache")), kwargs["position_ids"][0]
+    if hidden := vars(module).pop("masked_key_indices", None):
+        mask = kwargs["attention_mask"].repeat(1, module.config.num_key_value_heads, 1, 1)
+        mask[0, hidden[1], :, hidden[2]] = False
+        kwargs["attention_mask"] = mask.repeat_interleave(module.num_key_value_groups, dim=1)
+    return args, kwargs | {"cache_position": positions, "past_key_values": cache}
+
+
+def duo_attention(model: Any, share: float, context: int) -> Any:
+    """kvpress's own scoring of heads, on our calibration prose in place of the books that it downloads."""
+    prose = "".join(shipped_texts("calibration")["prose"])
+    books = Dataset.from_dict({"chapter": [prose[n * len(prose) // 50 :][:2000] for n in range(50)]})
+    press = kvpress.DuoAttentionPress((1 - share) / (1 - DUO_KEPT / context), on_the_fly_scoring=True)
+    with patch("kvpress.presses.duo_attention_press.load_dataset", return_value=books), press(model):
+        return press
 
 
 @torch.no_grad()
@@ -85,7 +105,7 @@ def rows(model: str, converted: str, squad: Path, context: int, sequences: int) 
     held, whole = (each.architecture.cache_bytes(context, "bfloat16") for each in (ours, source))
     loaded = load_model(source, runtime)
     for block in loaded.model.layers:
-        block.self_attn.register_forward_pre_hook(with_cache_position, with_kwargs=True)
+        block.self_attn.register_forward_pre_hook(for_kvpress, with_kwargs=True)
     theirs, right = scores(loaded, quizzes)
 
     def row(name: str, share: float, found: torch.Tensor, right: int) -> dict[str, Any]:
@@ -100,6 +120,9 @@ def rows(model: str, converted: str, squad: Path, context: int, sequences: int) 
     yield row("Windows by head", held / whole, *scores(load_model(ours, runtime), quizzes))
     for name, press in PRESSES.items():
         yield row(name, held / whole, *scores(loaded, quizzes, press(compression_ratio=1 - held / whole)))
+    yield row(
+        "DuoAttention", held / whole, *scores(loaded, quizzes, duo_attention(loaded, held / whole, context))
+    )
 
 
 @click.command(help=__doc__)
@@ -107,7 +130,7 @@ def rows(model: str, converted: str, squad: Path, context: int, sequences: int) 
 @click.argument("converted")
 @click.argument("squad", type=click.Path(exists=True, path_type=Path))
 @click.option("--context", default=4096)
-@click.option("--sequences", default=8)
+@click.option("--sequences", default=9)
 def main(model: str, converted: str, squad: Path, context: int, sequences: int) -> None:
     records.save(rows(model, converted, squad, context, sequences), model)
 

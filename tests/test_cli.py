@@ -52,7 +52,7 @@ def test_runs_flags_reach_their_stages_and_one_with_no_stage_is_named(llama, tex
         "a",
         set(),
     )
-    assert "no stage of mqa uses --lr" in invoke("run", "mqa", llama, "--lr", 1, "--dry-run").stderr
+    assert "no stage of gqa-fit uses --lr" in invoke("run", "gqa-fit", llama, "--lr", 1, "--dry-run").stderr
 
 
 def test_convert_shows_the_cache_and_says_that_pooling_ruins_a_model(llama):
@@ -75,7 +75,7 @@ def test_eval_json_has_the_promised_keys(llama, text):
     [
         (["inspect", "llama", "--tensor-parallel", 3], "will not load", "options"),
         (["eval", "llama", "--prompt", "[/red]"], "'[/red]'", "model"),
-        (["run", "mqa", "llama", "--overwrite"], "Top-1 agreement", "evaluations"),
+        (["run", "gqa-fit", "llama", "--tokens", 256, "--overwrite"], "Top-1 agreement", "evaluations"),
         (["uptrain", "llama", "--teacher", "llama", "--tokens", 64, "--overwrite"], "Teacher", "training"),
         (["run", "gqa-distill", "llama", "--dry-run"], "(distill, 2,048 steps", "uptrainings"),
         (["recipes"], "mqa", "recipes"),

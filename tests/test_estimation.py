@@ -6,6 +6,7 @@ import pytest
 
 import surgery
 from surgery.common.units import parse_count
+from tests import tiny
 
 
 @pytest.mark.parametrize("method", ["mean", "fit"])
@@ -45,3 +46,11 @@ def test_a_fit_that_would_fill_the_disk_is_refused_first(llama, text, monkeypatc
 )
 def test_counts_are_read_as_people_write_them(text, count):
     assert parse_count(text) == count
+
+
+def test_a_shape_that_decodes_with_more_arithmetic_says_so(text):
+    source = tiny.save(tiny.build("llama", max_position_embeddings=4096), "source")
+    latent, shared = (
+        surgery.convert(source, dry_run=True, **each).warnings for each in ({"latent_dim": 24}, {"groups": 1})
+    )
+    assert "slower than the source on a CPU" in latent[0] and "slower" not in "".join(shared)

@@ -44,7 +44,9 @@ def test_an_installed_copy_runs_a_shipped_recipe(origin, request, gpt2, text, tm
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     assert run(folder / "bin/python", "-c", "import surgery; print(surgery.__file__)").startswith(str(folder))
-    result = json.loads(run(folder / "bin/surgery", "run", "mqa", gpt2, "--data", text, "--json"))
+    result = json.loads(
+        run(folder / "bin/surgery", "run", "mqa", gpt2, "--data", text, "--tokens", "512", "--json")
+    )
     assert result["conversion"]["after"]["kv_heads"] == 1
     assert result["evaluations"][0]["kl"] > 0
     assert Path(result["conversion"]["output"], "modeling_surgery.py").is_file()

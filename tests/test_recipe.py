@@ -12,13 +12,13 @@ from tests import tiny
 @pytest.mark.parametrize(("name", "groups"), [("gqa", 2), ("mqa", 1)])
 def test_shipped_recipes_convert_and_compare_with_the_source(name, groups, tmp_path, text):
     source = tiny.save(tiny.build("llama", num_attention_heads=8, num_key_value_heads=8), tmp_path / "source")
-    result = surgery.run(name, source, data=text)
-    assert result.conversion.after.kv_heads == groups
-    assert (result.evaluations[0].baseline.name, result.evaluations[0].data) == (str(source), str(text))
+    result = surgery.run(name, source, data=text, tokens=512, windows=1)
+    assert (result.conversion.after.kv_heads, result.conversion.method) == (groups, "fit")
+    assert result.uptrainings[0].objective == "distill" and result.evaluations[0].baseline.name == str(source)
 
 
 def test_flags_win(llama):
-    result = surgery.run("gqa", llama, groups=2, method="first", windows=1)
+    result = surgery.run("gqa-fit", llama, groups=2, method="first", windows=1)
     assert (result.conversion.after.kv_heads, result.conversion.method, result.evaluations[0].windows) == (
         2,
         "first",

@@ -31,14 +31,21 @@ class Needle:
 @dataclass(frozen=True)
 class Haystack:
     tokens: Tensor
-    tail: range  # the text between the last statement and the first question
+    tail: range  # the last of the text before the first question
     answers: list[tuple[Needle, range]]
 
     @classmethod
     def of(
-        cls, text: Tensor, needles: list[Needle], length: int, tail: int, bos: int | None, draw: random.Random
+        cls,
+        text: Tensor,
+        needles: list[Needle],
+        length: int,
+        tail: int,
+        bos: int | None,
+        draw: random.Random,
+        front: float = 1,
     ) -> "Haystack":
-        """It has `length` tokens, and takes as much as it needs from the end of `text`."""
+        """It has `length` tokens, filled from the end of `text`. Statements lie in its `front` share."""
         room = length - sum(map(len, needles))
         filler = text[torch.arange(len(text) - room, len(text)) % len(text)].tolist()
         filler[0] = filler[0] if bos is None else bos
@@ -47,9 +54,10 @@ class Haystack:
         # Statements are evenly spaced, in a random order that keeps each needle's own.
         owners = [index for index, needle in enumerate(needles) for _ in needle.statements]
         unplanted = [iter(needle.statements) for needle in needles]
-        tokens, used = [], 0
+        planted = sum(len(statement) for needle in needles for statement in needle.statements)
+        tokens, used, among = [], 0, max(1, min(room - tail, int(front * length) - planted))
         for slot, owner in enumerate(draw.sample(owners, len(owners))):
-            place = 1 + (room - tail - 1) * (2 * slot + 1) // (2 * len(owners))
+            place = 1 + (among - 1) * (2 * slot + 1) // (2 * len(owners))
             tokens += filler[used:place] + next(unplanted[owner])
             used = place
         tokens += filler[used:]

@@ -18,6 +18,9 @@ LOOKUP, DISTRACTOR, TWO_STEP, COPY = "lookup", "distractor", "two-step", "copy"
 TASKS = LOOKUP, DISTRACTOR, LOOKUP, TWO_STEP
 # Facts and questions take at most this share of a sequence, unless it holds only one.
 SPARSE, DENSE = 0.3, 0.6
+# The share of a full context that holds dense facts. Spread through it, many would lie near their questions,
+# and a model that is blind to the rest would answer those the better for it.
+FAR_BACK = 0.4
 SHORTEST, TAIL = 16, 512
 COPIES, LONGEST_COPY, COPY_CUE = 4, 32, 2  # the first tokens of the repeat only say what to copy
 KEYS = """
@@ -69,10 +72,10 @@ def probe_sequences(
         for split in map(parts, range(1, len(needles) + 1))
         if all(len(part) == 1 or sum(map(len, part)) <= density * length for part in split)
     )
-    sequences = []
+    sequences, front = [], FAR_BACK if ends_context and density == DENSE else 1
     for place, part in enumerate(fitting):
         stack = Haystack.of(
-            text.roll(place * len(text) // len(fitting)), part, length, TAIL, encoder.bos, draw
+            text.roll(place * len(text) // len(fitting)), part, length, TAIL, encoder.bos, draw, front
         )
         spans = [(Group("text", LONG_CONTEXT), stack.tail)] if ends_context else []
         spans += [

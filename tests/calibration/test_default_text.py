@@ -1,6 +1,7 @@
 """The default text, on a model with room for long sequences."""
 
 import math
+import random
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from surgery.text import generated as generated_text
 from surgery.text.fitting import FitText
 from surgery.text.forced_tokens import ForcedTokens
 from surgery.text.generated import Generation
+from surgery.text.habits import Habits
 from surgery.text.sources import encoder_of
 from surgery.text.spec import TextSpec
 from surgery.training.loop import Loop
@@ -198,3 +200,19 @@ def test_distillation_reads_it_and_skips_positions_up_to_the_context(roomy, monk
     assert training.after.kl < training.before.kl
     assert 2048 < max(batch.positions.max() for batch in batches) < 4096
     assert any(" the " in tiny.encoder().tokenizer.decode(batch.tokens[0]) for batch in batches)
+
+
+def test_a_documents_habits_are_the_same_throughout_it_and_differ_from_anothers():
+    encoder = tiny.encoder()
+    sentence = encoder.ids('The keeper, and the keeper\'s dog, said "well-met". Nobody was waiting.')
+    habits = [Habits(encoder, sentence, random.Random(seed)) for seed in range(8)]
+    assert all(each.applied(sentence) == each.applied(sentence) for each in habits)
+    assert len({tuple(each.applied(sentence)) for each in habits}) >= 7
+
+
+def test_a_reasoning_models_samples_are_whole_sequences_before_anything_is_loaded(llama):
+    spec, runtime = TextSpec(4096, 1024, 1024, 0), Runtime.choose("cpu")
+    folder = tiny.save(tiny.build("llama"), "thinker")
+    Path(folder, "chat_template.jinja").write_text("{{ messages }}<think>")
+    lengths = [Generation.planned(Source.locate(each), spec, runtime).length for each in (llama, folder)]
+    assert lengths == [256, 1024]

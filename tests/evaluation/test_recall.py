@@ -59,3 +59,10 @@ def test_eval_probes_both_models_within_their_positions(text, out):
     for lengths, message in (("32,1k", "fewer than --recall-lengths 1024"), ([4], "16 or more")):
         with pytest.raises(surgery.SurgeryError, match=message):
             surgery.eval(out, data=text, recall_lengths=lengths)
+
+
+def test_dense_facts_in_a_full_context_lie_beyond_a_model_that_is_blind_past_half_of_it():
+    encoder = tiny.encoder()
+    sequences = probe_sequences(encoder, torch.tensor(encoder.ids(tiny.prose())), 8192, DENSE, True)
+    whole, half = (recall_of_copier(sequences, reach).by_task["lookup"] for reach in (8192, 4096))
+    assert whole == 1 and half < 0.2

@@ -116,3 +116,15 @@ def test_the_window_grows_where_losses_fall_quickly_with_it():
         best_within(menu, replace(random_costs(menu), decay=each), menu.budget) for each in (-1, 2)
     )
     assert slow.window < quick.window and len(slow.units) < len(quick.units)
+
+
+def test_a_summary_follows_a_document_that_differs_in_a_way_that_none_of_its_own_did():
+    def drawn(seed):
+        """Each head averages over a text whose values all share that document's shift."""
+        torch.manual_seed(seed)
+        query, key, value = (torch.randn(1, 2, 600, 32) for _ in range(3))
+        return Heads(query, key, value + torch.randn(2, 1, 32), 0.01, None, None, None)
+
+    unseen, (fitted,) = drawn(9), fit_summaries([Samples.of(drawn(seed), [16]) for seed in range(3)], [16])
+    whole = unseen.attended()
+    assert (unseen.attended(Reach(16, summary=fitted)) - whole).norm() < 0.35 * whole.norm()
