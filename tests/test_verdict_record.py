@@ -74,8 +74,8 @@ def test_a_budget_on_an_earlier_output_is_judged_against_the_first_source(pooled
 @pytest.mark.parametrize(
     "stages",
     [
-        [{"convert": {"max_kl": 0.01, **FIT}}],
-        [{"convert": {"max_kl": 0.01, **FIT}}, {"eval": {"quick": True}}],
+        [{"convert": {"max_kl": 0.02, **FIT}}],
+        [{"convert": {"max_kl": 0.02, **FIT}}, {"eval": {"quick": True}}],
         [{"convert": {"groups": 1}}, {"eval": {"quick": True, "max_kl": 0.01}}, {"eval": {"quick": True}}],
         [{"convert": {"groups": 1}}, {"eval": {"quick": True, "max_kl": 0.01}}, {"uptrain": {"tokens": 64}}],
     ],

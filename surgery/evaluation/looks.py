@@ -8,7 +8,7 @@ from surgery.data.shipped import TEXT_KINDS
 from surgery.evaluation.chat import ChatProbe
 from surgery.evaluation.evaluator import Evaluator
 from surgery.evaluation.reading import SHORTEST_READING, ReadingProbe
-from surgery.evaluation.recall import DENSE, SHORTEST, SPARSE, long_text, probe_sequences
+from surgery.evaluation.recall import DENSE, FAR_BACK, SHORTEST, SPARSE, long_text, probe_sequences
 from surgery.evaluation.spans import Scored
 from surgery.evaluation.texts import filler, opening, reading_text
 from surgery.evaluation.verdict import READING, is_ruined, open_checks, recall_check
@@ -39,7 +39,8 @@ def with_probes(
     text, full = filler(evaluator, max([context, *lengths])), []
     for seed in seeds:
         if context in lengths:
-            full += probe_sequences(encoder, text, context, DENSE if is_dense else SPARSE, True, seed)
+            front = FAR_BACK if is_dense and not evaluator.settings.quick else 1
+            full += probe_sequences(encoder, text, context, DENSE if is_dense else SPARSE, True, seed, front)
         elif ends_context and context > evaluator.seq_len and evaluator.baseline:
             full.append(long_text(encoder, text, context, seed))
     shorter = itertools.product(sorted(lengths - {context}), seeds)

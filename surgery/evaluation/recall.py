@@ -49,11 +49,17 @@ def _fact(encoder: Encoder, index: int, key: str, draw: random.Random) -> Needle
 
 
 def probe_sequences(
-    encoder: Encoder, text: Tensor, length: int, density: float, ends_context: bool, seed: int = 0
+    encoder: Encoder,
+    text: Tensor,
+    length: int,
+    density: float,
+    ends_context: bool,
+    seed: int = 0,
+    front: float = 1,
 ) -> list[Scored]:
     """Enough sequences to hold every fact.
 
-    `text` is the filler. With `ends_context`, its end is scored too.
+    `text` is the filler. With `ends_context`, its end is scored too. Statements lie in the `front` share.
     """
     draw, words = random.Random(length + 2**32 * seed), text.unique().tolist()
     text = shifted(text, seed)
@@ -72,7 +78,7 @@ def probe_sequences(
         for split in map(parts, range(1, len(needles) + 1))
         if all(len(part) == 1 or sum(map(len, part)) <= density * length for part in split)
     )
-    sequences, front = [], FAR_BACK if ends_context and density == DENSE else 1
+    sequences = []
     for place, part in enumerate(fitting):
         stack = Haystack.of(
             text.roll(place * len(text) // len(fitting)), part, length, TAIL, encoder.bos, draw, front

@@ -208,11 +208,3 @@ def test_a_documents_habits_are_the_same_throughout_it_and_differ_from_anothers(
     habits = [Habits(encoder, sentence, random.Random(seed)) for seed in range(8)]
     assert all(each.applied(sentence) == each.applied(sentence) for each in habits)
     assert len({tuple(each.applied(sentence)) for each in habits}) >= 7
-
-
-def test_a_reasoning_models_samples_are_whole_sequences_before_anything_is_loaded(llama):
-    spec, runtime = TextSpec(4096, 1024, 1024, 0), Runtime.choose("cpu")
-    folder = tiny.save(tiny.build("llama"), "thinker")
-    Path(folder, "chat_template.jinja").write_text("{{ messages }}<think>")
-    lengths = [Generation.planned(Source.locate(each), spec, runtime).length for each in (llama, folder)]
-    assert lengths == [256, 1024]

@@ -34,17 +34,17 @@ def test_a_sampled_reply_opens_as_a_served_one_does(llama):
 
 
 @pytest.mark.parametrize(("template", "length"), [(tiny.CHAT_TEMPLATE, 8), (THINKING, 32)])
-def test_a_reasoning_models_samples_fill_a_sequence(llama, template, length, monkeypatch):
+def test_a_reasoning_models_samples_fill_a_sequence(template, length, monkeypatch):
     lengths, write = [], generated._write_samples
     monkeypatch.setattr(generated, "SAMPLE_LENGTH", 8)
     monkeypatch.setattr(
         generated, "_write_samples", lambda *given: lengths.append(given[2].length) or write(*given)
     )
     spec = TextSpec(tokens=64, length=32, context=64, seed=0)
-    generated.generate_sequences(
-        Source.locate(llama), tiny.encoder(chat=template), spec, Runtime.choose("cpu", "float32")
-    )
-    assert lengths == [length]
+    (folder := tiny.save(tiny.build("llama"), "source")).joinpath("chat_template.jinja").write_text(template)
+    source, runtime = Source.locate(folder), Runtime.choose("cpu", "float32")
+    generated.generate_sequences(source, tiny.encoder(chat=template), spec, runtime)
+    assert lengths == [length] == [generated.Generation.planned(source, spec, runtime).length]
 
 
 def test_a_long_default_system_prompt_gives_way_to_a_short_one_or_is_warned_of(llama, capsys):

@@ -56,7 +56,8 @@ def pooled(llama, out):
 def test_only_the_open_checks_get_more_text_and_borderline_says_how_much(pooled, llama):
     clear = surgery.eval(pooled, baseline=llama, max_kl=100, recall=False, **PLAIN)
     assert (clear.looks, clear.windows, clear.verdict.decision) == (2, 6, "ship")
-    assert "without --no-recall" in clear.verdict.next_step
+    alone = surgery.eval(pooled, baseline=llama, max_kl=100, recall=False, rivals=False, **PLAIN)
+    assert "without --no-recall" in alone.verdict.next_step
     assert 0 < clear.kl < clear.kl_p99 and 0 <= clear.greedy_agreement < 1
     limit = 1.01 * max(clear.kl_by_kind.values())
     near = surgery.eval(pooled, baseline=llama, max_kl=limit, recall=False, **PLAIN)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import surgery
-from surgery.evaluation.recall import DENSE, FACTS, SPARSE, probe_sequences, recall_of
+from surgery.evaluation.recall import DENSE, FACTS, FAR_BACK, SPARSE, probe_sequences, recall_of
 from surgery.evaluation.spans import by_group
 from surgery.inference.quality import TokenScores
 from tests import tiny
@@ -63,6 +63,8 @@ def test_eval_probes_both_models_within_their_positions(text, out):
 
 def test_dense_facts_in_a_full_context_lie_beyond_a_model_that_is_blind_past_half_of_it():
     encoder = tiny.encoder()
-    sequences = probe_sequences(encoder, torch.tensor(encoder.ids(tiny.prose())), 8192, DENSE, True)
+    sequences = probe_sequences(
+        encoder, torch.tensor(encoder.ids(tiny.prose())), 8192, DENSE, True, front=FAR_BACK
+    )
     whole, half = (recall_of_copier(sequences, reach).by_task["lookup"] for reach in (8192, 4096))
     assert whole == 1 and half < 0.2

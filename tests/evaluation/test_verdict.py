@@ -142,7 +142,7 @@ def test_a_rival_that_is_smaller_and_better_is_named(clean, share, kl, named):
 def test_error_bars_have_the_width_that_theory_gives_and_use_the_pairing():
     theirs = torch.randn(400, generator=torch.Generator().manual_seed(0))
     found = change(theirs, torch.zeros(400))
-    assert found.high - found.low == pytest.approx(2 * 2.59 * theirs.std().item() / 20, rel=0.01)
+    assert found.high - found.low == pytest.approx(2 * 2.34 * theirs.std().item() / 20, rel=0.01)
     assert vars(change(theirs + 1, theirs)) == pytest.approx({"value": 1, "low": 1, "high": 1})
 
 

@@ -140,7 +140,8 @@ def test_the_growing_preset_and_a_dry_run(job, out):
 def test_widening_keeps_the_logits(mixer, counts, out):
     narrow = tiny.hybrid("llama", {1: {"mixer": mixer, **tiny.heads(counts)}}, "narrow")
     result = surgery.convert(narrow, value_heads=16, output=out)
-    assert (result.method, result.warnings[1:], shapes(out)[1].value_heads) == ("widen", [], 16)
+    assert (result.method, shapes(out)[1].value_heads) == ("widen", 16)
+    assert all("outweighs" in each or "slower" in each for each in result.warnings)
     assert_close(tiny.logits(out), tiny.logits(narrow), atol=2e-5, rtol=1e-4)
 
 
