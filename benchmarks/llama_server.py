@@ -28,6 +28,12 @@ from surgery.engines.base import Serving
 SYSTEM_CHARACTERS, TURN_CHARACTERS, REPLY = 2400, 160, 8
 
 
+def reused(exchanges: list[tuple[Any, Any]]) -> float:
+    usages = [reply.usage for _, reply in exchanges]
+    cached = sum(each.prompt_tokens_details.cached_tokens for each in usages)
+    return 100 * cached / sum(each.prompt_tokens for each in usages)
+
+
 def measure(model: str, gguf: str, users: int, context: int, turns: int, is_printed: bool) -> dict[str, Any]:
     architecture, prose = Source.locate(model).architecture, "".join(shipped_texts("evaluation")["prose"])
     with patch.object(llama_cpp, "USERS", users):
@@ -38,9 +44,11 @@ def measure(model: str, gguf: str, users: int, context: int, turns: int, is_prin
     )
     system, programs = prose[:SYSTEM_CHARACTERS], Path(os.environ["LLAMA_CPP"], "build/bin")
     with servers.started(command, programs, LLAMA_ARG_LOG_VERBOSITY="4", LLAMA_ARG_THREADS="1") as server:
-        server.chats([[next(pieces) for _ in range(turns)] for _ in range(users)], system, max_tokens=REPLY)
+        chats = server.chats(
+            [[next(pieces) for _ in range(turns)] for _ in range(users)], system, max_tokens=REPLY
+        )
         held = psutil.Process(server.process.pid).memory_info().rss
-        ((_, fresh),) = server.chats([[next(pieces)]], system, max_tokens=1)
+        fresh = server.chats([[next(pieces)]], system, max_tokens=1)
         logged = server.logged_cache_bytes()
     return {
         "Users": users,
@@ -48,9 +56,8 @@ def measure(model: str, gguf: str, users: int, context: int, turns: int, is_prin
         "Logged cache, times what we say": logged
         / users
         / llama_cpp.LlamaCpp().cache_bytes(architecture.shapes, context),
-        "A new chat's prompt that is reused, %": 100
-        * fresh.usage.prompt_tokens_details.cached_tokens
-        / fresh.usage.prompt_tokens,
+        "Prompts reused, %": reused(chats),
+        "In a new chat, %": reused(fresh),
     }
 
 

@@ -80,8 +80,9 @@ class LlamaCpp(Engine):
 def server_command(model: Architecture, file: str, serving: Serving) -> str:
     """With a count of slots, each gets a cache of its own, which is the one that `cache_bytes` counts."""
     serve = ["llama-server", "-m", file, "-np", str(USERS), "-c", str(USERS * serving.context)]
+    # It would keep 32 copies of each slot's windows or state. A window has spare room to go back in.
     if any(shape.sliding_window or shape.recurrent for shape in model.shapes):
-        serve += ["--ctx-checkpoints", "2"]  # it would keep 32 copies of each slot's windows or state
+        serve += ["--ctx-checkpoints", "2" if any(shape.recurrent for shape in model.shapes) else "0"]
     serve += ["--cache-ram", "0"]
     hint = f"    # {USERS} users"
     if cache := cache_for(serving.cache_dtype, LlamaCpp.name):

@@ -120,7 +120,7 @@ def command(engine, config=None, **settings):
         ("vllm", {}, {"window_layers": "0"}, "add --kv-cache-dtype int8_per_token_head"),
         ("vllm", {"num_attention_heads": 128}, {"window_layers": "0"}, "--attention-backend TRITON_ATTN"),
         ("vllm", {}, {"max_cache": 0.1, "cache_dtype": "q4_0"}, "--kv-cache-dtype int4_per_token_head"),
-        ("llama.cpp", {}, {"max_cache": 0.5}, "-np 4 -c 32768 --ctx-checkpoints 2 --cache-ram 0"),
+        ("llama.cpp", {}, {"max_cache": 0.5}, "-np 4 -c 32768 --ctx-checkpoints 0 --cache-ram 0"),
         ("llama.cpp", {}, {"max_cache": 0.3, "cache_dtype": "q8_0"}, "-ctk q8_0 -ctv q8_0"),
     ],
 )
