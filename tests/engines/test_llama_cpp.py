@@ -60,7 +60,7 @@ def test_it_quantises_and_checks_the_tokens_and_the_template(tmp_path, out, monk
 @torch.no_grad()
 def test_a_budget_ends_in_a_gguf_that_holds_the_planned_bytes(tmp_path, out):
     routes.convert("gqa", "llama.cpp", tmp_path)
-    settings = routes.FIT | {"data": tmp_path / "text.txt", "max_cache": "60%", "engine": "llama.cpp"}
+    settings = routes.FIT | {"data": tmp_path / "text.txt", "max_cache": "90%", "engine": "llama.cpp"}
     result, tokens = surgery.convert(tmp_path / "source", output=out, **settings), routes.tokens()
     gguf = result.exported.gguf
     assert Path(gguf).name in result.serve["llama.cpp"][0]
