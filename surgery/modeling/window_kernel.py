@@ -138,14 +138,16 @@ def _mixed(
     A group's queries are passed as tokens, so each shared head is read once. `visible` has no heads.
     """
     grouped = query.reshape(*key.shape[:2], -1, query.shape[3])
-    hidden, each = query.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)[:, None], grouped.shape[2]
-    if diagonal is None:
-        mask = hidden.repeat(1, 1, each // query.shape[2], 1)
-        return (F.scaled_dot_product_attention(grouped, key, value, mask, scale=1.0).reshape(query.shape),)
-    if query.is_cpu and cap is None and not any(part.requires_grad for part in (query, key, value)):
+    hidden = query.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)[:, None]
+    has_gradients = any(part.requires_grad for part in (query, key, value))
+    if diagonal is None or (query.is_cpu and cap is None and not has_gradients):
+        mask = hidden.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+        if diagonal is None:
+            mixed = F.scaled_dot_product_attention(grouped, key, value, mask, scale=1.0)
+            return (mixed.reshape(query.shape),)
         # SDPA's own kernel, which also gives the log-sum-exp, though with no gradient.
         mixed, total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            grouped, key, value, attn_mask=hidden.repeat(1, 1, each // query.shape[2], 1), scale=1.0
+            grouped, key, value, attn_mask=mask, scale=1.0
         )
         return mixed.reshape(query.shape), total.reshape(query.shape[:3])
     logits = (grouped @ key.mT).view(*query.shape[:3], -1)
