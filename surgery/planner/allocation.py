@@ -3,21 +3,38 @@
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from surgery.modeling.vllm_cache import heads_on
 from surgery.planner.menu import Changes, Menu, Unit
 
 
+class Loss(NamedTuple):
+    """With the usual window."""
+
+    on_text: float = 0
+    on_questions: float = 0  # what they ask for lies far back, so no window lowers this
+
+    def at(self, widening: float, decay: float) -> float:
+        return float(self.on_text / widening**decay + self.on_questions)
+
+
 @dataclass(frozen=True)
 class Costs:
     losses: dict[Unit, float]  # of making each unit local, with the usual window
-    decay: float = 0  # the loss falls as this power of the window
+    decay: float = 0  # the loss on text falls as this power of the window
+    on_questions: dict[Unit, float] = field(default_factory=dict)  # a part of each loss
 
-    def factor(self, menu: Menu, window: int) -> float:
-        """A window's loss over the usual one's."""
-        return float((menu.window / window) ** self.decay)
+    def of(self, units: Iterable[Unit], before: tuple[float, float] = (0, 0)) -> Loss:
+        """Noise can make a loss or its part negative, which is no gain."""
+        on_text, on_questions = before
+        for unit in units:
+            loss = max(0, self.losses[unit])
+            part = min(loss, max(0, self.on_questions.get(unit, 0)))
+            on_text, on_questions = on_text + loss - part, on_questions + part
+        return Loss(on_text, on_questions)
 
 
 @dataclass(frozen=True)
@@ -29,7 +46,7 @@ class Choice:
         return menu.changes(self.units, self.window)
 
     def loss(self, menu: Menu, costs: Costs) -> float:
-        return math.fsum(max(0, costs.losses[unit]) for unit in self.units) * costs.factor(menu, self.window)
+        return costs.of(sorted(self.units)).at(self.window / menu.window, costs.decay)
 
 
 def cheapest_first(menu: Menu, costs: Costs, size: int = 1) -> list[list[Unit]]:
@@ -61,27 +78,26 @@ def best_within(menu: Menu, costs: Costs, budget: float) -> Choice | None:
         ):
             choice = Choice(frozenset(units), sizes[fitting - 1])
             is_slow = not menu.engine.is_quick(menu.shapes(choice.changes(menu)), menu.context, menu.gpus)
-            if (found := (is_slow, loss * costs.factor(menu, choice.window))) < least:
+            if (found := (is_slow, loss.at(choice.window / menu.window, costs.decay))) < least:
                 best, least = choice, found
     return best
 
 
 def _hopes(
     menu: Menu, costs: Costs, budget: float, windows: range
-) -> Iterator[tuple[float, float, list[Unit], int]]:
+) -> Iterator[tuple[float, Loss, list[Unit], int]]:
     """For each count of bundles: its least loss, its usual one, its units, and the windows that may fit."""
     stock = menu.model.stock_shape
     heads = len(heads_on(stock, 0, menu.gpus)) if menu.by_head and menu.engine.pads_heads else 1
     each = 2 * menu.rounding * stock.cached_numbers / (stock.kv_heads if menu.by_head else 1)
     whole = menu.rounding * menu.model.cache_bytes(menu.context, "bfloat16")
     for size in (size for size in range(1, heads + 1) if heads % size == 0):
-        units, loss, left = list[Unit](), 0.0, whole
+        units, loss, left = list[Unit](), Loss(), whole
         for bundle in cheapest_first(menu, costs, size):
-            units = units + bundle
-            loss += sum(max(0, costs.losses[unit]) for unit in bundle)
+            units, loss = units + bundle, costs.of(bundle, loss)
             left -= each * len(bundle) * _tokens(menu, bundle[0][0])
             if most := bisect_right(windows, (budget - left) / (each * len(units))):
-                yield loss * costs.factor(menu, windows[most - 1]), loss, units, most
+                yield loss.at(windows[most - 1] / menu.window, costs.decay), loss, units, most
 
 
 def with_share(menu: Menu, costs: Costs, share: float) -> Choice:

@@ -14,15 +14,13 @@ from surgery.modeling.layer_shape import LayerShape
 from surgery.modeling.vllm_cache import BLOCK
 from surgery.modeling.window_shape import FITTED, WindowShape
 from surgery.plans.window import window_shape
-from surgery.settings.convert import ConvertSettings, usual_window
+from surgery.settings.convert import WINDOW_FACTORS, ConvertSettings, usual_window
 
 if TYPE_CHECKING:
     from surgery.plans.request import Request
 
 Changes = dict[int, LayerShape]  # by layer. One that is left out stays as it is
 Unit = tuple[int, int]  # a layer, and one of its K/V heads, or 0 for all of them
-# Of the usual window. The search measures none larger, and would overrate it: no window finds a far fact.
-WINDOW_FACTORS = 0.5, 1, 2
 
 
 @dataclass(frozen=True)

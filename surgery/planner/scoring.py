@@ -35,7 +35,9 @@ RUN = 8  # neighbouring tokens whose effects are summed before they are squared
 
 class Scores(NamedTuple):
     losses: Tensor  # KL on the text and on the answers, and the share of the answers that come back whole
-    units: Tensor  # [4, layers, units]: slope, curvature, and late curvature with this window and twice it
+    # [3, 2, layers, units]: the slope and the curvature, each on the text and on the questions after it, and
+    # the curvature late in the text, with this window and with twice it
+    units: Tensor
 
 
 @dataclass
@@ -85,7 +87,8 @@ class Scorer:
             states = self.norm(hidden.requires_grad_())[0]
         losses, by_states = _loss_gradients(self.head, states.detach(), wanted[0], batch, menu.window, seed)
         gradients = [torch.autograd.grad(states, hidden, each, retain_graph=True)[0] for each in by_states]
-        units = torch.zeros(4, menu.model.layers, menu.model.stock_shape.kv_heads if menu.by_head else 1)
+        units = torch.zeros(3, 2, menu.model.layers, menu.model.stock_shape.kv_heads if menu.by_head else 1)
+        asked = _first_question(batch) // RUN
 
         def back(visit: Visit) -> None:
             layer, seen = visit.layer, list[tuple[Heads, Tensor]]()
@@ -105,7 +108,9 @@ class Scorer:
             gradients[:], by_output = (slope[0], sample[0]), [*slope[1:], *sample[1:]]
             if layer in menu.local:
                 with self.runner.runtime.autocast():
-                    units[:, layer] = self._effects(layer, choice, *seen[0], by_output, widens).cpu()
+                    units[:, :, layer] = _summed(
+                        self._effects(layer, choice, *seen[0], by_output, widens), asked
+                    )
 
         layers = range(menu.model.layers - 1, min(menu.local) - 1, -1)
         self.runner.run(stream, back, layers=layers)
@@ -114,6 +119,7 @@ class Scorer:
     def _effects(
         self, layer: int, choice: Choice, heads: Heads, output: Tensor, by_output: list[Tensor], widens: bool
     ) -> Tensor:
+        """[3, units, runs]: g.d, f.d, and f.d with twice the window."""
         count = self.menu.model.stock_shape.kv_heads if self.menu.by_head else 1
         is_local = torch.tensor(
             [(layer, head) in choice.units for head in range(count)], device=output.device
@@ -131,8 +137,7 @@ class Scorer:
         if widens:
             reach = Reach(2 * choice.window, summary=self.summary(layer, 2 * choice.window))
             wider = along(by_output[1], heads.attended(reach) - whole)
-        late = (each[:, each.shape[1] // 2 :].square().sum(dim=1) for each in (sample, wider))
-        return torch.stack([slope.sum(dim=1), sample.square().sum(dim=1), *late])
+        return torch.stack([slope, sample, wider]).cpu()
 
     def _attended(self, layer: int, choice: Choice, flipped: bool, heads: Heads) -> Tensor:
         """With the chosen units local, or if `flipped` the others."""
@@ -155,6 +160,22 @@ class Scorer:
                 reach = Reach(window, summary=self.summary(layer, window, readers)) if local else None
                 outputs.append(heads.only(own, readers).attended(reach).to(heads.value.dtype))
         return torch.cat(outputs, dim=2)[:, :, torch.tensor(order).argsort().tolist()]
+
+
+def _first_question(batch: Batch) -> int:
+    """Its position, or the document's length. Questions are marked as no kind."""
+    assert batch.kinds is not None
+    is_asked = (batch.kinds[0] < 0) | (batch.kinds[0] == KINDS.index(RECALL))
+    return int((is_asked.cumsum(dim=0) == 0).sum())
+
+
+def _summed(effects: Tensor, asked: int) -> Tensor:
+    """One layer's `Scores.units`. The questions start at the run `asked`."""
+    slope, squares = effects[0], effects[1:].square()
+    parts = (
+        torch.stack([each[:, :asked].sum(dim=1), each[:, asked:].sum(dim=1)]) for each in (slope, squares[0])
+    )
+    return torch.stack([*parts, squares[..., asked // 2 : asked].sum(dim=2)])
 
 
 def _loss_gradients(

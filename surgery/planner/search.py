@@ -23,12 +23,12 @@ from surgery.methods.fitted_summary import Samples, fit_summaries
 from surgery.modeling.summary import FittedSummary
 from surgery.modeling.window_shape import FITTED
 from surgery.planner.allocation import Choice, Costs, with_share
-from surgery.planner.menu import Menu
+from surgery.planner.menu import Menu, Unit
 from surgery.planner.scoring import Scorer, Scores
 from surgery.text.batches import CalibrationText
 from surgery.text.spec import FEWEST_LONG_STEPS
 
-STORED_FORMAT = 3  # raise it when the same inputs would give other measurements
+STORED_FORMAT = 4  # raise it when the same inputs would give other measurements
 DESCENT = 0.55, 0.38, 0.27, 0.19, 0.13  # the shares of the units that stay as they are, step by step
 MOST_GAIN = 4  # from doubling the window. More than that means a text too short to tell
 RECENCY = 0.8  # how much a step counts beside the next
@@ -104,17 +104,21 @@ class Search:
         if not self.steps:
             return Costs(dict.fromkeys(menu.units, 0.0))
         layers, heads = torch.tensor(menu.units).T
-        scores = torch.stack([step.scores.units[:, layers, heads] for step in self.steps]).double()
+        scores = torch.stack([step.scores.units[..., layers, heads] for step in self.steps]).double()
+        slopes, curvatures, late = scores.unbind(dim=1)  # each [steps, 2, units]
         is_local = torch.tensor([[unit in step.choice.units for unit in menu.units] for step in self.steps])
-        was_widened = is_local & (scores[:, 2] != scores[:, 3])
-        usual, wider = (scores[:, 2:] * was_widened[:, None]).sum(dim=(0, 2)).tolist()
-        costs = Costs({}, math.log2(min(max(usual / wider, 1), MOST_GAIN)) if wider else 0)
-        factors = torch.tensor([costs.factor(menu, step.choice.window) for step in self.steps])
+        was_widened = is_local & (late[:, 0] != late[:, 1])
+        usual, wider = (late * was_widened[:, None]).sum(dim=(0, 2)).tolist()
+        decay = math.log2(min(max(usual / wider, 1), MOST_GAIN)) if wider else 0
+        widenings = torch.tensor([step.choice.window / menu.window for step in self.steps])
         weights = RECENCY ** torch.arange(len(self.steps)).flip(0).double()
-        losses = (scores[:, 1] + scores[:, 0] - scores[:, 1] * is_local) / 2
+        on_text, on_questions = ((slopes + curvatures * ~is_local[:, None]) / 2).unbind(dim=1)
+
+        def averaged(losses: Tensor) -> dict[Unit, float]:
+            return dict(zip(menu.units, (weights @ losses / weights.sum()).tolist(), strict=True))
+
         return Costs(
-            dict(zip(menu.units, (weights / factors @ losses / weights.sum()).tolist(), strict=True)),
-            costs.decay,
+            averaged(on_text * widenings[:, None] ** decay + on_questions), decay, averaged(on_questions)
         )
 
     def estimated_kl(self, choice: Choice, costs: Costs) -> float:

@@ -220,6 +220,10 @@ class ConvertSettings(Settings):
         return given
 
 
+# Of the usual window. The search measures none larger, and would overrate it: no window finds a far fact.
+WINDOW_FACTORS = 0.5, 1, 2
+
+
 def usual_window(context: int) -> int:
     """The size that a budget's search starts from."""
     return max(1, min(context // 8, max(DEFAULT_WINDOW, context // 32)))

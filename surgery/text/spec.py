@@ -6,7 +6,7 @@ from typing import Self
 from surgery.architecture.model import Architecture
 from surgery.data.rows import PAIRS_NEEDED
 from surgery.errors import SurgeryError
-from surgery.settings.convert import ConvertSettings, usual_window
+from surgery.settings.convert import WINDOW_FACTORS, ConvertSettings, usual_window
 from surgery.settings.measuring import EvalSettings
 from surgery.settings.uptrain import UptrainSettings
 
@@ -86,7 +86,9 @@ class SearchSpec:
     def of(cls, model: Architecture, settings: ConvertSettings) -> Self:
         """The long ones fill the context, unless the tokens are few. They must reach well past the window."""
         context = model.context(settings.context)
-        window = 2 * usual_window(context) if settings.has_budget else settings.window or 0  # the widest
+        window = (
+            int(max(WINDOW_FACTORS) * usual_window(context)) if settings.has_budget else settings.window or 0
+        )
         least, length = max(SHORTEST_SEARCH, SEARCHED_WINDOWS * window), min(context, LONGEST_LENGTH)
         if settings.tokens:
             length = min(length, max(least, settings.tokens // SEARCHED_CONTEXTS))

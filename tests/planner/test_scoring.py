@@ -58,7 +58,7 @@ def test_a_heads_score_foretells_the_loss_of_windowing_it_alone(llama, text, sea
         given = search.stream(index), search.text.batches[index], search.wanted[index]
         return search.scorer.step(*given, Choice(frozenset(units), menu.window), index, False)
 
-    foretold = sum(scored(index, []).units[1].flatten() / 2 for index in documents)
+    foretold = sum(scored(index, []).units[1].sum(dim=0).flatten() / 2 for index in documents)
     losses = [
         sum(scored(index, [unit]).losses @ torch.tensor([1, 0.3, 0]) for index in documents)
         for unit in menu.units
@@ -118,14 +118,26 @@ def test_the_window_grows_where_losses_fall_quickly_with_it():
     assert slow.window < quick.window and len(slow.units) < len(quick.units)
 
 
+def test_losses_on_questions_buy_global_heads_and_no_wider_window():
+    menu = menu_of(32, 8, 8, max_cache=0.3, engine="transformers")
+    costs = replace(random_costs(menu), decay=2)
+    on_text, asked = (
+        best_within(menu, replace(costs, on_questions=each), menu.budget) for each in ({}, costs.losses)
+    )
+    assert asked.window < on_text.window and len(asked.units) < len(on_text.units)
+
+
 @pytest.mark.parametrize("context", [4096, 32768])
 @pytest.mark.parametrize(("measured", "priced"), [(0.7, 0.7), (1.3, 1), (0.01, 0.25)])
-def test_twice_the_window_is_priced_as_it_was_measured(context, measured, priced):
+@pytest.mark.parametrize("asked", [0, 0.25, 1])
+def test_twice_the_window_is_priced_as_it_was_measured_but_not_on_questions(context, measured, priced, asked):
     search = Search.__new__(Search)
     search.menu = menu = menu_of(4, 4, 4, max_cache=0.3, context=context)
-    units = torch.tensor([1, 1, 1, measured])[:, None, None].expand(4, 4, 4)
-    search.steps = [Step(Choice(frozenset(menu.units[:8]), menu.window), Scores(torch.zeros(3), units))]
-    assert search.costs.factor(menu, 2 * menu.window) == pytest.approx(priced)
+    units = torch.tensor([[1 - asked, asked]] * 2 + [[1, measured]])[..., None, None].expand(3, 2, 4, 4)
+    usual = Choice(frozenset(menu.units[:8]), menu.window)
+    search.steps = [Step(usual, Scores(torch.zeros(3), units))]
+    ratio = replace(usual, window=2 * menu.window).loss(menu, search.costs) / usual.loss(menu, search.costs)
+    assert ratio == pytest.approx(asked + (1 - asked) * priced)
 
 
 @pytest.mark.parametrize("context", [2**12, 2**15, 2**16, 2**17])
