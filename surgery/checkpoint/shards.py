@@ -1,9 +1,12 @@
 """One file of weights, safetensors or pickled, read a tensor at a time."""
 
+import json
+import math
 import pickle
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -11,6 +14,7 @@ from torch import Tensor
 from surgery.errors import SurgeryError, first_line
 
 REMAP_BYTES = 64 * 2**20
+UNQUANTISED = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
 
 class SafetensorsShard:
@@ -20,13 +24,20 @@ class SafetensorsShard:
             self._file = safe_open(path, framework="pt", backend="pread")
         except SafetensorError as error:
             raise SurgeryError(f"{path} is truncated or damaged ({error}). Download it again.") from error
-        slices = {key: self._file.get_slice(key) for key in self._file.offset_keys()}
-        self.shapes = {key: tuple(each.get_shape()) for key, each in slices.items()}
-        unquantised = "F16", "BF16", "F32", "F64"
-        self.quantised = {key for key, each in slices.items() if each.get_dtype() not in unquantised}
+        with path.open("rb") as file:
+            self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._path, self._start = path, file.tell()
+        self.shapes = {key: tuple(self._header[key]["shape"]) for key in self._file.offset_keys()}
+        self.quantised = {key for key in self.shapes if self._header[key]["dtype"] not in UNQUANTISED}
 
     def read(self, key: str) -> Tensor:
-        return self._file.get_tensor(key)
+        """numpy asks for huge pages. safetensors' buffers take four times as long to fault in as to fill."""
+        if key in self.quantised:
+            return self._file.get_tensor(key)
+        entry, shape = self._header[key], self.shapes[key]
+        dtype, offset = UNQUANTISED[entry["dtype"]], self._start + entry["data_offsets"][0]
+        numbers = np.fromfile(self._path, f"i{dtype.itemsize}", math.prod(shape), offset=offset)
+        return torch.from_numpy(numbers.reshape(shape)).view(dtype)
 
 
 class PickledShard:

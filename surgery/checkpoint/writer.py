@@ -34,6 +34,7 @@ def rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     path.touch()
     mode = path.stat().st_mode  # by the umask. safetensors would let only the owner read it
+    path.unlink()  # ext4 flushes a file that replaces another before it returns
     try:
         save_file({name: t.contiguous() for name, t in tensors.items()}, path, metadata or {"format": "pt"})
     except SafetensorError as error:

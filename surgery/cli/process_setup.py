@@ -1,19 +1,14 @@
 """Process-wide settings that save time. The command owns its process; the Python functions do not."""
 
-import ctypes
 import gc
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
-LOAD_SECONDS, BUSY_CORE = (
-    0.1,
-    50,
-)  # how long the load is watched, and the percentage that means a core is taken
+LOAD_SECONDS = 0.1  # how long the load is watched
+BUSY_CORE = 50  # the percentage that means a core is taken
 
 
 def share_busy_cores() -> None:
@@ -31,14 +26,8 @@ def set_up_process(streaming: bool) -> Iterator[None]:
     """Enter before torch is imported. A `streaming` run only reads, pools and writes."""
     if streaming:
         gc.disable()  # collections slow torch's import, and pooling makes no cycles
-        if platform.libc_ver()[0] == "glibc":
-            # Reuse each shard's buffers. Fresh ones take longer to fault in than to fill.
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(M_MMAP_MAX, 0)
-            mallopt(M_TRIM_THRESHOLD, 2**30)
-    else:
-        # Huge pages for large tensors, for the same reason.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Huge pages for large tensors. Small pages take longer to fault in than to fill.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         yield
     finally:

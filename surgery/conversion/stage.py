@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -73,7 +75,8 @@ def convert_checkpoint(job: ConvertJob) -> Conversion:
                 job = replace(job, request=request)
             reader = TensorReader(source)
             job.output.require_space(reader.total_bytes)
-            _write_weights(reader, folder, new_tensors or _streamed(reader, job))
+            with nullcontext() if new_tensors else _one_thread():
+                _write_weights(reader, folder, new_tensors or _streamed(reader, job))
         write_side_files(source, job.converted, folder)
         result = replace(_describe(job, calibration), plan=planning)
         _write_provenance(job, result, folder)
@@ -183,6 +186,17 @@ def _plan_recipe(job: ConvertJob, planning: Planning, calibration: Calibration) 
             {"eval": scoring},
         ],
     }
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Pooling is little work, and between layers torch's threads would spin on the cores that write."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _streamed(reader: TensorReader, job: ConvertJob) -> "NewTensors":

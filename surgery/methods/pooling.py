@@ -34,7 +34,8 @@ def random_heads(weights: AttentionWeights, groups: int, generator: torch.Genera
 
 
 def _mean(members: Tensor) -> Tensor:
-    return members.mean(dim=1, dtype=torch.float32)
+    """A group at a time, whose fp32 copy stays in the processor's cache."""
+    return torch.stack([each.mean(dim=0, dtype=torch.float32) for each in members])
 
 
 def _first(members: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from itertools import cycle
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 from torch.testing import assert_close
 from transformers import DynamicCache
 
@@ -11,6 +12,7 @@ import surgery
 from surgery import SurgeryError
 from surgery.checkpoint.configs import model_class, model_config
 from surgery.checkpoint.files import INDEX
+from surgery.checkpoint.shards import open_shard
 from surgery.checkpoint.source import Source
 from surgery.modeling.families import FAMILIES
 from tests import tiny
@@ -39,6 +41,25 @@ def test_shards_in_and_out_give_the_same_model(sharded, tmp_path, monkeypatch):
     assert len(set(index["weight_map"].values())) > 3
     assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in expected.values())
     assert_close(tiny.logits(tmp_path / "out"), tiny.logits(tmp_path / "expected"))
+
+
+def test_a_shard_gives_back_tensors_of_any_dtype_and_shape(tmp_path):
+    dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64
+    saved = {
+        f"{t} {size}": (9 * torch.randn(size)).to(t) for t in dtypes for size in [(), (0, 2), (3,), (5, 7)]
+    }
+    save_file(saved, tmp_path / "mixed.safetensors", {"note": "é"})
+    shard = open_shard(tmp_path / "mixed.safetensors")
+    assert_close({key: shard.read(key) for key in shard.shapes}, saved, rtol=0, atol=0)
+
+
+def test_pooling_gives_the_caller_its_threads_back(llama):
+    torch.set_num_threads(2)
+    try:
+        surgery.convert(llama, groups=2, output="out")
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_unprefixed_keys_and_stale_buffers_as_in_the_real_gpt2(gpt2, tmp_path):
