@@ -15,7 +15,7 @@ from surgery.common.disk import sync
 from surgery.common.json_yaml import write_json
 from surgery.errors import SurgeryError
 
-# safetensors writes a file whole, so this bounds memory: one shard starts to fill while another is written.
+# safetensors writes a file whole, so this bounds memory: one shard fills while another is written.
 SHARD_BYTES = 192 * 2**20
 
 
@@ -79,8 +79,6 @@ class ShardWriter:
         self._pending_bytes += tensor.nbytes
         if tensor.nbytes > SHARD_BYTES:  # such as an embedding: never hold two of those
             self._start_shard()
-            self._await_write()
-        elif self._pending_bytes > SHARD_BYTES / 3:
             self._await_write()
 
     def _start_shard(self) -> None:

@@ -4,13 +4,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import surgery
 from surgery import SurgeryError
+from surgery.checkpoint import writer
 from surgery.checkpoint.output import Output
 from tests import tiny
 
@@ -89,6 +92,22 @@ def test_overwrite_never_deletes_the_users_own_files(llama, out, is_earlier_outp
     with pytest.raises(SurgeryError, match="notes.txt" if is_earlier_output else "not an earlier output"):
         surgery.convert(llama, groups=1, output=out, overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_shard_fills_while_the_one_before_is_written(tmp_path, monkeypatch):
+    filled, save = threading.Event(), writer.save_tensors
+
+    def save_once_filled(tensors, path):
+        assert filled.wait(30)
+        save(tensors, path)
+
+    monkeypatch.setattr(writer, "save_tensors", save_once_filled)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 80)
+    with writer.ShardWriter(tmp_path) as shards:
+        for name in "abcd":
+            shards.add(name, torch.ones(10))
+        filled.set()
+    assert len(list(tmp_path.glob("model-*.safetensors"))) == 2
 
 
 def test_a_second_run_on_one_output_is_refused(llama, out):
