@@ -15,10 +15,12 @@ class Loss(NamedTuple):
     """With the usual window."""
 
     on_text: float = 0
-    on_questions: float = 0  # what they ask for lies far back, so no window lowers this
+    on_questions: float = 0
 
-    def at(self, widening: float, decay: float) -> float:
-        return float(self.on_text / widening**decay + self.on_questions)
+    def at(self, widening: float, costs: "Costs") -> float:
+        return float(
+            self.on_text / widening**costs.decay + self.on_questions / widening**costs.question_decay
+        )
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Costs:
     losses: dict[Unit, float]  # of making each unit local, with the usual window
     decay: float = 0  # the loss on text falls as this power of the window
     on_questions: dict[Unit, float] = field(default_factory=dict)  # a part of each loss
+    question_decay: float = 0
 
     def of(self, units: Iterable[Unit], before: tuple[float, float] = (0, 0)) -> Loss:
         """Noise can make a loss or its part negative, which is no gain."""
@@ -46,7 +49,7 @@ class Choice:
         return menu.changes(self.units, self.window)
 
     def loss(self, menu: Menu, costs: Costs) -> float:
-        return costs.of(sorted(self.units)).at(self.window / menu.window, costs.decay)
+        return costs.of(sorted(self.units)).at(self.window / menu.window, costs)
 
 
 def cheapest_first(menu: Menu, costs: Costs, size: int = 1) -> list[list[Unit]]:
@@ -78,7 +81,7 @@ def best_within(menu: Menu, costs: Costs, budget: float) -> Choice | None:
         ):
             choice = Choice(frozenset(units), sizes[fitting - 1])
             is_slow = not menu.engine.is_quick(menu.shapes(choice.changes(menu)), menu.context, menu.gpus)
-            if (found := (is_slow, loss.at(choice.window / menu.window, costs.decay))) < least:
+            if (found := (is_slow, loss.at(choice.window / menu.window, costs))) < least:
                 best, least = choice, found
     return best
 
@@ -97,7 +100,7 @@ def _hopes(
             units, loss = units + bundle, costs.of(bundle, loss)
             left -= each * len(bundle) * _tokens(menu, bundle[0][0])
             if most := bisect_right(windows, (budget - left) / (each * len(units))):
-                yield loss.at(windows[most - 1] / menu.window, costs.decay), loss, units, most
+                yield loss.at(windows[most - 1] / menu.window, costs), loss, units, most
 
 
 def with_share(menu: Menu, costs: Costs, share: float) -> Choice:

@@ -35,8 +35,8 @@ RUN = 8  # neighbouring tokens whose effects are summed before they are squared
 
 class Scores(NamedTuple):
     losses: Tensor  # KL on the text and on the answers, and the share of the answers that come back whole
-    # [3, 2, layers, units]: the slope and the curvature, each on the text and on the questions after it, and
-    # the curvature late in the text, with this window and with twice it
+    # [3, 3, layers, units]: the slope, the curvature, and that with twice the window; each early in the text,
+    # late in it, and on the questions after it
     units: Tensor
 
 
@@ -87,7 +87,7 @@ class Scorer:
             states = self.norm(hidden.requires_grad_())[0]
         losses, by_states = _loss_gradients(self.head, states.detach(), wanted[0], batch, menu.window, seed)
         gradients = [torch.autograd.grad(states, hidden, each, retain_graph=True)[0] for each in by_states]
-        units = torch.zeros(3, 2, menu.model.layers, menu.model.stock_shape.kv_heads if menu.by_head else 1)
+        units = torch.zeros(3, 3, menu.model.layers, menu.model.stock_shape.kv_heads if menu.by_head else 1)
         asked = _first_question(batch) // RUN
 
         def back(visit: Visit) -> None:
@@ -171,11 +171,8 @@ def _first_question(batch: Batch) -> int:
 
 def _summed(effects: Tensor, asked: int) -> Tensor:
     """One layer's `Scores.units`. The questions start at the run `asked`."""
-    slope, squares = effects[0], effects[1:].square()
-    parts = (
-        torch.stack([each[:, :asked].sum(dim=1), each[:, asked:].sum(dim=1)]) for each in (slope, squares[0])
-    )
-    return torch.stack([*parts, squares[..., asked // 2 : asked].sum(dim=2)])
+    parts = torch.cat([effects[:1], effects[1:].square()]).tensor_split([asked // 2, asked], dim=2)
+    return torch.stack([part.sum(dim=2) for part in parts], dim=1)
 
 
 def _loss_gradients(

@@ -28,7 +28,7 @@ from surgery.planner.scoring import Scorer, Scores
 from surgery.text.batches import CalibrationText
 from surgery.text.spec import FEWEST_LONG_STEPS
 
-STORED_FORMAT = 4  # raise it when the same inputs would give other measurements
+STORED_FORMAT = 5  # raise it when the same inputs would give other measurements
 DESCENT = 0.55, 0.38, 0.27, 0.19, 0.13  # the shares of the units that stay as they are, step by step
 MOST_GAIN = 4  # from doubling the window. More than that means a text too short to tell
 RECENCY = 0.8  # how much a step counts beside the next
@@ -38,6 +38,7 @@ RECENCY = 0.8  # how much a step counts beside the next
 class Step:
     choice: Choice
     scores: Scores
+    tokens: int  # of its document
 
 
 Goal = Callable[["Search"], Choice]  # from what is known so far
@@ -105,21 +106,23 @@ class Search:
             return Costs(dict.fromkeys(menu.units, 0.0))
         layers, heads = torch.tensor(menu.units).T
         scores = torch.stack([step.scores.units[..., layers, heads] for step in self.steps]).double()
-        slopes, curvatures, late = scores.unbind(dim=1)  # each [steps, 2, units]
+        slopes, curvatures, wider = scores.unbind(dim=1)  # each [steps, 3, units]
         is_local = torch.tensor([[unit in step.choice.units for unit in menu.units] for step in self.steps])
-        was_widened = is_local & (late[:, 0] != late[:, 1])
-        usual, wider = (late * was_widened[:, None]).sum(dim=(0, 2)).tolist()
-        decay = math.log2(min(max(usual / wider, 1), MOST_GAIN)) if wider else 0
-        widenings = torch.tensor([step.choice.window / menu.window for step in self.steps])
+        was_widened = is_local[:, None] & (curvatures != wider).any(dim=1, keepdim=True)
+        usual, gains = ((each * was_widened).sum(dim=2) for each in (curvatures, curvatures - wider))
+        # A wider window finds the answers that lie near, and the longer a document is, the fewer do.
+        filled = torch.tensor([min(1, step.tokens / menu.context) for step in self.steps])
+        decay, question_decay = _decay(usual[:, 1], gains[:, 1]), _decay(usual[:, 2], gains[:, 2] * filled)
+
+        widenings = torch.tensor([[step.choice.window / menu.window] for step in self.steps])
         weights = RECENCY ** torch.arange(len(self.steps)).flip(0).double()
-        on_text, on_questions = ((slopes + curvatures * ~is_local[:, None]) / 2).unbind(dim=1)
+        early, late, asked = ((slopes + curvatures * ~is_local[:, None]) / 2).unbind(dim=1)
+        on_text, on_questions = (early + late) * widenings**decay, asked * widenings**question_decay
 
         def averaged(losses: Tensor) -> dict[Unit, float]:
             return dict(zip(menu.units, (weights @ losses / weights.sum()).tolist(), strict=True))
 
-        return Costs(
-            averaged(on_text * widenings[:, None] ** decay + on_questions), decay, averaged(on_questions)
-        )
+        return Costs(averaged(on_text + on_questions), decay, averaged(on_questions), question_decay)
 
     def estimated_kl(self, choice: Choice, costs: Costs) -> float:
         """Its loss, scaled to the worse of the last two documents, which are of different kinds."""
@@ -151,7 +154,13 @@ class Search:
         menu = self.menu
         causes = self._identity, repr(menu.local), menu.settings.cache, index, sorted(choice.units)
         scores = Scores(*stored("searches", causes if widens else (causes, choice.window), score))
-        self.steps.append(Step(choice, scores))
+        self.steps.append(Step(choice, scores, self.text.batches[index].tokens.numel()))
         kl, answer_kl, _ = scores.losses.tolist()
         share = menu.bytes(choice.changes(menu)) / menu.whole
         say(f"Step {len(self.steps)}, at {share:.1%} of the cache: KL {kl:.3f}, on answers {answer_kl:.3f}.")
+
+
+def _decay(losses: Tensor, gains: Tensor) -> float:
+    """The power of the window by which the steps' losses fall, if doubling it gains so much."""
+    left = (losses - gains).sum().item()
+    return math.log2(min(max(losses.sum().item() / left, 1), MOST_GAIN)) if left else 0

@@ -130,14 +130,19 @@ def test_losses_on_questions_buy_global_heads_and_no_wider_window():
 @pytest.mark.parametrize("context", [4096, 32768])
 @pytest.mark.parametrize(("measured", "priced"), [(0.7, 0.7), (1.3, 1), (0.01, 0.25)])
 @pytest.mark.parametrize("asked", [0, 0.25, 1])
-def test_twice_the_window_is_priced_as_it_was_measured_but_not_on_questions(context, measured, priced, asked):
+@pytest.mark.parametrize("filled", [0.25, 1])
+def test_twice_the_window_is_priced_as_measured_but_finds_fewer_answers_in_a_longer_context(
+    context, measured, priced, asked, filled
+):
     search = Search.__new__(Search)
     search.menu = menu = menu_of(4, 4, 4, max_cache=0.3, context=context)
-    units = torch.tensor([[1 - asked, asked]] * 2 + [[1, measured]])[..., None, None].expand(3, 2, 4, 4)
+    losses = torch.tensor([0, 1 - asked, asked])
+    units = torch.stack([losses, losses, losses * torch.tensor([1, measured, 0.6])])
     usual = Choice(frozenset(menu.units[:8]), menu.window)
-    search.steps = [Step(usual, Scores(torch.zeros(3), units))]
+    scores = Scores(torch.zeros(3), units[..., None, None].expand(3, 3, 4, 4))
+    search.steps = [Step(usual, scores, int(filled * context))]
     ratio = replace(usual, window=2 * menu.window).loss(menu, search.costs) / usual.loss(menu, search.costs)
-    assert ratio == pytest.approx(asked + (1 - asked) * priced)
+    assert ratio == pytest.approx(asked * (1 - 0.4 * filled) + (1 - asked) * priced)
 
 
 @pytest.mark.parametrize("context", [2**12, 2**15, 2**16, 2**17])
